@@ -1,0 +1,131 @@
+//! The control socket. Each client gets a thread, so one that is slow or silent holds up no other.
+
+mod session;
+
+use std::ffi::CString;
+use std::hash::{BuildHasher, RandomState};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+use self::session::Session;
+use super::fork::CloseInChild;
+use super::log::{log, note};
+use super::{Shim, sys};
+use crate::common::cuda::CheckpointApi;
+use crate::common::page::{Note, Text};
+use crate::common::runtime_dir::{self, peer_of, user_id};
+
+const MOST_CLIENTS: usize = 32;
+
+static SOCKET_PATH: OnceCell<CString> = OnceCell::new();
+/// Every connection that has a thread, oldest first.
+static CLIENTS: Mutex<Vec<Client>> = Mutex::new(Vec::new());
+
+struct Client {
+    stream: Arc<UnixStream>,
+    holds_lease: bool,
+}
+
+pub fn listen(shim: &'static Shim, api: CheckpointApi) -> io::Result<()> {
+    let name = runtime_dir::socket_name(std::process::id(), RandomState::new().hash_one(0));
+    let path = runtime_dir::prepare(&shim.settings)?.join(name);
+    let listener = UnixListener::bind(&path)?;
+    let _ = SOCKET_PATH.set(CString::new(path.as_os_str().as_bytes())?);
+    // SAFETY: the handler is a plain function, and the shim is never unloaded.
+    unsafe { libc::atexit(remove_socket) };
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
+    let descriptor = CloseInChild::new(listener.as_raw_fd());
+    sys::spawn("cuwake-control", move || {
+        while descriptor.is_still_ours() {
+            match listener.accept() {
+                Ok((stream, _)) => admit(shim, api, stream),
+                // Most likely the program is out of descriptors for now.
+                Err(_) => std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+        // The number now belongs to the program.
+        std::mem::forget(listener);
+        note(shim.status, Note::NoSocket);
+    })?;
+    shim.status.set_text(Text::Socket, &path.to_string_lossy());
+    Ok(())
+}
+
+extern "C" fn remove_socket() {
+    if let (Some(path), Some(_)) = (SOCKET_PATH.get(), Shim::get()) {
+        // SAFETY: the path is a C string.
+        unsafe { libc::unlink(path.as_ptr()) };
+    }
+}
+
+fn admit(shim: &'static Shim, api: CheckpointApi, stream: UnixStream) {
+    if !peer_of(&stream).is_ok_and(|peer| peer.uid == user_id() || peer.uid == 0) {
+        log!(Info, "turned away a client of another user");
+        return;
+    }
+    let stream = Arc::new(stream);
+    {
+        let mut clients = CLIENTS.lock();
+        if clients.len() >= 2 * MOST_CLIENTS {
+            return;
+        }
+        // The oldest make room, so silent clients cannot lock a real one out.
+        let surplus = (clients.len() + 1).saturating_sub(MOST_CLIENTS);
+        clients.iter().filter(|client| !client.holds_lease).take(surplus).for_each(Client::hang_up);
+        clients.push(Client { stream: stream.clone(), holds_lease: false });
+    }
+    let seat = Seat { _descriptor: CloseInChild::new(stream.as_raw_fd()), stream };
+    let _ = sys::spawn("cuwake-client", move || Session::new(shim, api, &seat).serve());
+}
+
+impl Client {
+    fn hang_up(&self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+/// A connection's place among the `CLIENTS`.
+struct Seat {
+    _descriptor: CloseInChild,
+    stream: Arc<UnixStream>,
+}
+
+impl Seat {
+    fn is(&self, client: &Client) -> bool {
+        Arc::ptr_eq(&client.stream, &self.stream)
+    }
+
+    fn took_lease(&self) {
+        CLIENTS
+            .lock()
+            .iter_mut()
+            .filter(|client| self.is(client))
+            .for_each(|client| client.holds_lease = true);
+    }
+
+    /// Waits a moment for their threads to close them.
+    fn drop_others(&self) {
+        let is_other = |client: &&Client| !client.holds_lease && !self.is(client);
+        for _ in 0..200 {
+            if CLIENTS.lock().iter().filter(is_other).inspect(|client| client.hang_up()).count() == 0 {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        CLIENTS.lock().retain(|client| !self.is(client));
+    }
+}

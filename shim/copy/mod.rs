@@ -1,0 +1,9 @@
+//! Moving bytes between the driver's bounce buffers and the pool: the kernels, and the crew that runs them.
+
+mod crew;
+mod kernels;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use crew::Crew;
+pub use kernels::Kernels;

@@ -1,0 +1,65 @@
+//! A child that is forked after CUDA starts has no crew, pool or socket, and the shim is inert in it.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+static IS_CHILD: AtomicBool = AtomicBool::new(false);
+/// The `identity` of each descriptor of ours; 0 is a free place.
+static DESCRIPTORS: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+
+pub fn watch() {
+    // SAFETY: the handler makes only async-signal-safe calls, and the shim is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+}
+
+pub fn is_child() -> bool {
+    IS_CHILD.load(Relaxed)
+}
+
+extern "C" fn in_child() {
+    IS_CHILD.store(true, Relaxed);
+    super::sys::shielded(|| {
+        for place in &DESCRIPTORS {
+            if let Some(descriptor) = still_ours(place.swap(0, SeqCst)) {
+                // SAFETY: the thread that owned it does not exist in the child.
+                unsafe { libc::close(descriptor) };
+            }
+        }
+    });
+}
+
+/// The number with part of its inode, since the program may have closed it and used the number again.
+fn identity(descriptor: RawFd) -> Option<u64> {
+    // SAFETY: zeros are a valid `stat`, which the kernel fills.
+    unsafe {
+        let mut stat: libc::stat = std::mem::zeroed();
+        (libc::fstat(descriptor, &mut stat) == 0).then_some(stat.st_ino << 32 | descriptor as u64)
+    }
+}
+
+fn still_ours(entry: u64) -> Option<RawFd> {
+    Some(entry as RawFd).filter(|descriptor| entry != 0 && identity(*descriptor) == Some(entry))
+}
+
+/// While this lives, a forked child closes the descriptor.
+pub struct CloseInChild(Option<&'static AtomicU64>);
+
+impl CloseInChild {
+    pub fn new(descriptor: RawFd) -> Self {
+        let claim =
+            |entry| DESCRIPTORS.iter().find(|place| place.compare_exchange(0, entry, SeqCst, SeqCst).is_ok());
+        Self(identity(descriptor).and_then(claim))
+    }
+
+    /// False once the program has closed the descriptor behind our back.
+    pub fn is_still_ours(&self) -> bool {
+        self.0.is_none_or(|place| still_ours(place.load(SeqCst)).is_some())
+    }
+}
+
+impl Drop for CloseInChild {
+    fn drop(&mut self) {
+        self.0.inspect(|place| place.store(0, SeqCst));
+    }
+}

@@ -1,0 +1,47 @@
+//! Learns which GPUs the process uses, without NVML, as it makes its contexts.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use super::Shim;
+use crate::common::cuda::{Code, Uuid, check};
+
+static SEEN: AtomicU64 = AtomicU64::new(0);
+static LIST_WRITER: Mutex<()> = Mutex::new(());
+
+/// Called before the context is made, so that no checkpoint finds a context that the page lacks.
+pub fn context_wanted(shim: &Shim, device: c_int) {
+    let bit = 1u64.checked_shl(device as u32).unwrap_or(0);
+    if SEEN.load(SeqCst) & bit == bit {
+        return;
+    }
+    let Some((uuid, bus_id)) = describe(shim, device) else { return };
+    let _writer = LIST_WRITER.lock();
+    let seen = SEEN.fetch_or(bit, SeqCst);
+    if seen & bit == 0 {
+        shim.status.set_gpus(shim.status.gpus().into_iter().chain([uuid]));
+    }
+    // A process that only calls cuInit, such as an API server, has no image and needs no pool.
+    if let (0, Some(pool)) = (seen, &shim.pool) {
+        pool.preallocate_near(numa_node(&bus_id));
+    }
+}
+
+fn describe(shim: &Shim, device: c_int) -> Option<(Uuid, String)> {
+    type GetUuid = unsafe extern "C" fn(*mut Uuid, c_int) -> Code;
+    type GetBusId = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Code;
+    let (mut uuid, mut bus_id) = (Uuid::default(), [0u8; 32]);
+    // SAFETY: the types are those of cuda.h, and both buffers are large enough.
+    unsafe {
+        check(shim.libcuda.get::<GetUuid>(b"cuDeviceGetUuid\0").ok()?(&mut uuid, device)).ok()?;
+        shim.libcuda.get::<GetBusId>(b"cuDeviceGetPCIBusId\0").ok()?(bus_id.as_mut_ptr().cast(), 31, device);
+    }
+    Some((uuid, CStr::from_bytes_until_nul(&bus_id).ok()?.to_string_lossy().to_lowercase()))
+}
+
+/// The file says -1 where the firmware does not know.
+fn numa_node(bus_id: &str) -> Option<usize> {
+    std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus_id}/numa_node")).ok()?.trim().parse().ok()
+}

@@ -1,0 +1,302 @@
+//! The host memory that holds images. It stands in for the driver's staging buffers, from `open` to `close`.
+//!
+//! Everything that the hooks call here runs on the driver's restore thread, which may be the only one awake:
+//! nothing allocates, starts a thread or waits for one of the shim's own.
+
+mod image;
+mod janitor;
+mod region;
+mod residency;
+mod stock;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Instant, SystemTime};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use self::image::{Image, MOST_PAGES, Tools};
+use self::janitor::Janitor;
+use self::region::{PAGE, Region};
+use self::stock::Stock;
+use super::copy::Crew;
+use super::log::{log, note};
+use crate::common::cuda::State;
+use crate::common::page::{Field, Note, Page};
+use crate::common::settings::{AfterRestore, Settings};
+use crate::common::units::Bytes;
+
+/// Staging buffers that can be open at once. Driver 580 uses one.
+const SLOTS: usize = 8;
+/// The status page lists the images' ranges, then the stock's.
+const FRESH_RANGES: usize = SLOTS;
+const SPARES_RANGE: usize = SLOTS + 2;
+
+/// Where an open staging buffer is, readable by any thread without a lock.
+#[derive(Default)]
+struct Window {
+    start: AtomicUsize,
+    length: AtomicUsize,
+}
+
+impl Window {
+    fn get(&self) -> Range<usize> {
+        let length = self.length.load(Acquire);
+        let start = self.start.load(Acquire);
+        start..start + length
+    }
+}
+
+struct Slot {
+    image: Image,
+    /// The driver chose the address, so the addresses go back to it at `close`.
+    placed_by_driver: bool,
+    written: usize,
+    was_read: bool,
+}
+
+struct Books {
+    slots: [Slot; SLOTS],
+    stock: Stock,
+    first_write: Option<Instant>,
+    first_read: Option<Instant>,
+}
+
+pub struct Pool {
+    windows: [Window; SLOTS],
+    open_count: AtomicUsize,
+    books: Mutex<Books>,
+    crew: Crew,
+    janitor: Arc<Janitor>,
+    after_restore: AfterRestore,
+    status: &'static Page,
+}
+
+impl Pool {
+    pub fn new(settings: &Settings, crew: Crew, status: &'static Page) -> Self {
+        let slot = |_| Slot { image: Image::new(), placed_by_driver: false, written: 0, was_read: false };
+        let books = Books {
+            slots: std::array::from_fn(slot),
+            stock: Stock::default(),
+            first_write: None,
+            first_read: None,
+        };
+        Self {
+            windows: Default::default(),
+            open_count: AtomicUsize::new(0),
+            books: Mutex::new(books),
+            crew,
+            janitor: Arc::new(Janitor::new(settings, status)),
+            after_restore: settings.after_restore,
+            status,
+        }
+    }
+
+    pub fn start_janitor(&self) -> std::io::Result<()> {
+        let janitor = self.janitor.clone();
+        super::sys::spawn("cuwake-pool", move || janitor.serve()).map(drop)
+    }
+
+    pub fn preallocate_near(&self, numa_node: Option<usize>) {
+        self.janitor.preallocate_near(numa_node);
+    }
+
+    pub fn crew(&self) -> &Crew {
+        &self.crew
+    }
+
+    /// The one check that every other `memcpy` in libcuda pays for.
+    pub fn is_idle(&self) -> bool {
+        self.open_count.load(Acquire) == 0
+    }
+
+    /// The slot of an open buffer that shares a byte with this range.
+    pub fn overlapping(&self, address: usize, length: usize) -> Option<usize> {
+        let overlaps =
+            |buffer: Range<usize>| buffer.start.max(address) < buffer.end.min(address.saturating_add(length));
+        self.windows.iter().position(|window| overlaps(window.get()))
+    }
+
+    fn holding(&self, address: usize, length: usize) -> Option<usize> {
+        let slot = self.overlapping(address, length)?;
+        let buffer = self.windows[slot].get();
+        (buffer.start <= address && length <= buffer.end.saturating_sub(address)).then_some(slot)
+    }
+
+    /// Only a thread inside one of the driver's calls on a staging buffer ever holds the books, so with one
+    /// restore thread this never waits. It never parks, since parking allocates.
+    fn books(&self) -> MutexGuard<'_, Books> {
+        loop {
+            match self.books.try_lock() {
+                Some(books) => return books,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Serves the driver's staging `mmap`, or returns `None` to leave it to the kernel.
+    ///
+    /// # Safety
+    /// The arguments must be those of a private anonymous `mmap` that the caller may make.
+    pub unsafe fn open(&self, address: usize, length: usize, flags: c_int) -> Option<usize> {
+        let mut books = self.books();
+        let Books { slots, stock, first_write, first_read } = &mut *books;
+        let index = self.windows.iter().position(|window| window.get().is_empty())?;
+        let image = &mut slots[index].image;
+        let pages = Some(length.div_ceil(PAGE)).filter(|pages| (1..=MOST_PAGES).contains(pages))?;
+        let (had, placement) = (image.region().pages(), self.janitor.placement());
+        self.janitor.stop_preallocating();
+
+        let start = if address == 0 {
+            let size = pages.max(had.min(self.janitor.floor()));
+            if size != had {
+                image.relocate(Region::map(size, placement)?, &self.janitor);
+            }
+            image.region().addresses().start
+        } else {
+            // SAFETY: this is the caller's own mapping, less the populating, and it is handed to us.
+            unsafe {
+                let protection = libc::PROT_READ | libc::PROT_WRITE;
+                let start = region::map_anonymous(address, length, protection, flags & !libc::MAP_POPULATE)?;
+                image.relocate(Region::adopt(start..start + length, placement), &self.janitor);
+                start
+            }
+        };
+        let mut tools = Tools { crew: &self.crew, janitor: &self.janitor, stock };
+        image.begin(pages.min(image.region().pages()), had == 0, &mut tools);
+        self.status.set_pool_range(index, image.region().addresses());
+        let slot = &mut slots[index];
+        (slot.placed_by_driver, slot.written, slot.was_read) = (address != 0, 0, false);
+
+        if self.is_idle() {
+            (*first_write, *first_read) = (None, None);
+            self.begin_cycle();
+        }
+        self.status.add(Field::ImageBytes, length as u64);
+        self.windows[index].start.store(start, Release);
+        self.windows[index].length.store(length, Release);
+        self.open_count.fetch_add(1, Release);
+        log!(Info, "serving a staging buffer of {} at {start:#x}", Bytes(length as u64));
+        Some(start)
+    }
+
+    fn begin_cycle(&self) {
+        self.status.clear_cycle();
+        self.status.add(Field::Checkpoints, 1);
+        self.status.set(
+            Field::CheckpointedAt,
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+        );
+        self.status.set(Field::Threads, self.crew.size() as u64);
+        self.status.set_state(State::Checkpointing);
+    }
+
+    /// Does a `memcpy` between a staging buffer and other memory. Returns false for any other copy.
+    ///
+    /// # Safety
+    /// As for `memmove`.
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, length: usize) -> bool {
+        let (to_address, from_address) = (to as usize, from as usize);
+        let (index, saving) = match (self.holding(to_address, length), self.holding(from_address, length)) {
+            (Some(index), None) => (index, true),
+            (None, Some(index)) => (index, false),
+            _ => return false,
+        };
+        if to_address.abs_diff(from_address) < length {
+            return false;
+        }
+        // SAFETY: the caller lends both ranges, and they do not overlap.
+        let (to, from) =
+            unsafe { (std::slice::from_raw_parts_mut(to, length), std::slice::from_raw_parts(from, length)) };
+        let mut books = self.books();
+        let Books { slots, stock, first_write, first_read } = &mut *books;
+        let (slot, status) = (&mut slots[index], self.status);
+        if saving {
+            let since = *first_write.get_or_insert_with(Instant::now);
+            let zeros =
+                slot.image.write(to, from, &mut Tools { crew: &self.crew, janitor: &self.janitor, stock });
+            slot.written += length;
+            status.add(Field::OutBytes, length as u64);
+            status.add(Field::OutZeroBytes, zeros as u64);
+            status.set(Field::OutNanos, since.elapsed().as_nanos() as u64);
+            if status.get(Field::OutBytes) >= status.get(Field::ImageBytes) {
+                status.set_state(State::Checkpointed);
+            }
+        } else {
+            let since = *first_read.get_or_insert_with(Instant::now);
+            slot.image.read(to, from, &self.crew);
+            slot.was_read = true;
+            status.add(Field::InBytes, length as u64);
+            status.set(Field::InNanos, since.elapsed().as_nanos() as u64);
+            status.set_state(State::Restoring);
+        }
+        true
+    }
+
+    /// Serves the driver's `munmap` of a whole staging buffer. Returns false for any other range.
+    pub fn close(&self, address: usize, length: usize) -> bool {
+        let Some(index) = self.overlapping(address, length) else { return false };
+        let mut books = self.books();
+        let buffer = self.windows[index].get();
+        if address != buffer.start || length.div_ceil(4096) != buffer.len().div_ceil(4096) {
+            return false;
+        }
+        self.shut_window(index);
+        let Books { slots, stock, .. } = &mut *books;
+        let Slot { image, placed_by_driver, written, was_read } = &mut slots[index];
+        // The driver may count on the bytes that it leaves unwritten being zeros, as in a fresh mapping.
+        let fully_rewritten = *written >= buffer.len();
+        if !fully_rewritten && *was_read {
+            note(self.status, Note::UnhookedWrites);
+        }
+        if *placed_by_driver {
+            let inner = image.region().addresses();
+            match Region::map(image.region().pages(), self.janitor.placement()) {
+                Some(home) => image.relocate(home, &self.janitor),
+                None => drop(image.take_region(&self.janitor)),
+            }
+            // Only the ends: another thread may have been given the middle already.
+            for end in [buffer.start..inner.start.min(buffer.end), inner.end..buffer.end] {
+                // SAFETY: the driver is giving this range up.
+                unsafe { region::unmap(end) };
+            }
+        }
+        let release = self.after_restore == AfterRestore::Release;
+        if release || !fully_rewritten || image.is_too_fragmented() {
+            self.janitor.retire(image.take_region(&self.janitor));
+        }
+        if release {
+            stock.release(&self.janitor);
+        }
+        self.status.set_pool_range(index, image.region().addresses());
+        true
+    }
+
+    /// The driver is changing this range in a way that we do not know. Every buffer in it becomes the driver's
+    /// own, with the bytes that it holds.
+    pub fn abandon(&self, address: usize, length: usize) {
+        while let Some(index) = self.overlapping(address, length) {
+            let mut books = self.books();
+            let buffer = self.windows[index].get();
+            self.shut_window(index);
+            let mut region = books.slots[index].image.take_region(&self.janitor);
+            std::mem::forget(
+                region.take_front(buffer.end.saturating_sub(region.addresses().start).div_ceil(PAGE)),
+            );
+            self.janitor.retire(region);
+            self.status.set_pool_range(index, 0..0);
+            note(self.status, Note::UnexpectedRelease);
+        }
+    }
+
+    fn shut_window(&self, index: usize) {
+        if self.windows[index].length.swap(0, Release) != 0 && self.open_count.fetch_sub(1, Release) == 1 {
+            self.status.set_state(State::Running);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Small system services that are safe on the driver's restore thread, and how the shim starts threads.
+
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::thread::JoinHandle;
+
+/// Wakes sleeping threads without a lock, so ringing never waits for a thread that is frozen.
+#[derive(Default)]
+pub struct Bell(AtomicU32);
+
+impl Bell {
+    /// Read this before looking for work, and pass it to `wait`: a ring in between is then not missed.
+    pub fn rings(&self) -> u32 {
+        self.0.load(SeqCst)
+    }
+
+    pub fn wait(&self, rings: u32) {
+        self.futex(libc::FUTEX_WAIT, rings);
+    }
+
+    pub fn ring(&self) {
+        self.0.fetch_add(1, SeqCst);
+        self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
+    }
+
+    fn futex(&self, operation: i32, value: u32) {
+        // SAFETY: the word outlives the call, and neither operation writes to it.
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                self.0.as_ptr(),
+                operation | libc::FUTEX_PRIVATE_FLAG,
+                value,
+                0usize,
+            )
+        };
+    }
+}
+
+pub fn errno() -> i32 {
+    io::Error::last_os_error().raw_os_error().unwrap_or(0)
+}
+
+/// Runs the shim's own work inside a hook: `errno` is kept, and a panic gives `None`.
+pub fn shielded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let saved = errno();
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok();
+    // SAFETY: the location is this thread's own.
+    unsafe { *libc::__errno_location() = saved };
+    result
+}
+
+pub fn thread_id() -> i32 {
+    // SAFETY: gettid takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
+/// Starts a thread with every signal blocked, so that it takes none meant for the program.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: zeros are a valid set.
+    let (mut all, mut before): (libc::sigset_t, libc::sigset_t) = unsafe { std::mem::zeroed() };
+    // SAFETY: both sets are ours, and the caller's mask is put back below.
+    unsafe {
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+    }
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
+        // The thread that started CUDA may be pinned to one CPU, and we would inherit that.
+        if let Some(cpus) = crate::common::cpus::affinity() {
+            // SAFETY: the kernel only reads the set.
+            unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
+        }
+        body();
+    });
+    // SAFETY: `before` is the mask that the kernel gave us.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    thread
+}
+
+/// Faults pages in and leaves their bytes as they are. Returns false where a store would raise `SIGBUS`, and
+/// before Linux 5.14.
+pub fn populate(pages: &mut [u8]) -> bool {
+    // A page a call, since each call holds up every `mmap` in the program.
+    pages.chunks_mut(2 << 20).all(|page| {
+        // SAFETY: the memory is ours, and this advice changes none of it.
+        unsafe { libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_POPULATE_WRITE) == 0 }
+    })
+}
+
+/// What `populate` does, by stores. Not for hugetlb pages.
+pub fn touch(pages: &mut [u8]) {
+    for page in pages.chunks_mut(4096) {
+        // A read would map the shared zero page first, so this must be one write that changes nothing.
+        // SAFETY: the byte is borrowed exclusively.
+        unsafe { std::sync::atomic::AtomicU8::from_ptr(page.as_mut_ptr()) }
+            .fetch_add(std::hint::black_box(0), SeqCst);
+    }
+}

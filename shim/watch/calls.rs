@@ -1,0 +1,91 @@
+//! The CUDA calls that are watched, and what the shim learns from each.
+
+#![allow(non_snake_case, reason = "the names are the driver's")]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::AtomicUsize;
+
+use super::{Entry, substitute};
+use crate::common::cuda::{Code, CudaError};
+use crate::shim::{Shim, gpus, sys};
+
+/// For each `name(arguments) => |call| body`, defines the export and the wrapper. Both run `body`, in which
+/// `call()` makes the real call.
+macro_rules! watch {
+    ($($name:ident($($argument:ident: $type:ty),*) => |$call:ident| $body:expr;)+) => {
+        $(mod $name {
+            use super::*;
+
+            pub static ENTRY: Entry = Entry {
+                symbol: concat!(stringify!($name), "\0"),
+                wrapper: || wrapper as *const () as usize,
+                export: || $name as *const () as usize,
+                driver: AtomicUsize::new(0),
+                next: AtomicUsize::new(0),
+            };
+
+            unsafe fn around(real: Option<usize>, $($argument: $type),*) -> Code {
+                let Some(real) = real else { return CudaError::STUB_LIBRARY.code() };
+                // SAFETY: `real` is this very symbol, and these are its caller's arguments.
+                let $call = || unsafe {
+                    std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(real)($($argument),*)
+                };
+                $body
+            }
+
+            unsafe extern "C" fn wrapper($($argument: $type),*) -> Code {
+                // SAFETY: the caller keeps the contract of the real function.
+                unsafe { around(ENTRY.driver(), $($argument),*) }
+            }
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($($argument: $type),*) -> Code {
+                // SAFETY: as above.
+                unsafe { around(ENTRY.next(), $($argument),*) }
+            }
+        })+
+
+        pub static ALL: &[&Entry] = &[$(&$name::ENTRY),+];
+    };
+}
+
+/// Calls for which `status` reports a variant that is not listed below.
+pub const MUST_BE_SEEN: &[&[u8]] = &[b"cuInit", b"cuGetProcAddress"];
+
+watch! {
+    cuInit(flags: c_uint) => |call| after(call(), Shim::start);
+    cuGetProcAddress(name: *const c_char, function: *mut usize, version: c_int, flags: u64) =>
+        |call| resolved(call(), name, function);
+    cuGetProcAddress_v2(name: *const c_char, function: *mut usize, version: c_int, flags: u64, found: *mut c_int) =>
+        |call| resolved(call(), name, function);
+
+    cuDevicePrimaryCtxRetain(context: *mut c_void, device: c_int) => |call| on_gpu(device, call);
+    cuCtxCreate_v2(context: *mut c_void, flags: c_uint, device: c_int) => |call| on_gpu(device, call);
+    cuCtxCreate_v3(context: *mut c_void, affinities: *mut c_void, count: c_int, flags: c_uint, device: c_int) =>
+        |call| on_gpu(device, call);
+    cuCtxCreate_v4(context: *mut c_void, parameters: *mut c_void, flags: c_uint, device: c_int) =>
+        |call| on_gpu(device, call);
+}
+
+fn after(code: Code, on_success: impl FnOnce()) -> Code {
+    if code == 0 {
+        sys::shielded(on_success);
+    }
+    code
+}
+
+fn resolved(code: Code, name: *const c_char, function: *mut usize) -> Code {
+    // SAFETY: the call succeeded, so the driver has read the name and written the function.
+    after(code, || unsafe {
+        if *function != 0 {
+            *function = substitute(CStr::from_ptr(name), *function);
+        }
+    })
+}
+
+fn on_gpu(device: c_int, call: impl FnOnce() -> Code) -> Code {
+    if let Some(shim) = Shim::get() {
+        sys::shielded(|| gpus::context_wanted(shim, device));
+    }
+    call()
+}

@@ -1,0 +1,101 @@
+//! The exported `dlsym`.
+//!
+//! libc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from its return address, so the hook picks a
+//! function and jumps to it with the caller's frame untouched.
+
+use std::arch::naked_asm;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::AtomicUsize;
+
+use super::{Entry, cached};
+
+type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!(
+        "push rdi", "push rsi", "push rax",
+        "call {route}",
+        "pop rcx", "pop rsi", "pop rdi",
+        "jmp rax",
+        route = sym route,
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]",
+        "bl {route}",
+        "mov x16, x0",
+        "ldr x30, [sp, #16]", "ldp x0, x1, [sp], #32",
+        "br x16",
+        route = sym route,
+    );
+}
+
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    // SAFETY: dlsym's caller passes a C string.
+    let entry = (!name.is_null()).then(|| Entry::named(unsafe { CStr::from_ptr(name) })).flatten();
+    let scope_matters = handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT;
+    match entry {
+        None => next_dlsym(),
+        // These searches meet our export by themselves.
+        Some(entry) if scope_matters && entry.next().is_some() => next_dlsym(),
+        Some(_) => find_watched,
+    }
+}
+
+unsafe extern "C" fn find_watched(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: dlsym's own arguments, and `route` has checked the name.
+    let (entry, find) =
+        (Entry::named(unsafe { CStr::from_ptr(name) }), |handle| unsafe { next_dlsym()(handle, name) });
+    // Looked up first, so that the last call to the loader is the one whose `dlerror` the caller should see.
+    let Some((entry, driver, next)) = entry.map(|entry| (entry, entry.driver(), entry.next())) else {
+        return find(handle);
+    };
+    match find(handle) as usize {
+        found if Some(found) == driver => (entry.wrapper)() as *mut c_void,
+        // Nothing is behind our export, so the name must stay missing.
+        found if found == (entry.export)() && next.is_none() => std::hint::black_box(find(libc::RTLD_NEXT)),
+        found => found as *mut c_void,
+    }
+}
+
+/// libc's own, by version, which no wrapper has.
+fn libc_dlsym() -> Dlsym {
+    static FUNCTION: AtomicUsize = AtomicUsize::new(0);
+    let oldest = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+    // SAFETY: both names are C strings.
+    let find = || Some(unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), oldest.as_ptr()) } as usize);
+    // SAFETY: every glibc has this symbol, with this type.
+    unsafe { std::mem::transmute(cached(&FUNCTION, find).unwrap_or_default()) }
+}
+
+/// The next preload's wrapper, if there is one.
+fn next_dlsym() -> Dlsym {
+    static FUNCTION: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: whatever is exported as dlsym has its type.
+    let found = cached(&FUNCTION, || quiet(libc::RTLD_NEXT, "dlsym\0"))
+        .map(|f| unsafe { std::mem::transmute::<usize, Dlsym>(f) });
+    found.unwrap_or_else(libc_dlsym)
+}
+
+/// Resolves early, so that the pass-through path looks nothing up. Another library's constructor may still
+/// get there first.
+#[ctor::ctor]
+fn resolve_at_load() {
+    next_dlsym();
+}
+
+/// Our own look-up of a NUL-terminated name, which leaves no error for the program's `dlerror`.
+pub(super) fn quiet(handle: *mut c_void, symbol: &str) -> Option<usize> {
+    debug_assert!(symbol.ends_with('\0'));
+    // SAFETY: the handle is libcuda's or RTLD_NEXT, and the name is terminated.
+    unsafe {
+        let found = libc_dlsym()(handle, symbol.as_ptr().cast());
+        if found.is_null() {
+            libc::dlerror();
+        }
+        Some(found as usize).filter(|found| *found != 0)
+    }
+}

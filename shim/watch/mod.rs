@@ -1,0 +1,103 @@
+//! Sees a few CUDA calls, however the program reaches them: a linked import, `dlsym` or `cuGetProcAddress`.
+//!
+//! The driver always resolves the name itself. Only an answer that is exactly one of the entry points in
+//! `calls` is replaced, so every version and stream flag gets the variant that it would get without us.
+
+mod calls;
+mod dlsym;
+
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use libloading::os::unix::Library;
+use once_cell::race::OnceBox;
+
+use super::Shim;
+use super::log::note;
+use crate::common::cuda;
+use crate::common::page::Note;
+
+static UNKNOWN_VARIANT: AtomicBool = AtomicBool::new(false);
+
+/// One exported function of libcuda that we wrap.
+pub struct Entry {
+    /// With a NUL at its end.
+    symbol: &'static str,
+    /// What we hand out in place of the driver's function.
+    wrapper: fn() -> usize,
+    /// What linked imports bind to.
+    export: fn() -> usize,
+    driver: AtomicUsize,
+    next: AtomicUsize,
+}
+
+impl Entry {
+    fn name(&self) -> &[u8] {
+        self.symbol.trim_end_matches('\0').as_bytes()
+    }
+
+    fn named(name: &CStr) -> Option<&'static Self> {
+        let name = name.to_bytes();
+        calls::ALL.iter().copied().find(|entry| name.starts_with(b"cu") && entry.name() == name)
+    }
+
+    /// libcuda's own definition.
+    fn driver(&self) -> Option<usize> {
+        cached(&self.driver, || dlsym::quiet(loaded_libcuda()?, self.symbol))
+    }
+
+    /// What a linked import would have bound to without us: another preload's wrapper, or the driver's.
+    fn next(&self) -> Option<usize> {
+        cached(&self.next, || dlsym::quiet(libc::RTLD_NEXT, self.symbol).or_else(|| self.driver()))
+    }
+}
+
+/// Takes no lock, since a caller may hold the loader's.
+fn cached(cell: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+    match cell.load(Acquire) {
+        0 => super::sys::shielded(find)?.inspect(|found| cell.store(*found, Release)),
+        known => Some(known),
+    }
+}
+
+/// Never loads the driver, and keeps it loaded once the program has.
+fn loaded_libcuda() -> Option<*mut c_void> {
+    static HANDLE: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: with RTLD_NOLOAD no constructor runs.
+    let open = || unsafe { Library::open(Some(cuda::LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+    cached(&HANDLE, || Some(open()?.into_raw() as usize)).map(|handle| handle as *mut c_void)
+}
+
+pub fn libcuda() -> Option<&'static Library> {
+    static LIBRARY: OnceBox<std::mem::ManuallyDrop<Library>> = OnceBox::new();
+    let handle = loaded_libcuda()?;
+    // SAFETY: the handle came from dlopen, and is never closed.
+    Some(LIBRARY.get_or_init(|| Box::new(std::mem::ManuallyDrop::new(unsafe { Library::from_raw(handle) }))))
+}
+
+pub fn address_in_libcuda() -> Option<usize> {
+    Entry::named(c"cuInit")?.driver()
+}
+
+/// What to hand out for `function`, which `cuGetProcAddress` found for the unversioned `name`.
+fn substitute(name: &CStr, function: usize) -> usize {
+    let name = name.to_bytes();
+    let mut variants = calls::ALL.iter().filter(|entry| entry.name().starts_with(name));
+    if let Some(entry) = variants.find(|entry| entry.driver() == Some(function)) {
+        return (entry.wrapper)();
+    }
+    // A wrapper comes back here when another preload stands between two of ours.
+    if calls::MUST_BE_SEEN.contains(&name) && !calls::ALL.iter().any(|entry| (entry.wrapper)() == function) {
+        UNKNOWN_VARIANT.store(true, Relaxed);
+        report_unknown_variants();
+    }
+    function
+}
+
+/// Most look-ups come before `cuInit`, when there is no status page yet.
+pub fn report_unknown_variants() {
+    if let Some(shim) = Shim::get().filter(|_| UNKNOWN_VARIANT.load(Relaxed)) {
+        note(shim.status, Note::UnknownVariant);
+    }
+}

@@ -1,0 +1,60 @@
+//! The simulated host, from the `CUWAKE_SIM_*` variables. Processes that share a directory share its GPUs.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::common::cuda::Uuid;
+use crate::common::runtime_dir::user_id;
+use crate::common::units::{GIB, MIB, parse_size};
+
+pub const MOST_GPUS: usize = 8;
+pub const GPU_NAME: &str = "Simulated GPU";
+
+pub struct Config {
+    pub dir: PathBuf,
+    pub gpus: usize,
+    pub gpu_bytes: u64,
+    /// What a bare context adds to an image.
+    pub context_bytes: usize,
+    pub driver_version: u32,
+    pub in_job: bool,
+    /// Maps the staging buffer with `MAP_FIXED`, as driver 580.95.05 is reported to.
+    pub fixed_mmap: bool,
+    /// Makes some copies without `memcpy`.
+    pub inline_copies: bool,
+    pub mig: bool,
+    pub mps: bool,
+}
+
+pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
+    let variable = |name: &str| std::env::var(format!("CUWAKE_SIM_{name}")).ok();
+    let size = |name| variable(name).map(|text| parse_size(&text).unwrap_or_else(|why| refuse(name, &why)));
+    let number = |name| {
+        variable(name).map(|text| text.parse::<u32>().unwrap_or_else(|_| refuse(name, "expected a number")))
+    };
+    let quirks = variable("QUIRKS").unwrap_or_default();
+    let quirk = |name| quirks.split(',').any(|quirk| quirk == name);
+    let dir = variable("DIR").unwrap_or_else(|| format!("/tmp/cuwake-sim-{}", user_id()));
+    std::fs::create_dir_all(&dir).unwrap_or_else(|error| refuse("DIR", &error.to_string()));
+    Config {
+        dir: dir.into(),
+        gpus: number("GPUS").map_or(1, |gpus| (gpus as usize).min(MOST_GPUS)),
+        gpu_bytes: size("MEMORY").unwrap_or(80 * GIB),
+        context_bytes: size("CONTEXT").unwrap_or(555_109_520).max(12 * MIB) as usize,
+        driver_version: number("DRIVER").unwrap_or(580),
+        in_job: std::env::var_os("CUDA_CHECKPOINT_JOB_FILE").is_some(),
+        fixed_mmap: quirk("fixed-mmap"),
+        inline_copies: quirk("inline-copies"),
+        mig: quirk("mig"),
+        mps: quirk("mps"),
+    }
+});
+
+fn refuse(name: &str, why: &str) -> ! {
+    eprintln!("simulated driver: CUWAKE_SIM_{name}: {why}");
+    std::process::exit(2)
+}
+
+pub fn uuid_of(gpu: usize) -> Uuid {
+    Uuid([0x11 * (gpu as u8 + 1); 16])
+}

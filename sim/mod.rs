@@ -1,0 +1,43 @@
+//! A simulated `libcuda.so.1` and `libnvidia-ml.so.1`, for tests and for machines without a GPU.
+//!
+//! It checkpoints as driver 580 does, permanent failures included: a restore thread takes requests over pipes,
+//! maps a staging buffer, and fills it from two bounce buffers through libc's `memcpy`. Device memory is host
+//! memory, so it proves logic and never speed. `docs/testing.md` lists its variables and faults.
+
+#![allow(non_snake_case, reason = "the exported names are the driver's")]
+
+mod api;
+mod client;
+mod config;
+mod faults;
+mod kernels;
+mod ledger;
+mod lookup;
+mod nvml;
+mod process;
+mod restore_thread;
+mod transfer;
+
+use std::ffi::c_char;
+use std::io::{Cursor, Write};
+
+use crate::common::cuda::CudaError;
+
+type Outcome<T = ()> = Result<T, CudaError>;
+
+/// A caller's out-parameter. Null is an error, as in the real driver.
+type Out<'a, T> = Option<&'a mut T>;
+
+fn put<T>(out: Out<T>, value: T) -> Outcome {
+    *out.ok_or(CudaError::INVALID_VALUE)? = value;
+    Ok(())
+}
+
+/// # Safety
+/// `out` must have room for `capacity` bytes.
+unsafe fn put_text(out: *mut c_char, capacity: usize, text: &str) {
+    // SAFETY: the caller's promise.
+    let out = unsafe { std::slice::from_raw_parts_mut(out.cast::<u8>(), capacity) };
+    out.fill(0);
+    let _ = Cursor::new(&mut out[..capacity.saturating_sub(1)]).write_all(text.as_bytes());
+}

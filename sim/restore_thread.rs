@@ -1,0 +1,142 @@
+//! The thread that takes every step of a checkpoint inside the process. Once started, it never allocates.
+//!
+//! As in the real driver, its name gives the numbers of two pipes, which any process with the right to may
+//! open through `/proc`.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+
+use super::Outcome;
+use super::config::{CONFIG, uuid_of};
+use super::faults::{self, Fault};
+use super::ledger::Ledger;
+use super::process::{self, Kind, Process};
+use super::transfer::Transfer;
+use crate::common::cuda::{CudaError, State, Uuid, code_of};
+
+pub const LOCK: u64 = 0;
+pub const CHECKPOINT: u64 = 1;
+pub const RESTORE: u64 = 2;
+pub const UNLOCK: u64 = 3;
+pub const GET_STATE: u64 = 4;
+
+/// Nonce, operation, then a timeout or a count of GPU pairs, then the pairs.
+pub type Request = [[u8; 8]; 3 + 4 * super::config::MOST_GPUS];
+/// Nonce, result, state.
+pub type Reply = [[u8; 8]; 3];
+
+pub fn start() -> io::Result<()> {
+    // Sets up what the thread would otherwise allocate for later.
+    let _ = Ledger::open();
+    let ((requests, request_end), (reply_end, replies)) = (io::pipe()?, io::pipe()?);
+    let name = format!("cuda{:05x}{:06x}", request_end.as_raw_fd(), reply_end.as_raw_fd());
+    std::mem::forget((request_end, reply_end));
+    let machine =
+        Machine { state: State::Running, transfer: Transfer::new(), checkpoint_failed: false, lost: false };
+    let (named, is_named) = std::sync::mpsc::channel();
+    std::thread::Builder::new().name(name).spawn(move || {
+        let _ = named.send(());
+        drop(named);
+        machine.serve(requests, replies)
+    })?;
+    is_named.recv().map_err(io::Error::other)
+}
+
+struct Machine {
+    state: State,
+    transfer: Transfer,
+    checkpoint_failed: bool,
+    /// A restore failed, and none will ever succeed.
+    lost: bool,
+}
+
+impl Machine {
+    fn serve(mut self, mut requests: PipeReader, mut replies: PipeWriter) -> io::Result<()> {
+        loop {
+            let mut request: Request = [[0; 8]; _];
+            requests.read_exact(request.as_flattened_mut())?;
+            let [nonce, operation, argument, pairs @ ..] = request;
+            let result =
+                self.take(u64::from_ne_bytes(operation), u64::from_ne_bytes(argument), pairs.as_flattened());
+            let reply: Reply =
+                [nonce, (code_of(result) as u64).to_ne_bytes(), (self.state as u64).to_ne_bytes()];
+            replies.write_all(reply.as_flattened())?;
+        }
+    }
+
+    fn take(&mut self, operation: u64, argument: u64, pairs: &[u8]) -> Outcome {
+        let (phase, from, to) = match operation {
+            LOCK => ("lock", State::Running, State::Locked),
+            CHECKPOINT => ("checkpoint", State::Locked, State::Checkpointed),
+            RESTORE => ("restore", State::Checkpointed, State::Locked),
+            UNLOCK => ("unlock", State::Locked, State::Running),
+            _ => return Ok(()),
+        };
+        if self.lost && operation == RESTORE {
+            return Err(CudaError::OPERATING_SYSTEM);
+        }
+        if self.state != from {
+            return Err(CudaError::ILLEGAL_STATE);
+        }
+        let result = faults::reach(phase).and_then(|()| match operation {
+            LOCK => process::shut_gate(argument as u32).map_err(Fault::Error),
+            CHECKPOINT => self.checkpoint(),
+            RESTORE => self.restore(&pairs[..32 * argument as usize]),
+            _ => {
+                process::open_gate();
+                Ok(())
+            }
+        });
+        faults::record("done");
+        match result {
+            Ok(()) => self.state = to,
+            Err(Fault::Error(error)) => return Err(error),
+            Err(Fault::Lose(error)) => {
+                // A failed restore leaves the state as it was, so only the next attempt shows the loss.
+                if operation == RESTORE {
+                    self.lost = true
+                } else {
+                    self.state = State::Failed
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&mut self) -> Result<(), Fault> {
+        let mut process = Process::get();
+        let unsupported =
+            [Kind::Managed, Kind::VmmImport, Kind::Multicast].map(|kind| process.of_kind(kind).count());
+        if unsupported != [0; 3] || CONFIG.mig || CONFIG.mps {
+            return Err(Fault::Lose(CudaError::NOT_SUPPORTED));
+        }
+        if self.checkpoint_failed {
+            return Err(Fault::Error(CudaError::UNKNOWN));
+        }
+        let saved = self.transfer.save(&process);
+        self.checkpoint_failed = matches!(saved, Err(Fault::Error(CudaError::OUT_OF_MEMORY)));
+        saved.map(|()| process.leave_gpus())
+    }
+
+    fn restore(&mut self, pairs: &[u8]) -> Result<(), Fault> {
+        let mut process = Process::get();
+        let gpu = |uuid: &[u8; 16]| (0..CONFIG.gpus).find(|gpu| uuid_of(*gpu) == Uuid(*uuid));
+        let before = process.gpu_of;
+        for [old, new] in pairs.as_chunks().0.as_chunks().0 {
+            let (old, new) = gpu(old).zip(gpu(new)).ok_or(Fault::Lose(CudaError::INVALID_VALUE))?;
+            (0..before.len())
+                .filter(|device| before[*device] == old)
+                .for_each(|device| process.gpu_of[device] = new);
+        }
+        if process.of_kind(Kind::IpcImport).count() > 0 && !(CONFIG.in_job && CONFIG.driver_version >= 610) {
+            return Err(Fault::Lose(CudaError::INVALID_VALUE));
+        }
+        let loaded = process.claim_gpus().map_err(Fault::Lose).and_then(|()| self.transfer.load(&process));
+        if !loaded.inspect_err(|_| process.leave_gpus())? {
+            // The real driver never answers again. An error lets a test fail without a time-out.
+            return Err(Fault::Lose(CudaError::ILLEGAL_ADDRESS));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::bench::Method;
+use crate::common::units::{parse_duration, parse_size};
+
+/// Takes a running CUDA program off the GPU and brings it back, fast.
+#[derive(Parser)]
+#[command(name = "cuwake", bin_name = "cuwake", version, after_help = AFTER_HELP)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+const AFTER_HELP: &str = "\
+A TARGET is a name or a pid: that process and every CUDA process below it.
+Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed.";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program with the shim preloaded
+    Run(Run),
+    /// Print the shim's path, for LD_PRELOAD
+    Lib {
+        /// Print the simulated driver's directory instead, for LD_LIBRARY_PATH
+        #[arg(long)]
+        simulate: bool,
+    },
+    /// Take a target off the GPU
+    Checkpoint(Checkpoint),
+    /// Bring a target back onto the GPU
+    Restore(Restore),
+    /// Show a target, or every process that has the shim
+    Status {
+        /// A name or a pid
+        target: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Time the driver alone, cuwake and the link, side by side
+    Bench(Bench),
+    #[command(hide = true)]
+    BenchWorker { size: u64, zeros: u64 },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A name for the target [env: CUWAKE_NAME]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// staged, or off to leave the copying to the driver [env: CUWAKE_ENGINE]
+    #[arg(long)]
+    pub engine: Option<String>,
+    /// Host memory to preallocate, which speeds up the first checkpoint [env: CUWAKE_POOL]
+    #[arg(long, value_name = "SIZE")]
+    pub pool: Option<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Limits {
+    /// How long to wait for the program's running kernels and CUDA calls
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_limit)]
+    pub lock_timeout: Duration,
+    /// How long to wait for another command, and for each copy
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_limit)]
+    pub timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600) }
+    }
+}
+
+fn parse_limit(text: &str) -> Result<Duration, String> {
+    let limit = parse_duration(text)?;
+    if limit < Duration::from_millis(10) { Err("the shortest limit is 10ms".to_owned()) } else { Ok(limit) }
+}
+
+#[derive(Args)]
+pub struct Checkpoint {
+    /// A name or a pid
+    pub target: String,
+    #[command(flatten)]
+    pub limits: Limits,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// A name or a pid
+    pub target: String,
+    #[command(flatten)]
+    pub limits: Limits,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// Random data to put on the GPU [default: 4GiB, or 256MiB when simulated]
+    #[arg(long, value_parser = parse_size)]
+    pub size: Option<u64>,
+    /// Zeros to put beside it, like a server's unused cache
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    pub zeros: u64,
+    /// Warm cycles after the first
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub cycles: u32,
+    /// Time only these methods
+    #[arg(long, value_name = "METHOD,...", value_delimiter = ',')]
+    pub only: Vec<Method>,
+    /// Use the simulated driver even if there is a GPU
+    #[arg(long, overrides_with = "simulate")]
+    pub simulate: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}

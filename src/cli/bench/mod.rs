@@ -1,0 +1,181 @@
+//! `cuwake bench`: cycles one workload by each method, under the same conditions.
+
+mod cuda;
+mod report;
+pub mod worker;
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, ensure};
+use clap::ValueEnum;
+
+use self::report::{Cycle, Report, Row};
+use self::worker::Worker;
+use super::args::{Bench, Limits};
+use super::failure::{Failure, refused};
+use super::target::Target;
+use super::{cycle, driver, embedded, gpus, output, run};
+use crate::common::cuda::{CudaError, State};
+use crate::common::page::{Field, Text};
+use crate::common::settings::Settings;
+use crate::common::units::{Bytes, GIB, MIB};
+use crate::common::{cpus, host_memory};
+
+/// More than a context adds to an image on any GPU so far.
+const CONTEXT_ROOM: u64 = GIB;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    /// The driver alone, with no shim
+    Driver,
+    /// A preallocated pool, and one thread with libc's memcpy
+    Pool,
+    /// The pool and the crew, with the default settings
+    Crew,
+    /// The pool and the crew, with CUWAKE_POOL set
+    Preallocated,
+}
+
+impl Method {
+    fn title(self) -> &'static str {
+        match self {
+            Self::Driver => "driver alone",
+            Self::Pool => "pool only, preallocated",
+            Self::Crew => "pool + crew",
+            Self::Preallocated => "pool + crew, preallocated",
+        }
+    }
+
+    /// The variables that tune the crew and the pages are left as the user has set them.
+    fn set_up(self, command: &mut Command, shim: &Path, size: u64) {
+        let preloads = env::var_os("LD_PRELOAD").unwrap_or_default();
+        for variable in ["CUWAKE_NAME", "CUWAKE_ENGINE", "CUWAKE_POOL"] {
+            command.env_remove(variable);
+        }
+        match self {
+            Self::Driver => command.env("LD_PRELOAD", run::other_preloads(&preloads).join(OsStr::new(":"))),
+            _ => command.env("LD_PRELOAD", run::with_shim(shim, &preloads)),
+        };
+        if matches!(self, Self::Pool | Self::Preallocated) {
+            command.env("CUWAKE_POOL", (size + CONTEXT_ROOM).to_string());
+        }
+        if self == Self::Pool {
+            command.envs([("CUWAKE_THREADS", "1"), ("CUWAKE_COPY", "portable"), ("CUWAKE_CACHE", "keep")]);
+        }
+    }
+}
+
+pub fn bench(arguments: Bench) -> anyhow::Result<()> {
+    let (settings, bad) = Settings::from_env();
+    if let Some(bad) = bad.first() {
+        return Err(Failure::Usage(bad.to_string()).into());
+    }
+    let gpu = open_gpu(arguments.simulate)?;
+    driver::api()?;
+    let simulated = gpu.starts_with("Simulated");
+    let size = arguments.size.unwrap_or(if simulated { 256 * MIB } else { 4 * GIB });
+    if size < MIB {
+        return Err(Failure::Usage("--size must be at least 1MiB".to_owned()).into());
+    }
+    let methods = Method::value_variants()
+        .iter()
+        .filter(|method| arguments.only.is_empty() || arguments.only.contains(method));
+    let methods: Vec<_> = methods.copied().collect();
+    let image = size + arguments.zeros;
+    let kept = if methods.contains(&Method::Driver) { image } else { size };
+    let (needed, free) =
+        (kept + CONTEXT_ROOM + if simulated { image } else { 0 }, host_memory::own_headroom());
+    if needed > free {
+        return Err(refused(format!(
+            "this needs {} of host memory and {} is free; lower --size",
+            Bytes(needed),
+            Bytes(free)
+        )));
+    }
+
+    let shim = embedded::shim()?;
+    let mut link = Worker::start(size.min(GIB), 0, |command| Method::Driver.set_up(command, &shim, 0))?;
+    let [link_out, link_in] = link.link_rates()?;
+    link.finish()?;
+    let mut report = Report {
+        gpu,
+        driver: gpus::driver_version().ok(),
+        simulated,
+        cpus: cpus::usable(),
+        random_bytes: size,
+        zero_bytes: arguments.zeros,
+        image_bytes: None,
+        gpu_held_open: true,
+        link_out_gb_per_second: link_out,
+        link_in_gb_per_second: link_in,
+        rows: Vec::new(),
+    };
+    for method in methods {
+        if !arguments.json {
+            output::remark(format_args!("timing {}", method.title()));
+        }
+        let worker = Worker::start(size, arguments.zeros, |command| method.set_up(command, &shim, size))?;
+        report.add(measure(method, worker, arguments.cycles, &settings).context(method.title())?);
+    }
+    if arguments.json { output::json(&report) } else { output::line(report) }
+}
+
+/// Holds the GPU open from now on, for every row alike. Starts over on the simulated driver if need be.
+fn open_gpu(simulate: bool) -> anyhow::Result<String> {
+    if !simulate && driver::libcuda().is_ok() {
+        match cuda::open_gpu() {
+            Err(error)
+                if matches!(error.downcast_ref(), Some(&CudaError::NO_DEVICE | &CudaError::STUB_LIBRARY)) => {
+            }
+            opened => return opened,
+        }
+    }
+    let simulator = embedded::simulated_driver()?;
+    let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    if env::split_paths(&search_path).next().as_ref() == Some(&simulator) {
+        return cuda::open_gpu();
+    }
+    if !simulate {
+        output::remark("found no NVIDIA GPU, so this runs on the simulated driver");
+    }
+    // The loader reads its search path only at the start.
+    let rest = env::split_paths(&search_path).filter(|dir| !dir.as_os_str().is_empty());
+    let search_path = env::join_paths([simulator].into_iter().chain(rest))?;
+    let mut again = Command::new(env::current_exe()?);
+    Err(again
+        .args(env::args_os().skip(1))
+        .arg("--simulate")
+        .env("LD_LIBRARY_PATH", search_path)
+        .exec()
+        .into())
+}
+
+fn measure(method: Method, mut worker: Worker, warm_cycles: u32, settings: &Settings) -> anyhow::Result<Row> {
+    let pid = worker.pid().to_string();
+    let target = Target::find(&pid, settings)?;
+    let member = &target.members[0];
+    let deadline = Instant::now() + Duration::from_secs(300);
+    while member.field(Field::PoolPending) > 0 {
+        ensure!(Instant::now() < deadline && member.is_alive(), "the pool was never preallocated");
+        thread::sleep(Duration::from_millis(10));
+    }
+    let mut cycles = Vec::new();
+    for _ in 0..=warm_cycles {
+        let out = cycle::bring(&pid, State::Checkpointed, Limits::default(), settings)?;
+        let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
+        let back = cycle::bring(&pid, State::Running, Limits::default(), settings)?;
+        worker.check_and_refill()?;
+        ensure!(method == Method::Driver || member.path() == "staged", "{}", member.notes().join("; "));
+        cycles.push(Cycle::of(&out, &back, pool_bytes));
+    }
+    let crew = member.page().and_then(|page| Some((page.get(Field::Threads), page.text(Text::Kernel)?)));
+    let image_bytes = member.page().map(|page| page.get(Field::ImageBytes));
+    worker.finish()?;
+    Ok(Row::new(method, cycles, crew, image_bytes))
+}

@@ -1,0 +1,57 @@
+//! The `cuwake` command: what runs outside the program.
+
+mod args;
+mod bench;
+mod cycle;
+mod driver;
+mod embedded;
+mod failure;
+mod gpus;
+mod output;
+mod progress;
+mod run;
+mod status;
+mod target;
+mod transaction;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::args::{Arguments, Command};
+use self::failure::Failure;
+use crate::common::settings::Settings;
+
+pub fn main() -> ExitCode {
+    match dispatch(Arguments::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::remark(format_args!("{error:#}"));
+            ExitCode::from(error.downcast_ref().map_or(1, Failure::exit_code))
+        }
+    }
+}
+
+fn dispatch(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Lib { simulate } => {
+            let path = if simulate { embedded::simulated_driver()? } else { embedded::shim()? };
+            output::line(path.display())
+        }
+        Command::Checkpoint(arguments) => cycle::checkpoint_command(arguments),
+        Command::Restore(arguments) => cycle::restore_command(arguments),
+        Command::Status { target, json } => status::status(target.as_deref(), json),
+        Command::Bench(arguments) => bench::bench(arguments),
+        Command::BenchWorker { size, zeros } => bench::worker::serve(size, zeros),
+    }
+}
+
+/// The settings that this command itself follows. Only the runtime directory is its concern.
+fn settings() -> anyhow::Result<Settings> {
+    let (settings, bad) = Settings::from_env();
+    match bad.iter().find(|bad| bad.variable == "CUWAKE_RUNTIME_DIR") {
+        Some(bad) => Err(Failure::Usage(bad.to_string()).into()),
+        None => Ok(settings),
+    }
+}

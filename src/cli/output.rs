@@ -1,0 +1,33 @@
+//! Printing that never panics: a closed pipe must not stop a transaction half-way.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+pub fn line(text: impl Display) -> anyhow::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+pub fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "cuwake: {text}");
+}
+
+/// Lines up columns. Those listed in `numeric` are set flush right.
+pub fn table(rows: &[Vec<String>], numeric: &[usize]) -> String {
+    let width =
+        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let pad = |(column, cell): (usize, &String)| {
+        let width = width(column).unwrap_or(0);
+        if numeric.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
+    };
+    let line = |row: &Vec<String>| {
+        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,205 @@
+//! `cuwake status`: where each process stands, even one that is frozen or in the middle of a copy.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::gpus::{self, Gpu};
+use super::target::{Member, Process, Target, registry};
+use super::{driver, output};
+use crate::common::cuda::State;
+use crate::common::page::{Field, Page, Text};
+use crate::common::protocol::{Reply, Request};
+use crate::common::units::{Bytes, gb_per_second};
+
+/// The driver does not answer during a step, so after this the status page speaks for it.
+const DRIVER_PATIENCE: Duration = Duration::from_millis(300);
+
+#[derive(Serialize)]
+struct Status {
+    name: Option<String>,
+    pid: i32,
+    command: Option<String>,
+    state: &'static str,
+    path: &'static str,
+    gpus: Vec<String>,
+    /// `None` where NVML cannot see the process.
+    gpu_bytes: Option<u64>,
+    /// The image that is held now: what a restore needs on the GPU.
+    image_bytes: Option<u64>,
+    pool: Option<Pool>,
+    last_cycle: Option<Cycle>,
+    shim_version: Option<String>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Pool {
+    bytes: u64,
+    /// Of `bytes`, the share in huge pages, as the kernel reports it.
+    huge_share: Option<f64>,
+    /// Still to be preallocated.
+    pending_bytes: u64,
+    threads: u64,
+    kernel: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Cycle {
+    number: u64,
+    bytes: u64,
+    zero_bytes: u64,
+    /// `None` for a step that was asked for from outside, or is still to come.
+    checkpoint_seconds: Option<f64>,
+    restore_seconds: Option<f64>,
+    copy_out_gb_per_second: Option<f64>,
+    copy_in_gb_per_second: Option<f64>,
+}
+
+pub fn status(label: Option<&str>, json: bool) -> anyhow::Result<()> {
+    let settings = super::settings()?;
+    let members = match label {
+        Some(label) => Target::find(label, &settings)?.members,
+        None => registry::members(&settings),
+    };
+    let gpus = if members.is_empty() { Vec::new() } else { gpus::all().unwrap_or_default() };
+    let processes: Vec<_> = members.iter().map(|member| Status::of(member, &gpus)).collect();
+    if json {
+        output::json(&serde_json::json!({ "processes": processes }))
+    } else if processes.is_empty() {
+        output::line("no process with the shim has started CUDA; start one with `cuwake run`")
+    } else {
+        output::line(render(&processes))
+    }
+}
+
+fn state_of(member: &Member) -> Option<State> {
+    let through_shim = || match member.connect()?.call(&Request::State, DRIVER_PATIENCE, || true) {
+        Ok(Reply::State(state)) => Some(state.ok()),
+        Err(error) if error.kind() == std::io::ErrorKind::TimedOut => Some(None),
+        _ => None,
+    };
+    let through_driver = || {
+        let (api, pid) = (driver::api().ok()?, member.process.as_ref()?.pid);
+        driver::within(DRIVER_PATIENCE, move || api.state(pid))?.ok()
+    };
+    let is_frozen = member.process.as_ref().is_some_and(Process::is_stopped);
+    let from_driver = if is_frozen { None } else { through_shim().unwrap_or_else(through_driver) };
+    from_driver.or_else(|| Some(member.page()?.state()))
+}
+
+impl Status {
+    fn of(member: &Member, gpus: &[Gpu]) -> Self {
+        let state = state_of(member);
+        let page = member.page();
+        let page = page.as_deref();
+        let staged = page.filter(|_| member.path() == "staged");
+        let held =
+            member.process.as_ref().map(|process| gpus::held_by(gpus, process.pid)).unwrap_or_default();
+        let used_gpus = page.map_or_else(|| held.iter().map(|(gpu, _)| *gpu).collect(), Page::gpus);
+        let holds_nothing = state == Some(State::Checkpointed) || (page.is_some() && used_gpus.is_empty());
+        let on_gpu = matches!(state, Some(State::Running | State::Locked));
+        let mut notes = member.notes();
+        if member.process.as_ref().is_some_and(Process::is_stopped) {
+            notes.push("it is stopped, so this is the last state that the shim saw".to_owned());
+        }
+        Self {
+            name: member.name(),
+            pid: member.pid,
+            command: member.command(),
+            state: state.map_or("busy", State::word),
+            path: member.path(),
+            gpus: used_gpus.iter().map(ToString::to_string).collect(),
+            gpu_bytes: (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum()),
+            image_bytes: staged.map(|page| if on_gpu { 0 } else { page.get(Field::ImageBytes) }),
+            pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
+            last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),
+            shim_version: page.and_then(|page| page.text(Text::ShimVersion)),
+            notes,
+        }
+    }
+}
+
+impl Pool {
+    fn of(page: &Page, process: Option<&Process>) -> Self {
+        let measured = process.and_then(|process| measure_pool(page, process));
+        Self {
+            bytes: measured.map_or(page.get(Field::PoolBytes), |(bytes, _)| bytes),
+            huge_share: measured
+                .filter(|(bytes, _)| *bytes > 0)
+                .map(|(bytes, huge)| huge as f64 / bytes as f64),
+            pending_bytes: page.get(Field::PoolPending),
+            threads: page.get(Field::Threads),
+            kernel: page.text(Text::Kernel),
+        }
+    }
+}
+
+/// The bytes that the kernel says are behind the pool's addresses, and how many of them are in huge pages.
+fn measure_pool(page: &Page, process: &Process) -> Option<(u64, u64)> {
+    let ranges = page.pool_ranges();
+    let (mut bytes, mut huge) = (0, 0);
+    for map in procfs::process::Process::new(process.pid).ok()?.smaps().ok()? {
+        let (start, end) = map.address;
+        if ranges.iter().any(|range| range.start < end && start < range.end) {
+            let size = |key| map.extension.map.get(key).copied().unwrap_or(0);
+            bytes += size("Rss") + size("Swap") + size("Private_Hugetlb");
+            huge += size("AnonHugePages") + size("Private_Hugetlb");
+        }
+    }
+    Some((bytes, huge))
+}
+
+impl Cycle {
+    fn of(page: &Page) -> Self {
+        let seconds = |field| Some(page.get(field) as f64 / 1e9).filter(|seconds| *seconds > 0.0);
+        let rate = |bytes, nanos| seconds(nanos).map(|seconds| gb_per_second(page.get(bytes), seconds));
+        Self {
+            number: page.get(Field::Checkpoints),
+            bytes: page.get(Field::ImageBytes),
+            zero_bytes: page.get(Field::OutZeroBytes),
+            checkpoint_seconds: seconds(Field::CheckpointNanos),
+            restore_seconds: seconds(Field::RestoreNanos),
+            copy_out_gb_per_second: rate(Field::OutBytes, Field::OutNanos),
+            copy_in_gb_per_second: rate(Field::InBytes, Field::InNanos),
+        }
+    }
+
+    fn summary(&self) -> String {
+        let way = |word, seconds: Option<f64>, rate: Option<f64>| match seconds {
+            Some(seconds) => Some(format!("{word} {seconds:.2} s")),
+            None => Some(format!("{word} {:.1} GB/s", rate?)),
+        };
+        let parts = [
+            Some(Bytes(self.bytes).to_string()),
+            way("out", self.checkpoint_seconds, self.copy_out_gb_per_second),
+            way("in", self.restore_seconds, self.copy_in_gb_per_second),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+fn render(processes: &[Status]) -> String {
+    let header = ["NAME", "PID", "COMMAND", "STATE", "ON GPU", "IN RAM", "HUGE", "PATH", "LAST CYCLE"];
+    let row = |status: &Status| {
+        let pool = status.pool.as_ref();
+        let cells = [
+            status.name.clone(),
+            Some(status.pid.to_string()),
+            status.command.clone(),
+            Some(status.state.to_owned()),
+            status.gpu_bytes.map(|bytes| Bytes(bytes).to_string()),
+            pool.map(|pool| Bytes(pool.bytes).to_string()),
+            pool.and_then(|pool| pool.huge_share).map(|share| format!("{:.0}%", share * 100.0)),
+            Some(status.path.to_owned()),
+            status.last_cycle.as_ref().map(Cycle::summary),
+        ];
+        cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned())).to_vec()
+    };
+    let rows: Vec<_> =
+        [header.map(String::from).to_vec()].into_iter().chain(processes.iter().map(row)).collect();
+    let notes = processes
+        .iter()
+        .flat_map(|status| status.notes.iter().map(|note| format!("\npid {}: {note}", status.pid)));
+    output::table(&rows, &[1, 4, 5, 6]) + &notes.collect::<String>()
+}

@@ -1,0 +1,149 @@
+//! One CUDA process of a target.
+
+use std::fmt;
+use std::io;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Connection, Process};
+use crate::cli::driver;
+use crate::common::page::{Field, MappedPage, Note, Page, Text};
+use crate::common::protocol::{Reply, Request};
+
+/// How long a shim gets for a request that does not involve the driver.
+pub const PROMPTLY: Duration = Duration::from_secs(2);
+
+pub struct Member {
+    /// `None` for a process that shares our runtime directory but not our pid namespace.
+    pub process: Option<Process>,
+    /// As we see it if we can, else as the process does.
+    pub pid: i32,
+    pub socket: Option<PathBuf>,
+    page: PageAccess,
+}
+
+enum PageAccess {
+    NoShim,
+    Mapped(MappedPage),
+    /// Asked for over the socket each time. This is the first answer.
+    Copied(Box<Page>),
+}
+
+pub enum PageView<'a> {
+    Borrowed(&'a Page),
+    Fresh(Box<Page>),
+}
+
+impl Deref for PageView<'_> {
+    type Target = Page;
+
+    fn deref(&self) -> &Page {
+        match self {
+            Self::Borrowed(page) => page,
+            Self::Fresh(page) => page,
+        }
+    }
+}
+
+impl Member {
+    /// The process, if it has started CUDA under the shim. This never touches the socket.
+    pub fn with_shim(process: &Process) -> Option<Self> {
+        let page = process.status_page()?;
+        let socket =
+            page.text(Text::Socket).map(|path| process.dir().join("root").join(path.trim_start_matches('/')));
+        Some(Self {
+            pid: process.pid,
+            process: Some(process.clone()),
+            socket,
+            page: PageAccess::Mapped(page),
+        })
+    }
+
+    /// The process, if the driver says that it has started CUDA.
+    pub fn without_shim(process: &Process) -> anyhow::Result<Option<Self>> {
+        if !process.may_use_cuda() || driver::api()?.restore_thread(process.pid).is_err() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            pid: process.pid,
+            process: Some(process.clone()),
+            socket: None,
+            page: PageAccess::NoShim,
+        }))
+    }
+
+    /// Whatever listens on `socket`.
+    pub fn behind(socket: PathBuf) -> io::Result<Self> {
+        let mut connection = Connection::open(&socket)?;
+        let process = connection.peer_pid.and_then(Process::find);
+        if let Some(member) = process.as_ref().and_then(Self::with_shim) {
+            return Ok(Self { socket: Some(socket), ..member });
+        }
+        let page = fetch_page(&mut connection)?;
+        let pid = process.as_ref().map_or(page.get(Field::Pid) as i32, |process| process.pid);
+        Ok(Self { process, pid, socket: Some(socket), page: PageAccess::Copied(page) })
+    }
+
+    /// The status page as it is now. `None` without the shim.
+    pub fn page(&self) -> Option<PageView<'_>> {
+        match &self.page {
+            PageAccess::NoShim => None,
+            PageAccess::Mapped(page) => Some(PageView::Borrowed(page)),
+            PageAccess::Copied(first) => {
+                let fresh = self.connect().and_then(|mut connection| fetch_page(&mut connection).ok());
+                Some(fresh.map_or(PageView::Borrowed(first), PageView::Fresh))
+            }
+        }
+    }
+
+    /// A word of the status page; 0 without the shim.
+    pub fn field(&self, field: Field) -> u64 {
+        self.page().map_or(0, |page| page.get(field))
+    }
+
+    pub fn name(&self) -> Option<String> {
+        self.page()?.text(Text::Name)
+    }
+
+    pub fn command(&self) -> Option<String> {
+        Some(self.process.as_ref()?.command.clone())
+    }
+
+    pub fn connect(&self) -> Option<Connection> {
+        Connection::open(self.socket.as_ref()?).ok()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.process.as_ref().map_or_else(|| self.connect().is_some(), Process::is_alive)
+    }
+
+    /// `staged` if the pool and the crew serve this process, `driver` if the driver copies alone.
+    pub fn path(&self) -> &'static str {
+        if self.page().is_some_and(|page| !page.notes().any(Note::bypasses_pool)) {
+            "staged"
+        } else {
+            "driver"
+        }
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        match self.page() {
+            Some(page) => page.notes().map(|note| note.explanation().to_owned()).collect(),
+            None => vec!["it runs without the shim, so the driver copies alone, which is slow; start it with `cuwake run`".into()],
+        }
+    }
+}
+
+fn fetch_page(connection: &mut Connection) -> io::Result<Box<Page>> {
+    match connection.call(&Request::Page, PROMPTLY, || true)? {
+        Reply::Page(bytes) => Ok(Box::new(Page::from_bytes(&bytes))),
+        _ => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pid {} ({})", self.pid, self.command().as_deref().unwrap_or("in another container"))
+    }
+}

@@ -1,0 +1,122 @@
+//! Turns a name or a pid into the CUDA processes that it stands for.
+
+mod connection;
+mod member;
+mod process;
+pub mod registry;
+
+use anyhow::{anyhow, bail};
+
+pub use self::connection::Connection;
+pub use self::member::{Member, PROMPTLY};
+pub use self::process::Process;
+use crate::common::runtime_dir;
+use crate::common::settings::Settings;
+
+pub struct Target {
+    pub label: String,
+    /// In an order that every command agrees on, so that taking turns cannot deadlock.
+    pub members: Vec<Member>,
+}
+
+impl Target {
+    pub fn find(label: &str, settings: &Settings) -> anyhow::Result<Self> {
+        let mut registered = registry::members(settings);
+        let (roots, mut members) = if label.bytes().all(|byte| byte.is_ascii_digit()) && !label.is_empty() {
+            let root = label.parse().ok().and_then(Process::owning);
+            (
+                vec![
+                    root.ok_or_else(|| {
+                        anyhow!("there is no process {label}; `cuwake status` lists targets")
+                    })?,
+                ],
+                Vec::new(),
+            )
+        } else {
+            let known: Vec<_> = registered.iter().filter_map(Member::name).collect();
+            let named: Vec<_> =
+                registered.extract_if(.., |member| member.name().as_deref() == Some(label)).collect();
+            let mut roots: Vec<_> =
+                named.iter().filter_map(|member| Some(launcher(member.process.clone()?, label))).collect();
+            if named.is_empty() {
+                // Its socket may be gone, or it may not have started CUDA yet.
+                roots = launched_as(label);
+                if roots.is_empty() {
+                    return Err(unknown_name(label, known, settings));
+                }
+            }
+            (roots, named)
+        };
+
+        for process in Process::trees(roots) {
+            let is_it =
+                |member: &Member| member.process.as_ref().is_some_and(|known| known.pid == process.pid);
+            if members.iter().any(is_it) || process.pid == std::process::id() as i32 {
+                continue;
+            }
+            let with_shim = registered
+                .extract_if(.., |member| is_it(member))
+                .next()
+                .or_else(|| Member::with_shim(&process));
+            members
+                .extend(with_shim.map_or_else(|| Member::without_shim(&process), |member| Ok(Some(member)))?);
+        }
+        if members.is_empty() {
+            bail!(
+                "no process of {label} has started CUDA; if it is still starting, try again when it is ready"
+            );
+        }
+        members.sort_by_key(|member| {
+            (member.pid, member.socket.as_ref().and_then(|path| path.file_name().map(ToOwned::to_owned)))
+        });
+        Ok(Self { label: label.to_owned(), members })
+    }
+}
+
+fn has_name(process: &Process, name: &str) -> bool {
+    process.variable("CUWAKE_NAME").as_deref() == Some(name)
+}
+
+/// The highest ancestor that was started under this name, which may be a script with no CUDA of its own.
+fn launcher(process: Process, name: &str) -> Process {
+    let ancestors = process.clone().ancestry().skip(1);
+    ancestors.take_while(|parent| has_name(parent, name) && has_shim(parent)).last().unwrap_or(process)
+}
+
+/// A shell that merely exports the name is not the target.
+fn has_shim(process: &Process) -> bool {
+    process.variable("LD_PRELOAD").is_some_and(|list| list.contains("libcuwake"))
+}
+
+fn launched_as(name: &str) -> Vec<Process> {
+    let is_ours = |process: &Process| {
+        process.variable("CUWAKE_RUNTIME_DIR") == std::env::var("CUWAKE_RUNTIME_DIR").ok()
+    };
+    Process::all()
+        .into_iter()
+        .filter(|process| has_name(process, name) && has_shim(process) && is_ours(process))
+        .collect()
+}
+
+/// A process outside our own launch that already goes by this name.
+pub fn holder_of_name(name: &str, settings: &Settings) -> Option<i32> {
+    let own = Process::find(std::process::id() as i32)?;
+    let own_launch: Vec<_> =
+        Process::trees(vec![launcher(own, name)]).iter().map(|process| process.pid).collect();
+    let registered =
+        registry::members(settings).into_iter().filter(|member| member.name().as_deref() == Some(name));
+    let holders = registered.map(|member| (member.pid, member.process.is_some()));
+    let mut holders = holders.chain(launched_as(name).into_iter().map(|process| (process.pid, true)));
+    holders.find(|(pid, is_visible)| !(*is_visible && own_launch.contains(pid))).map(|(pid, _)| pid)
+}
+
+fn unknown_name(name: &str, mut known: Vec<String>, settings: &Settings) -> anyhow::Error {
+    known.sort();
+    known.dedup();
+    let dir = runtime_dir::path(settings);
+    let advice = match &known[..] {
+        [] => "start one with `cuwake run --name`, or give a pid".to_owned(),
+        known => format!("the names there are {}", known.join(", ")),
+    };
+    anyhow!("no target is named {name:?} in {}; {advice}", dir.display())
+}

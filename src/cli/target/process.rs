@@ -1,0 +1,125 @@
+//! What `/proc` says about a process.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use procfs::process::Stat;
+
+use crate::common::page::{self, Field, MappedPage};
+
+const PF_EXITING: u32 = 4;
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub command: String,
+    /// Tells this process from a later one with the same pid.
+    pub started: u64,
+}
+
+fn live_stat(pid: i32) -> Option<Stat> {
+    let stat = procfs::process::Process::new(pid).ok()?.stat().ok()?;
+    (!matches!(stat.state, 'Z' | 'X') && stat.flags & PF_EXITING == 0).then_some(stat)
+}
+
+impl Process {
+    /// `None` for a process that is gone, a zombie, or on its way out.
+    pub fn find(pid: i32) -> Option<Self> {
+        let stat = live_stat(pid)?;
+        Some(Self {
+            pid,
+            parent: stat.ppid,
+            command: stat.comm.replace(char::is_control, "?"),
+            started: stat.starttime,
+        })
+    }
+
+    /// The process that has this pid or thread id.
+    pub fn owning(thread: i32) -> Option<Self> {
+        Self::find(status_numbers(thread, "Tgid:")?.pop()?)
+    }
+
+    pub fn all() -> Vec<Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::find(entry.file_name().to_str()?.parse().ok()?)).collect()
+    }
+
+    /// `roots` and everything below them, by pid.
+    pub fn trees(mut roots: Vec<Self>) -> Vec<Self> {
+        let mut children = HashMap::<i32, Vec<Self>>::new();
+        Self::all().into_iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+        let mut found = Vec::new();
+        while let Some(process) = roots.pop() {
+            roots.extend(children.remove(&process.pid).unwrap_or_default());
+            found.push(process);
+        }
+        found.sort_by_key(|process| process.pid);
+        found.dedup_by_key(|process| process.pid);
+        found
+    }
+
+    /// This process, its parent, and so on.
+    pub fn ancestry(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |process| Self::find(process.parent))
+    }
+
+    pub fn dir(&self) -> PathBuf {
+        format!("/proc/{}", self.pid).into()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        live_stat(self.pid).is_some_and(|stat| stat.starttime == self.started)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        live_stat(self.pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
+    }
+
+    /// The driver needs the same right in order to reach the process from outside.
+    pub fn is_off_limits(&self) -> bool {
+        fs::read_link(self.dir().join("exe"))
+            .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    }
+
+    /// A variable that the process was started with. A process that retitles itself loses them.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = fs::read(self.dir().join("environ")).ok()?;
+        let value = environment
+            .split(|byte| *byte == 0)
+            .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        Some(String::from_utf8_lossy(value?).trim().to_owned())
+    }
+
+    /// A quick way to rule a process out without loading the driver.
+    pub fn may_use_cuda(&self) -> bool {
+        fs::read(self.dir().join("maps"))
+            .map_or(true, |maps| String::from_utf8_lossy(&maps).contains("/libcuda.so"))
+    }
+
+    pub fn status_page(&self) -> Option<MappedPage> {
+        let own_pid = status_numbers(self.pid, "NStgid:").and_then(|mut pids| pids.pop()).unwrap_or(self.pid);
+        let link = [b"/memfd:", page::MEMFD_NAME.to_bytes()].concat();
+        let descriptors = fs::read_dir(self.dir().join("fd")).ok()?.flatten().map(|entry| entry.path());
+        descriptors
+            .filter(|path| {
+                fs::read_link(path).is_ok_and(|target| target.as_os_str().as_bytes().starts_with(&link))
+            })
+            .filter_map(|path| MappedPage::map(&File::options().read(true).write(true).open(path).ok()?).ok())
+            .find(|page| page.get(Field::Magic) == page::MAGIC && page.get(Field::Pid) == own_pid as u64)
+    }
+}
+
+fn status_numbers(pid: i32, key: &str) -> Option<Vec<i32>> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(key))?
+        .split_whitespace()
+        .map(|word| word.parse().ok())
+        .collect()
+}

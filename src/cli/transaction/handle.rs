@@ -1,0 +1,218 @@
+//! One member inside a transaction: its turn, the way to its driver, and where it stands.
+
+use std::fmt;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+
+use super::turn;
+use crate::cli::driver;
+use crate::cli::failure::refused;
+use crate::cli::target::{Connection, Member, PROMPTLY, Process};
+use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
+use crate::common::page::Note;
+use crate::common::protocol::{Reply, Request};
+
+/// Tries of a step that the driver turns down for now.
+const ATTEMPTS: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepError {
+    Driver(CudaError),
+    /// The driver has given the process up.
+    Lost(CudaError),
+    Exited,
+    NotPermitted,
+    NoAnswer,
+}
+
+impl fmt::Display for StepError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Driver(error) => write!(f, "the driver answered {error}"),
+            Self::Lost(CudaError::OUT_OF_MEMORY) => f.write_str(
+                "it is lost: the GPU was too full, and the driver never recovers from that; restart it",
+            ),
+            Self::Lost(CudaError::OPERATING_SYSTEM) => f.write_str(
+                "it is lost: an earlier restore failed, and the driver never recovers from that; restart it",
+            ),
+            Self::Lost(error) => {
+                write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
+            }
+            Self::Exited => f.write_str("target exited"),
+            Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
+            Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
+        }
+    }
+}
+
+enum Link {
+    /// Through the shim, which undoes our lock if we die.
+    Inside(Connection),
+    Outside(CheckpointApi),
+    /// A call went unanswered, so no other can be made.
+    Broken,
+}
+
+pub struct Handle<'a> {
+    pub member: &'a Member,
+    pub initial: State,
+    /// The state, or why it has none that we can act on.
+    pub standing: Result<State, StepError>,
+    link: Link,
+    _turn: Option<File>,
+}
+
+impl<'a> Handle<'a> {
+    /// Waits until `deadline` for other commands. Goes through the shim if there is one that understands us.
+    pub fn inside(member: &'a Member, deadline: Instant, lease: Duration) -> anyhow::Result<Self> {
+        if member.process.as_ref().is_some_and(Process::is_stopped) {
+            return Err(refused(format!(
+                "{member} is stopped; continue it with `kill -CONT {}`",
+                member.pid
+            )));
+        }
+        let turn = turn::on_process(member, deadline)?;
+        let milliseconds = |time: Duration| u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
+        let wait = deadline.saturating_duration_since(Instant::now());
+        let begin = Request::Begin { wait_ms: milliseconds(wait), lease_ms: milliseconds(lease) };
+        if let Some(mut connection) = member.connect() {
+            match connection.call(&begin, wait + PROMPTLY, || member.is_alive()) {
+                Ok(Reply::Done) => return Self::new(member, Link::Inside(connection), turn, deadline),
+                Ok(Reply::Busy) => return Err(turn::taken(member)),
+                _ => {}
+            }
+        }
+        Self::through_driver(member, turn, deadline)
+    }
+
+    fn through_driver(member: &'a Member, turn: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
+        if member.page().is_some_and(|page| page.notes().any(|note| note == Note::NoCheckpointApi)) {
+            return Err(refused(format!("{member}: {}", Note::NoCheckpointApi.explanation())));
+        }
+        if member.process.is_none() {
+            return Err(anyhow!("{member} does not answer on its socket; run this in its container"));
+        }
+        Self::new(member, Link::Outside(driver::api()?), turn, deadline)
+    }
+
+    fn new(member: &'a Member, link: Link, turn: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
+        let mut handle =
+            Self { member, initial: State::Running, standing: Ok(State::Running), link, _turn: turn };
+        // The driver answers only when a step that is under way has ended.
+        let state = handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);
+        handle.initial = state.map_err(|error| anyhow!("{member}: {error}"))?;
+        handle.standing = state;
+        Ok(handle)
+    }
+
+    pub fn is(&self, state: State) -> bool {
+        self.standing == Ok(state)
+    }
+
+    pub fn is_outside(&self) -> bool {
+        matches!(self.link, Link::Outside(_))
+    }
+
+    /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
+    pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
+        let mut attempt = 1;
+        loop {
+            let error = match self.call(Some((step, cpu_sharers)), limit) {
+                Ok(state) => {
+                    self.standing = Ok(state);
+                    return Ok(());
+                }
+                Err(StepError::Driver(error)) => error,
+                Err(other) => return self.give_up(other),
+            };
+            self.standing = self.call(None, PROMPTLY);
+            let restore_is_final = matches!(step, Step::Restore { .. })
+                && matches!(error, CudaError::OUT_OF_MEMORY | CudaError::OPERATING_SYSTEM);
+            if self.standing == Err(StepError::Exited) {
+                return Err(StepError::Exited);
+            } else if restore_is_final || self.is(State::Failed) {
+                return self.give_up(StepError::Lost(error));
+            } else if attempt == ATTEMPTS || !is_transient(error, step) || !self.is(step.starts_from()) {
+                return Err(StepError::Driver(error));
+            }
+            sleep(Duration::from_millis(25 << attempt));
+            attempt += 1;
+        }
+    }
+
+    fn give_up(&mut self, error: StepError) -> Result<(), StepError> {
+        self.standing = Err(error);
+        Err(error)
+    }
+
+    /// Takes a step, or with none asks for the state.
+    fn call(&mut self, step: Option<(&Step, usize)>, limit: Duration) -> Result<State, StepError> {
+        let (member, pid) = (self.member, self.member.pid);
+        let answer = match &mut self.link {
+            Link::Inside(connection) => {
+                let request = step.map_or(Request::State, |(step, sharers)| Request::Step {
+                    step: step.clone(),
+                    cpu_sharers: sharers as u32,
+                });
+                match connection.call(&request, limit, || member.is_alive()) {
+                    Ok(Reply::State(answer)) => Some(answer),
+                    Err(error) if error.kind() != ErrorKind::TimedOut && exits_soon(member) => {
+                        return Err(StepError::Exited);
+                    }
+                    _ => None,
+                }
+            }
+            &mut Link::Outside(api) => {
+                let step = step.map(|(step, _)| step.clone());
+                driver::within(limit, move || match step {
+                    Some(step) => api.take(&step, pid).map(|()| step.leads_to()),
+                    None => api.state(pid),
+                })
+            }
+            Link::Broken => None,
+        };
+        let Some(answer) = answer else {
+            self.link = Link::Broken;
+            return Err(if member.is_alive() { StepError::NoAnswer } else { StepError::Exited });
+        };
+        // The driver has one answer for a dead process, one that is not ours, and one that it has lost.
+        answer.map_err(|error| match error {
+            _ if !member.is_alive() => StepError::Exited,
+            CudaError::OPERATING_SYSTEM
+                if self.is_outside() && member.process.as_ref().is_some_and(Process::is_off_limits) =>
+            {
+                StepError::NotPermitted
+            }
+            _ => StepError::Driver(error),
+        })
+    }
+}
+
+/// A lock that we found is put back after a failure, and must then outlast our lease.
+impl Drop for Handle<'_> {
+    fn drop(&mut self) {
+        if let (State::Locked, Ok(State::Locked), Link::Inside(connection)) =
+            (self.initial, self.standing, &mut self.link)
+        {
+            let _ = connection.call(&Request::KeepLock, PROMPTLY, || true);
+        }
+    }
+}
+
+fn is_transient(error: CudaError, step: &Step) -> bool {
+    // For a lock, "not ready" is its timeout, which the transaction deals with.
+    matches!(error, CudaError::DEVICE_UNAVAILABLE | CudaError::SYSTEM_NOT_READY)
+        || (error == CudaError::NOT_READY && !matches!(step, Step::Lock { .. }))
+}
+
+/// A dying process's socket can close before `/proc` shows that it is gone.
+fn exits_soon(member: &Member) -> bool {
+    (0..50).any(|_| {
+        sleep(Duration::from_millis(10));
+        !member.is_alive()
+    })
+}

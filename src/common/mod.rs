@@ -1,0 +1,22 @@
+//! What the shim and the command share. Nothing here may use the command's dependencies.
+
+pub mod cgroup;
+pub mod cpus;
+pub mod cuda;
+pub mod host_memory;
+pub mod page;
+pub mod protocol;
+pub mod runtime_dir;
+pub mod settings;
+pub mod units;
+
+/// Every property test runs from one fixed seed, so a failure repeats.
+#[cfg(test)]
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0xc0da),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,336 @@
+//! The status page: 4 KiB that the shim keeps current and the command reads, even while the target is frozen.
+//!
+//! It is a sealed memfd, reached through `/proc/PID/fd`. Unlike a named file it travels inside a CRIU dump
+//! and goes when the process goes. The layout is 512 little-endian words. A word keeps its index and meaning
+//! for good, and one that an older shim does not know reads as zero.
+
+use std::ops::{Deref, Range};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use memmap2::MmapRaw;
+
+use super::cuda::{GpuPair, State, Uuid, mapped};
+
+pub const MEMFD_NAME: &std::ffi::CStr = c"cuwake-status";
+pub const SIZE: usize = WORDS * 8;
+pub const MAGIC: u64 = u64::from_le_bytes(*b"CUWAKEp1");
+const WORDS: usize = 512;
+
+#[derive(Clone, Copy)]
+pub enum Field {
+    Magic = 0,
+    /// As the process sees it, so that a page inherited by a child is not taken for the child's.
+    Pid = 1,
+    /// The last `State` that the shim saw. A lock taken from outside does not show here.
+    State = 2,
+    /// A set of `Note`s.
+    Notes = 3,
+    Threads = 4,
+    /// Bytes still to preallocate.
+    PoolPending = 5,
+    /// Bytes of host memory that the pool holds, by its own count.
+    PoolBytes = 6,
+    /// The size of the image that is held, or else of the last one: what a restore needs on the GPU.
+    ImageBytes = 7,
+    Checkpoints = 8,
+    /// Wall-clock nanoseconds at which the last checkpoint began to copy.
+    CheckpointedAt = 9,
+    /// Bytes copied out so far, how many of them were zeros that took no memory, and the time from the
+    /// first copy to the last.
+    OutBytes = 10,
+    OutZeroBytes = 11,
+    OutNanos = 12,
+    InBytes = 13,
+    InNanos = 14,
+    /// How long the driver's whole call took; 0 if it was made from outside.
+    CheckpointNanos = 15,
+    RestoreNanos = 16,
+    /// 1 if the process belongs to a driver job, in which IPC memory can be checkpointed.
+    InJob = 17,
+    /// 1 while a restore that came over the socket is under way.
+    Restoring = 18,
+}
+
+/// Why something took a slower path, or went unwatched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    EngineOff = 0,
+    NoCheckpointApi = 1,
+    ImportsNotRebound = 2,
+    StagingNotSeen = 3,
+    PoolUnavailable = 4,
+    UnhookedWrites = 5,
+    UnexpectedRelease = 6,
+    HugetlbFellBack = 7,
+    NoSocket = 8,
+    UnknownVariant = 9,
+    InternalError = 10,
+}
+
+impl Note {
+    const ALL: [Self; 11] = [
+        Self::EngineOff,
+        Self::NoCheckpointApi,
+        Self::ImportsNotRebound,
+        Self::StagingNotSeen,
+        Self::PoolUnavailable,
+        Self::UnhookedWrites,
+        Self::UnexpectedRelease,
+        Self::HugetlbFellBack,
+        Self::NoSocket,
+        Self::UnknownVariant,
+        Self::InternalError,
+    ];
+
+    /// True if the driver did the copy alone.
+    pub fn bypasses_pool(self) -> bool {
+        matches!(
+            self,
+            Self::EngineOff | Self::ImportsNotRebound | Self::StagingNotSeen | Self::PoolUnavailable
+        )
+    }
+
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::EngineOff => "the driver copies alone, because CUWAKE_ENGINE is off",
+            Self::NoCheckpointApi => "this driver has no checkpoint API; install driver 570 or later",
+            Self::ImportsNotRebound => {
+                "the driver copies alone, because libcuda's imports could not be rebound"
+            }
+            Self::StagingNotSeen => "the driver copied alone, because its staging buffer was not recognised",
+            Self::PoolUnavailable => "the driver copied alone, because the kernel refused to map the pool",
+            Self::UnhookedWrites => {
+                "the driver wrote part of the image without memcpy, so the pool is not reused"
+            }
+            Self::UnexpectedRelease => {
+                "the driver gave its buffer up in an unknown way, so the pool is not reused"
+            }
+            Self::HugetlbFellBack => {
+                "hugetlb pages could not be had, so ordinary pages are used; check vm.nr_hugepages and the cgroup's hugetlb limit"
+            }
+            Self::NoSocket => {
+                "there is no control socket, so the process is driven from outside; check CUWAKE_RUNTIME_DIR"
+            }
+            Self::UnknownVariant => {
+                "the program uses a version of a CUDA call that is not watched, so shared or managed memory may go unseen"
+            }
+            Self::InternalError => {
+                "the shim met an internal error and left a call to the driver; please report it"
+            }
+        }
+    }
+}
+
+/// Memory that the driver cannot bring back. The page counts the live objects of each kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hazard {
+    IpcImport = 0,
+    VmmImport = 1,
+    Managed = 2,
+    Multicast = 3,
+}
+
+impl Hazard {
+    pub const ALL: [Self; 4] = [Self::IpcImport, Self::VmmImport, Self::Managed, Self::Multicast];
+
+    pub fn description(self) -> &'static str {
+        ["imported IPC memory", "imported VMM memory", "managed memory", "multicast memory"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Text {
+    Name,
+    Socket,
+    /// The copy kernel and cache hint in use.
+    Kernel,
+    ShimVersion,
+}
+
+impl Text {
+    fn words(self) -> Range<usize> {
+        match self {
+            Self::Name => 72..80,
+            Self::Socket => 80..94,
+            Self::Kernel => 94..98,
+            Self::ShimVersion => 98..102,
+        }
+    }
+}
+
+const HAZARDS: usize = 64;
+/// Two words a GPU on which the process made a context.
+const GPUS: Range<usize> = 128..192;
+/// Start and end of each address range that the pool owns.
+const RANGES: Range<usize> = 192..256;
+
+#[repr(C)]
+pub struct Page([AtomicU64; WORDS]);
+
+impl Page {
+    pub fn blank() -> Self {
+        Self([const { AtomicU64::new(0) }; WORDS])
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let page = Self::blank();
+        store_bytes(&page.0, bytes);
+        page
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        load_bytes(&self.0)
+    }
+
+    pub fn get(&self, field: Field) -> u64 {
+        self.0[field as usize].load(Relaxed)
+    }
+
+    pub fn set(&self, field: Field, value: u64) {
+        self.0[field as usize].store(value, Relaxed);
+    }
+
+    pub fn add(&self, field: Field, amount: u64) {
+        self.0[field as usize].fetch_add(amount, Relaxed);
+    }
+
+    pub fn subtract(&self, field: Field, amount: u64) {
+        self.0[field as usize].fetch_sub(amount, Relaxed);
+    }
+
+    /// Forgets the last cycle's figures.
+    pub fn clear_cycle(&self) {
+        use Field::*;
+        for field in
+            [ImageBytes, OutBytes, OutZeroBytes, OutNanos, InBytes, InNanos, CheckpointNanos, RestoreNanos]
+        {
+            self.set(field, 0);
+        }
+    }
+
+    pub fn state(&self) -> State {
+        State::from_number(self.get(Field::State)).unwrap_or(State::Failed)
+    }
+
+    pub fn set_state(&self, state: State) {
+        self.set(Field::State, state as u64);
+    }
+
+    /// Returns true if the note is new.
+    pub fn note(&self, note: Note) -> bool {
+        self.0[Field::Notes as usize].fetch_or(1 << note as u32, Relaxed) & 1 << note as u32 == 0
+    }
+
+    pub fn withdraw(&self, note: Note) {
+        self.0[Field::Notes as usize].fetch_and(!(1 << note as u32), Relaxed);
+    }
+
+    pub fn notes(&self) -> impl Iterator<Item = Note> + use<> {
+        let notes = self.get(Field::Notes);
+        Note::ALL.into_iter().filter(move |note| notes & 1 << *note as u32 != 0)
+    }
+
+    pub fn count_hazard(&self, hazard: Hazard, change: i64) {
+        self.0[HAZARDS + hazard as usize].fetch_add(change as u64, SeqCst);
+    }
+
+    pub fn hazards(&self) -> Vec<Hazard> {
+        Hazard::ALL
+            .into_iter()
+            .filter(|hazard| self.0[HAZARDS + *hazard as usize].load(SeqCst) != 0)
+            .collect()
+    }
+
+    pub fn text(&self, text: Text) -> Option<String> {
+        let bytes = load_bytes(&self.0[text.words()]);
+        let bytes = bytes.split(|byte| *byte == 0).next().filter(|bytes| !bytes.is_empty())?;
+        Some(String::from_utf8_lossy(bytes).replace(char::is_control, "?"))
+    }
+
+    pub fn set_text(&self, text: Text, value: &str) {
+        store_bytes(&self.0[text.words()], value.as_bytes());
+    }
+
+    pub fn gpus(&self) -> Vec<Uuid> {
+        let bytes = load_bytes(&self.0[GPUS]);
+        bytes.as_chunks().0.iter().map(|uuid| Uuid(*uuid)).filter(|uuid| *uuid != Uuid::default()).collect()
+    }
+
+    pub fn set_gpus(&self, gpus: impl IntoIterator<Item = Uuid>) {
+        store_bytes(&self.0[GPUS], &gpus.into_iter().flat_map(|uuid| uuid.0).collect::<Vec<_>>());
+    }
+
+    pub fn move_gpus(&self, device_map: &[GpuPair]) {
+        self.set_gpus(self.gpus().into_iter().map(|gpu| mapped(gpu, device_map)));
+    }
+
+    pub fn pool_ranges(&self) -> Vec<Range<u64>> {
+        let ranges = self.0[RANGES].chunks(2).map(|pair| pair[0].load(Relaxed)..pair[1].load(Relaxed));
+        ranges.filter(|range| !range.is_empty()).collect()
+    }
+
+    pub fn set_pool_range(&self, index: usize, range: Range<usize>) {
+        if let Some([start, end]) = self.0[RANGES].chunks(2).nth(index) {
+            start.store(range.start as u64, Relaxed);
+            end.store(range.end as u64, Relaxed);
+        }
+    }
+}
+
+fn load_bytes(words: &[AtomicU64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).collect()
+}
+
+/// Cuts `bytes` to fit, and pads with zeros.
+fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    let mut bytes = bytes.iter().copied();
+    for word in words {
+        word.store(u64::from_le_bytes(std::array::from_fn(|_| bytes.next().unwrap_or(0))), Relaxed);
+    }
+}
+
+/// A page in its memfd.
+pub struct MappedPage(MmapRaw);
+
+impl MappedPage {
+    pub fn map(file: &std::fs::File) -> std::io::Result<Self> {
+        let map = MmapRaw::map_raw(file)?;
+        if map.len() < SIZE { Err(std::io::ErrorKind::InvalidData.into()) } else { Ok(Self(map)) }
+    }
+}
+
+impl Deref for MappedPage {
+    type Target = Page;
+
+    fn deref(&self) -> &Page {
+        // SAFETY: the mapping is aligned, large enough and sealed against shrinking, and atomics may be
+        // written by another process at any time.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Released shims write these offsets, so they must never move.
+    #[test]
+    fn the_layout_is_frozen() {
+        let page = Page::blank();
+        page.set(Field::ImageBytes, 0x0102);
+        page.count_hazard(Hazard::Managed, 1);
+        page.set_text(Text::Name, "llama");
+        page.set_gpus([Uuid([9; 16])]);
+        let bytes = page.to_bytes();
+        assert_eq!(bytes.len(), SIZE);
+        assert_eq!(bytes[56..58], [2, 1]);
+        assert_eq!(bytes[528], 1);
+        assert_eq!(&bytes[576..582], b"llama\0");
+        assert_eq!(bytes[1024..1040], [9; 16]);
+
+        let copy = Page::from_bytes(&bytes);
+        assert_eq!(copy.text(Text::Name).as_deref(), Some("llama"));
+        assert_eq!((copy.text(Text::Socket), copy.hazards()), (None, vec![Hazard::Managed]));
+    }
+}

@@ -1,0 +1,31 @@
+//! cuwake takes a running CUDA program off the GPU and brings it back.
+//!
+//! This crate is the source of three artefacts, not a library to depend on: the command (`cli`), the
+//! preloaded shim (`shim`) and the simulated driver (`sim`). The last two export C symbols, so they are
+//! never compiled into the command. `docs/architecture.md` is the guide to the code.
+
+#[doc(hidden)]
+pub mod common;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
+#[cfg(all(feature = "shim", not(feature = "cli")))]
+#[path = "../shim/mod.rs"]
+mod shim;
+
+/// The parts of the shim that hook nothing, for their unit tests.
+#[cfg(all(test, feature = "cli"))]
+#[path = "../shim"]
+#[allow(dead_code, reason = "their callers are the hooks")]
+mod shim {
+    mod copy;
+    mod log;
+    mod pool;
+    mod sys;
+}
+
+#[cfg(all(feature = "sim", not(any(feature = "cli", feature = "shim"))))]
+#[path = "../sim/mod.rs"]
+mod sim;
