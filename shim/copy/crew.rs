@@ -1,7 +1,7 @@
 //! Threads that share one job at a time with the thread that posts it.
 //!
 //! A job is cut into slices, and a slice belongs to whoever first claims it for that job's generation. Each
-//! thread tries its own slice and then the others, so the poster finishes alone if the rest are frozen. A
+//! thread tries its own slices and then the others', so the poster finishes alone if the rest are frozen. A
 //! claim proves that the job is unfinished, and only then does the claimer read the job's arguments.
 
 use std::ops::Range;
@@ -19,6 +19,8 @@ use crate::shim::sys::{self, Bell};
 const SMALLEST_SHARED: usize = 64 << 10;
 /// Longer than any gap between the copies of one transfer.
 const SPIN: Duration = Duration::from_millis(2);
+/// Slices for each thread. Threads that share a core run slower, so the others take their last ones.
+const GRAIN: usize = 4;
 const SMALL_PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -74,17 +76,21 @@ impl Job {
     }
 }
 
-/// A job's generation and its number of slices, in one word so that the two always match.
+/// A job's generation and its number of threads, in one word so that the two always match.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Ticket(u64);
 
 impl Ticket {
-    fn next(self, slices: usize) -> Self {
-        Self(((self.0 >> 8) + 1) << 8 | slices as u64)
+    fn next(self, threads: usize) -> Self {
+        Self(((self.0 >> 8) + 1) << 8 | threads as u64)
+    }
+
+    fn threads(self) -> usize {
+        (self.0 & 0xff) as usize
     }
 
     fn slices(self) -> usize {
-        (self.0 & 0xff) as usize
+        self.threads() * GRAIN
     }
 
     /// A slice's mark only grows: claimed, then one more when done, or two more when done with `true`.
@@ -109,7 +115,7 @@ struct Notice {
 
 struct Board {
     notice: Alone<Notice>,
-    marks: [Alone<AtomicU64>; MAX_THREADS],
+    marks: [Alone<[AtomicU64; GRAIN]>; MAX_THREADS],
     kernels: Kernels,
     posting: AtomicBool,
     active: AtomicUsize,
@@ -121,7 +127,7 @@ struct Board {
 impl Board {
     /// Returns the job if this thread won the slice and ran it.
     fn try_slice(&self, ticket: Ticket, index: usize) -> Option<Job> {
-        let mark = &self.marks[index].0;
+        let mark = &self.marks[index / GRAIN].0[index % GRAIN];
         mark.fetch_update(Acquire, Relaxed, |mark| (mark < ticket.claimed()).then_some(ticket.claimed()))
             .ok()?;
         let notice = &self.notice.0;
@@ -137,11 +143,14 @@ impl Board {
         Some(job)
     }
 
-    /// Starts at `own`, so that a thread tends to get the slice that it prefetched.
+    /// Takes its own slices first, which it may have prefetched, and then the others' from the back.
     fn help(&self, ticket: Ticket, own: usize) -> Option<Job> {
-        let job = self.try_slice(ticket, own);
-        for index in (own + 1..ticket.slices()).chain(0..own) {
-            self.try_slice(ticket, index);
+        let job =
+            (0..GRAIN).filter_map(|part| self.try_slice(ticket, own * GRAIN + part)).reduce(|job, _| job);
+        for part in (0..GRAIN).rev() {
+            for other in (own + 1..ticket.threads()).chain(0..own) {
+                self.try_slice(ticket, other * GRAIN + part);
+            }
         }
         job
     }
@@ -161,7 +170,7 @@ impl Board {
                 _ => {
                     let Some(ticket) = self.wait_for_job(seen, std::mem::take(&mut spin)) else { continue };
                     (seen, spin) = (ticket, SPIN);
-                    if own < ticket.slices()
+                    if own < ticket.threads()
                         && let Some(job @ Job { task: Task::Load, .. }) = self.help(ticket, own)
                     {
                         self.prefetch_next(job, ticket, own);
@@ -193,7 +202,7 @@ impl Board {
 
     /// The driver mostly reads the image in order, and is busy with the GPU between two copies.
     fn prefetch_next(&self, job: Job, ticket: Ticket, own: usize) {
-        let offsets = job.slice(own, ticket.slices()).step_by(1024);
+        let offsets = job.slice(own, ticket.threads()).step_by(1024);
         for offset in offsets.take_while(|_| self.ticket() == ticket) {
             self.kernels.prefetch(job.from + job.length + offset, 1024);
         }
@@ -285,13 +294,13 @@ impl Crew {
 
     fn run(&self, job: Job) -> bool {
         let board = &*self.board;
-        let slices = self.size();
-        if slices == 1 || job.length < SMALLEST_SHARED || board.posting.swap(true, Acquire) {
+        let threads = self.size();
+        if threads == 1 || job.length < SMALLEST_SHARED || board.posting.swap(true, Acquire) {
             // SAFETY: our callers borrow the job's memory until we return.
             return unsafe { job.run(0..job.length, board.kernels) };
         }
         let notice = &board.notice.0;
-        let ticket = board.ticket().next(slices);
+        let ticket = board.ticket().next(threads);
         notice.task.store(job.task as usize, Relaxed);
         notice.to.store(job.to, Relaxed);
         notice.from.store(job.from, Relaxed);
@@ -301,7 +310,8 @@ impl Crew {
             board.work.ring();
         }
         board.help(ticket, 0);
-        let flagged = board.marks[..slices].iter().filter(|mark| wait_until_done(&mark.0, ticket)).count();
+        let marks = board.marks[..threads].iter().flat_map(|marks| &marks.0);
+        let flagged = marks.filter(|mark| wait_until_done(mark, ticket)).count();
         board.posting.store(false, Release);
         flagged > 0
     }
@@ -363,7 +373,7 @@ mod tests {
         let stale = crew.board.ticket();
         crew.resize(3);
         exercise(&crew, HUGE_PAGE, 1);
-        assert!((0..12).all(|index| crew.board.try_slice(stale, index).is_none()));
+        assert!((0..stale.slices()).all(|index| crew.board.try_slice(stale, index).is_none()));
     }
 
     proptest! {

@@ -1,0 +1,307 @@
+//! A private runtime directory and, on the simulated driver, a private set of GPUs.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::subject::Subject;
+
+pub const MIB: u64 = 1 << 20;
+/// Only a hung test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The tests can be built on one host and run on another, from the root of a checkout.
+pub static CUWAKE: LazyLock<PathBuf> = LazyLock::new(|| {
+    env::var_os("TEST_CUWAKE")
+        .map_or(env!("CARGO_BIN_EXE_cuwake").into(), |path| fs::canonicalize(path).unwrap())
+});
+static BUILD_DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+    let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("programs");
+    fs::create_dir_all(&dir).unwrap();
+    dir
+});
+pub static SHIM: LazyLock<String> = LazyLock::new(|| library_path(&["lib"]));
+pub static SIMULATOR: LazyLock<String> = LazyLock::new(|| library_path(&["lib", "--simulate"]));
+
+fn library_path(arguments: &[&str]) -> String {
+    finish(Command::new(&*CUWAKE).args(arguments).env("XDG_DATA_HOME", &*BUILD_DIR))
+        .success()
+        .stdout
+        .trim()
+        .to_owned()
+}
+
+fn wants(driver: &str) -> bool {
+    env::var("TEST_DRIVER").map_or(true, |only| only == driver)
+}
+
+/// Runs `test` on the simulated driver, then on the real one if this host has a GPU.
+pub fn on_each_driver(test: impl Fn(&Rig)) {
+    static REAL_GPU: Mutex<()> = Mutex::new(());
+    on_simulator(&test);
+    let has_gpu = Path::new("/dev/nvidiactl").exists();
+    assert!(has_gpu || wants("sim"), "TEST_DRIVER asks for the real driver, and there is no GPU");
+    if has_gpu && wants("real") {
+        let _alone = REAL_GPU.lock().unwrap_or_else(PoisonError::into_inner);
+        test(&Rig::new(false));
+    }
+}
+
+pub fn on_simulator(test: impl FnOnce(&Rig)) {
+    if wants("sim") {
+        test(&Rig::new(true));
+    }
+}
+
+/// Says what a test lacks. CI installs everything, so there it fails instead.
+pub fn skip(what: &str) {
+    assert!(env::var_os("TEST_SKIP_NOTHING").is_none(), "this test needs {what}");
+    // Straight to stderr, which the test runner does not capture.
+    let _ = std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("skipped a test that needs {what}\n").as_bytes(),
+    );
+}
+
+/// Compiles a C file once, and returns the result's path.
+pub fn build(source: &str, name: &str, flags: &[&str]) -> String {
+    static BUILT: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let output = BUILD_DIR.join(name).display().to_string();
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    if !built.contains(&output) {
+        let kernels = format!("-DKERNELS={:?}", fs::canonicalize("tests/programs/kernels.ptx").unwrap());
+        let draft = format!("{output}.{}", std::process::id());
+        let mut cc = Command::new("cc");
+        cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", &kernels, source, "-o", &draft])
+            .args(flags);
+        finish(cc.args(["-Wl,--as-needed", "-ldl", "-L", &SIMULATOR, "-l:libcuda.so.1"])).success();
+        fs::rename(draft, &output).unwrap();
+        built.push(output.clone());
+    }
+    output
+}
+
+pub fn program(name: &str) -> String {
+    build(&format!("tests/programs/{name}.c"), name, &[])
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(3));
+    }
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn success(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self
+    }
+
+    /// Asserts the exit code, and that stderr says each of these things.
+    #[track_caller]
+    pub fn exits(self, code: i32, phrases: &[&str]) -> Self {
+        assert_eq!(self.code, Some(code), "{self:#?}");
+        for phrase in phrases {
+            assert!(self.stderr.contains(phrase), "expected {phrase:?} in:\n{}", self.stderr);
+        }
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.success().stdout).unwrap()
+    }
+}
+
+/// A command in the background. It is killed if the test ends first.
+pub struct Running {
+    child: Child,
+    output: [tempfile::NamedTempFile; 2],
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let output = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let [stdout, stderr] = output.each_ref().map(|file| file.reopen().unwrap());
+        Self { child: command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn().unwrap(), output }
+    }
+
+    pub fn is_done(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Finished {
+        wait_until("the command ends", || self.is_done());
+        let [stdout, stderr] = self.output.each_ref().map(|file| fs::read_to_string(file).unwrap());
+        Finished { code: self.child.wait().unwrap().code(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[track_caller]
+pub fn finish(command: &mut Command) -> Finished {
+    Running::start(command).finish()
+}
+
+pub struct Rig {
+    pub dir: TempDir,
+    pub simulated: bool,
+    variables: Mutex<BTreeMap<String, OsString>>,
+}
+
+impl Rig {
+    fn new(simulated: bool) -> Self {
+        let rig = Self { dir: tempfile::tempdir_in("/tmp").unwrap(), simulated, variables: Mutex::default() };
+        rig.set("CUWAKE_RUNTIME_DIR", rig.runtime_dir()).set("XDG_DATA_HOME", &*BUILD_DIR);
+        if simulated {
+            rig.set("LD_LIBRARY_PATH", &*SIMULATOR).set("CUWAKE_SIM_DIR", rig.dir.path());
+            // Small, and like the real one no multiple of the page size.
+            rig.set("CUWAKE_SIM_CONTEXT", (16 * MIB + 2192).to_string());
+        }
+        rig
+    }
+
+    pub fn runtime_dir(&self) -> PathBuf {
+        self.dir.path().join("run")
+    }
+
+    pub fn files_left(&self) -> Vec<PathBuf> {
+        fs::read_dir(self.runtime_dir()).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    /// Sets a variable for every command from now on.
+    pub fn set(&self, name: &str, value: impl AsRef<OsStr>) -> &Self {
+        self.variables.lock().unwrap().insert(name.to_owned(), value.as_ref().to_owned());
+        self
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CUWAKE_")) {
+            command.env_remove(name);
+        }
+        command.envs(&*self.variables.lock().unwrap());
+        command
+    }
+
+    pub fn preloaded(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command(program);
+        command.env("LD_PRELOAD", &*SHIM);
+        command
+    }
+
+    pub fn start_cuwake(&self, arguments: &str) -> Running {
+        Running::start(self.command(&*CUWAKE).args(arguments.split_whitespace()))
+    }
+
+    #[track_caller]
+    pub fn cuwake(&self, arguments: &str) -> Finished {
+        self.start_cuwake(arguments).finish()
+    }
+
+    /// The test program under `cuwake run`, before it has started CUDA.
+    pub fn launch(&self, name: &str) -> Subject {
+        Subject::start(self.command(&*CUWAKE).args(["run", "--name", name, "--", &program("subject")]))
+    }
+
+    /// The test program with some data on the GPU.
+    pub fn subject(&self, name: &str) -> Subject {
+        self.launch(name).loaded()
+    }
+
+    pub fn subject_without_shim(&self) -> Subject {
+        Subject::start(&mut self.command(program("subject"))).loaded()
+    }
+
+    pub fn statuses(&self, target: impl std::fmt::Display) -> Vec<Value> {
+        self.cuwake(&format!("status --json {target}")).json()["processes"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn status(&self, target: impl std::fmt::Display) -> Value {
+        let [status] = self.statuses(target).try_into().unwrap();
+        status
+    }
+
+    /// The driver's own answers to these steps, asked for by a process that is not cuwake.
+    pub fn outside(&self, pid: u32, steps: &str) -> String {
+        let answers = finish(self.command(program("outside")).arg(pid.to_string()).args(steps.split(' ')));
+        answers.success().stdout.trim().to_owned()
+    }
+
+    pub fn state(&self, subject: &Subject) -> String {
+        self.outside(subject.pid, "state")
+    }
+
+    /// Off the GPU and back, with every byte checked. Returns the status in between.
+    #[track_caller]
+    pub fn cycle(&self, subject: &mut Subject) -> Value {
+        self.cuwake(&format!("checkpoint {}", subject.pid)).success();
+        let parked = self.status(subject.pid);
+        assert_eq!(parked["state"], "checkpointed");
+        self.cuwake(&format!("restore {}", subject.pid)).success();
+        subject.assert_intact();
+        parked
+    }
+
+    /// Makes the simulated driver misbehave at a phase, until the fault is dropped. See `sim/faults.rs`.
+    pub fn fault(&self, subject: &Subject, phase: &str, action: &str) -> Fault<'_> {
+        let path = self.dir.path().join(format!("fault-{}-{phase}", subject.pid));
+        fs::write(self.dir.path().join("events"), "").unwrap();
+        fs::write(&path, action).unwrap();
+        Fault { rig: self, path, event: format!("{} {phase}", subject.pid) }
+    }
+
+    /// The phases that simulated processes have reached since the last `fault`, as `PID PHASE`.
+    pub fn events(&self) -> Vec<String> {
+        fs::read_to_string(self.dir.path().join("events")).unwrap().lines().map(String::from).collect()
+    }
+}
+
+pub struct Fault<'a> {
+    rig: &'a Rig,
+    path: PathBuf,
+    event: String,
+}
+
+impl Fault<'_> {
+    #[track_caller]
+    pub fn wait_until_reached(&self) {
+        wait_until(&self.event, || self.rig.events().contains(&self.event));
+    }
+}
+
+impl Drop for Fault<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no number"))
+}

@@ -1,0 +1,22 @@
+// usage: outside PID STEP...
+// Calls the driver's checkpoint API on another process, as NVIDIA's command does, and prints each answer.
+#include <string.h>
+
+#include "driver.h"
+
+int main(int argc, char **argv) {
+    int pid = atoi(argv[1]);
+    for (int i = 2; i < argc; i++) {
+        u64 arguments[8] = {0};
+        int state = -1;
+        int code = !strcmp(argv[i], "lock")         ? cuCheckpointProcessLock(pid, arguments)
+                   : !strcmp(argv[i], "checkpoint") ? cuCheckpointProcessCheckpoint(pid, arguments)
+                   : !strcmp(argv[i], "restore")    ? cuCheckpointProcessRestore(pid, arguments)
+                   : !strcmp(argv[i], "unlock")     ? cuCheckpointProcessUnlock(pid, arguments)
+                                                    : cuCheckpointProcessGetState(pid, &state);
+        const char *states[] = {"running", "locked", "checkpointed", "failed"};
+        if (state >= 0 && !code) printf("%s ", states[state]);
+        else printf("%d ", code);
+    }
+    return 0;
+}

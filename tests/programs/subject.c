@@ -1,0 +1,224 @@
+// The program that the tests checkpoint. It checks its own state, and answers each line on stdin with one.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "driver.h"
+
+#define MIB ((u64)1 << 20)
+enum { MOST = 16 };
+
+static void *context, *fill, *count_wrong, *increment, *spin;
+static struct { u64 address, bytes, seed; } blocks[MOST];
+static int block_count;
+static u64 scratch, next_seed = 1, shared, mapped_at;
+static char *pinned;
+
+static atomic_int stopping;
+static struct Worker { pthread_t thread; u64 counter, done; } workers[MOST];
+static int worker_count;
+
+static void launch(void *kernel, unsigned grid, unsigned threads, u64 a, u64 b, u64 c, u64 d) {
+    void *arguments[] = {&a, &b, &c, &d};
+    MUST(cuLaunchKernel(kernel, grid, 1, 1, threads, 1, 1, 0, NULL, arguments, NULL));
+}
+
+static u64 read_word(u64 address) {
+    u64 word;
+    MUST(cuMemcpyDtoH_v2(&word, address, 8));
+    return word;
+}
+
+static u64 zeroed_word(void) {
+    u64 address;
+    MUST(cuMemAlloc_v2(&address, 8));
+    launch(fill, 1, 1, address, 1, 0, 0);
+    return address;
+}
+
+static void make_context(int device) {
+    static char ptx[1 << 16];
+    FILE *file = fopen(KERNELS, "r");
+    MUST(!file || !fread(ptx, 1, sizeof ptx - 1, file) || fclose(file));
+    void *module;
+    MUST(cuInit(0));
+    MUST(cuDevicePrimaryCtxRetain(&context, device));
+    MUST(cuCtxSetCurrent(context));
+    MUST(cuModuleLoadData(&module, ptx));
+    MUST(cuModuleGetFunction(&fill, module, "fill"));
+    MUST(cuModuleGetFunction(&count_wrong, module, "count_wrong"));
+    MUST(cuModuleGetFunction(&increment, module, "increment"));
+    MUST(cuModuleGetFunction(&spin, module, "spin"));
+    scratch = zeroed_word();
+}
+
+static void fill_block(int index, u64 seed) {
+    blocks[index].seed = seed;
+    launch(fill, 256, 256, blocks[index].address, blocks[index].bytes / 8, seed, 0);
+    MUST(cuCtxSynchronize());
+}
+
+static void add_block(u64 bytes, u64 seed) {
+    MUST(cuMemAlloc_v2(&blocks[block_count].address, blocks[block_count].bytes = bytes));
+    fill_block(block_count++, seed);
+}
+
+static u64 wrong_words(void) {
+    launch(fill, 1, 1, scratch, 1, 0, 0);
+    for (int i = 0; i < block_count; i++)
+        launch(count_wrong, 256, 256, blocks[i].address, blocks[i].bytes / 8, blocks[i].seed, scratch);
+    u64 wrong = read_word(scratch);
+    for (u64 at = 0; pinned && at < 16 * MIB; at += 4096) wrong += pinned[at] != 7;
+    return wrong;
+}
+
+static void *count(void *argument) {
+    struct Worker *self = argument;
+    MUST(cuCtxSetCurrent(context));
+    while (!stopping) {
+        launch(increment, 1, 1, self->counter, 0, 0, 0);
+        if (++self->done % 16 == 0) MUST(cuCtxSynchronize() || usleep(200));
+    }
+    return NULL;
+}
+
+// Maps and unmaps beside the driver's reservations. A canary dies if anyone maps over memory not their own.
+static void *churn(void *argument) {
+    struct Worker *self = argument;
+    for (u64 round = 1; !stopping; round++) {
+        u64 bytes = (round % 5 + 1) * 2 * MIB;
+        u64 *canary = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        for (u64 at = 0; at < bytes; at += 2 * MIB) canary[at / 8] = round;
+        usleep(100);
+        for (u64 at = 0; at < bytes; at += 2 * MIB) MUST(canary[at / 8] != round);
+        MUST(munmap(canary, bytes));
+        self->done++;
+    }
+    return NULL;
+}
+
+static void *reserve(void *argument) {
+    struct Worker *self = argument;
+    for (u64 wish = 0; !stopping; self->done++) {
+        MUST(cuMemAddressReserve(&wish, 32 * MIB, 0, wish, 0));
+        usleep(100);
+        MUST(cuMemAddressFree(wish, 32 * MIB));
+    }
+    return NULL;
+}
+
+static void start_worker(void *(*body)(void *)) {
+    struct Worker *worker = &workers[worker_count++];
+    *worker = (struct Worker){.counter = body == count ? zeroed_word() : 0};
+    MUST(pthread_create(&worker->thread, NULL, body, worker));
+}
+
+// Returns how many workers did nothing, or have a counter that differs from their launches.
+static u64 stop_workers(void) {
+    u64 wrong = 0;
+    stopping = 1;
+    for (struct Worker *worker = workers; worker < workers + worker_count; worker++) {
+        pthread_join(worker->thread, NULL);
+        wrong += !worker->done || (worker->counter && read_word(worker->counter) != worker->done);
+    }
+    stopping = worker_count = 0;
+    return wrong;
+}
+
+static void *run_long_kernel(void *milliseconds) {
+    MUST(cuCtxSetCurrent(context));
+    launch(spin, 1, 1, (u64)milliseconds * 1000000, 0, 0, 0);
+    return NULL;
+}
+
+// A child that does not exec, as a data loader's worker.
+static u64 fork_child(const char *fate) {
+    int child = fork();
+    if (child && !strcmp(fate, "exits")) waitpid(child, NULL, 0);
+    if (child) return child;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (!strcmp(fate, "stays")) pause();
+    exit(0);
+}
+
+// A child that runs this program on its own stdin and stdout, which are named pipes.
+static u64 spawn_child(char *self, const char *pipes) {
+    int child = fork();
+    if (child) return child;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    execl("/bin/sh", "sh", "-c", "exec \"$0\" <\"$1.in\" >\"$1.out\"", self, pipes, NULL);
+    _exit(1);
+}
+
+static void print_ipc_handle(void) {
+    IpcHandle handle;
+    MUST(cuIpcGetMemHandle(&handle, blocks[0].address));
+    for (size_t i = 0; i < sizeof handle; i++) printf("%02hhx", handle.bytes[i]);
+}
+
+static void import_ipc(const char *hex) {
+    IpcHandle handle;
+    for (size_t i = 0; i < sizeof handle; i++) sscanf(hex + 2 * i, "%2hhx", (unsigned char *)&handle.bytes[i]);
+    // As the CUDA runtime finds it.
+    int (*open_handle)(u64 *, IpcHandle, unsigned);
+    MUST(cuGetProcAddress_v2("cuIpcOpenMemHandle", (void **)&open_handle, 12000, 0, NULL));
+    MUST(open_handle(&shared, handle, 1));
+}
+
+// The mapping outlives the handle, as in NCCL.
+static void import_vmm(void) {
+    MUST(cuMemImportFromShareableHandle(&shared, NULL, 1));
+    MUST(cuMemAddressReserve(&mapped_at, 2 * MIB, 0, 0, 0));
+    MUST(cuMemMap(mapped_at, 2 * MIB, 0, shared, 0));
+    MUST(cuMemRelease(shared));
+}
+
+int main(int argc, char **argv) {
+    (void)argc;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    char line[512];
+    while (fgets(line, sizeof line, stdin)) {
+        char verb[32] = "", word[400] = "";
+        sscanf(line, "%31s %399s", verb, word);
+        u64 number = strtoull(word, NULL, 10), answer = 0;
+        size_t free_bytes, total;
+        pthread_t thread;
+#define ON(name) else if (!strcmp(verb, name))
+        if (!strcmp(verb, "pid")) answer = getpid();
+        ON("init") MUST(cuInit(0));
+        ON("context") make_context(number);
+        ON("random") add_block(number, next_seed++);
+        ON("zeros") add_block(number, 0);
+        ON("free") MUST(cuMemFree_v2(blocks[--block_count].address));
+        ON("refill") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? next_seed++ : 0);
+        ON("flip") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? 0 : next_seed++);
+        ON("check") answer = wrong_words();
+        ON("pin") { MUST(cuMemAllocHost_v2((void **)&pinned, 16 * MIB)); memset(pinned, 7, 16 * MIB); }
+        ON("leave") { MUST(cuMemGetInfo_v2(&free_bytes, &total)); MUST(cuMemAlloc_v2(&shared, free_bytes - number)); }
+        ON("count") while (number--) start_worker(count);
+        ON("churn") { start_worker(churn); start_worker(churn); start_worker(reserve); }
+        ON("stop") answer = stop_workers();
+        ON("spin") MUST(pthread_create(&thread, NULL, run_long_kernel, (void *)number) || usleep(100000));
+        ON("fork") answer = fork_child(word);
+        ON("spawn") answer = spawn_child(argv[0], word);
+        ON("undumpable") MUST(prctl(PR_SET_DUMPABLE, 0));
+        ON("export") { print_ipc_handle(); puts(""); continue; }
+        ON("import-ipc") import_ipc(word);
+        ON("close-ipc") MUST(cuIpcCloseMemHandle(shared));
+        ON("import-vmm") import_vmm();
+        ON("close-vmm") MUST(cuMemUnmap(mapped_at, 2 * MIB));
+        ON("managed") MUST(cuMemAllocManaged(&shared, MIB, 1));
+        ON("close-managed") MUST(cuMemFree_v2(shared));
+        ON("multicast") MUST(cuMulticastCreate(&shared, NULL));
+        ON("close-multicast") MUST(cuMemRelease(shared));
+        else MUST(printf("unknown request %s", line));
+        printf("%lu\n", answer);
+    }
+    return 0;
+}
