@@ -1,5 +1,6 @@
 //! A child that is forked after CUDA starts has no crew, pool or socket, and the shim is inert in it.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -29,13 +30,17 @@ extern "C" fn in_child() {
     });
 }
 
-/// The number with part of its inode, since the program may have closed it and used the number again.
+/// The number with a digest of the socket's name or the file's first bytes, since the program may have closed it
+/// and used the number again. An inode would not do: CRIU changes it.
 fn identity(descriptor: RawFd) -> Option<u64> {
-    // SAFETY: zeros are a valid `stat`, which the kernel fills.
-    unsafe {
-        let mut stat: libc::stat = std::mem::zeroed();
-        (libc::fstat(descriptor, &mut stat) == 0).then_some(stat.st_ino << 32 | descriptor as u64)
-    }
+    let mut mark = [0u8; size_of::<libc::sockaddr_un>()];
+    let (out, mut length) = (mark.as_mut_ptr(), mark.len() as libc::socklen_t);
+    // SAFETY: neither call writes more than `mark` holds.
+    let known = unsafe {
+        libc::getsockname(descriptor, out.cast(), &mut length) == 0
+            || libc::pread(descriptor, out.cast(), 8, 0) == 8
+    };
+    known.then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(mark) << 32 | descriptor as u64)
 }
 
 fn still_ours(entry: u64) -> Option<RawFd> {

@@ -8,15 +8,26 @@ use parking_lot::Mutex;
 use super::Shim;
 use crate::common::cuda::{Code, Uuid, check};
 
+/// Sets of device ordinals.
+static WANTED: AtomicU64 = AtomicU64::new(0);
 static SEEN: AtomicU64 = AtomicU64::new(0);
 static LIST_WRITER: Mutex<()> = Mutex::new(());
 
 /// Called before the context is made, so that no checkpoint finds a context that the page lacks.
-pub fn context_wanted(shim: &Shim, device: c_int) {
-    let bit = 1u64.checked_shl(device as u32).unwrap_or(0);
-    if SEEN.load(SeqCst) & bit == bit {
-        return;
-    }
+pub fn context_wanted(device: c_int) {
+    WANTED.fetch_or(1u64.checked_shl(device as u32).unwrap_or(0), SeqCst);
+    Shim::get().inspect(|shim| catch_up(shim));
+}
+
+/// Also for contexts that were made while the shim was starting.
+pub fn catch_up(shim: &Shim) {
+    let new = WANTED.load(SeqCst) & !SEEN.load(SeqCst);
+    (0..64).filter(|device| new >> device & 1 == 1).for_each(|device| record(shim, device));
+}
+
+fn record(shim: &Shim, device: c_int) {
+    let bit = 1 << device;
+
     let Some((uuid, bus_id)) = describe(shim, device) else { return };
     let _writer = LIST_WRITER.lock();
     let seen = SEEN.fetch_or(bit, SeqCst);

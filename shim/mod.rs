@@ -22,6 +22,9 @@ mod status;
 mod sys;
 mod watch;
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
 use libloading::os::unix::Library;
 use once_cell::sync::OnceCell;
 
@@ -31,7 +34,7 @@ use self::pool::Pool;
 use crate::common::cpus;
 use crate::common::cuda::CheckpointApi;
 use crate::common::page::{Field, Note, Page, Text};
-use crate::common::settings::{Engine, Settings};
+use crate::common::settings::{Engine, Pages, Settings};
 
 static SHIM: OnceCell<Shim> = OnceCell::new();
 
@@ -53,21 +56,22 @@ impl Shim {
 
     /// Called after every `cuInit` that succeeds.
     fn start() {
-        if SHIM.get().is_some() {
+        static STARTING: AtomicBool = AtomicBool::new(false);
+        if STARTING.swap(true, SeqCst) {
+            // Not for ever: this thread may hold the loader's lock, which the starting one needs.
+            let deadline = Instant::now() + Duration::from_millis(500);
+            while SHIM.get().is_none() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
             return;
         }
         let Some(libcuda) = watch::libcuda() else { return };
-        let mut is_first = false;
-        let shim = SHIM.get_or_init(|| {
-            is_first = true;
-            Self::new(libcuda)
-        });
-        if is_first {
-            watch::report_unknown_variants();
-            if let Some(Err(error)) = shim.api.map(|api| control::listen(shim, api)) {
-                shim.status.note(Note::NoSocket);
-                log!(Warn, "no control socket: {error}");
-            }
+        let shim = SHIM.get_or_init(|| Self::new(libcuda));
+        gpus::catch_up(shim);
+        watch::report_unwatched();
+        if let Some(Err(error)) = shim.api.map(|api| control::listen(shim, api)) {
+            shim.status.note(Note::NoSocket);
+            log!(Warn, "no control socket: {error}");
         }
     }
 
@@ -103,6 +107,8 @@ impl Shim {
             log!(Warn, "the pool cannot be preallocated or released in the background: {error}");
         }
         self.status.set(Field::Threads, pool.crew().size() as u64);
+        self.status
+            .set(Field::TakesHugetlb, matches!(self.settings.pages, Pages::Auto | Pages::Hugetlb).into());
         self.status.set_text(Text::Kernel, &kernels.name());
         log!(Info, "ready: {} threads, {}", pool.crew().size(), kernels.name());
         pool

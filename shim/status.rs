@@ -18,12 +18,12 @@ pub fn create(settings: &Settings) -> &'static Page {
             Box::leak(Box::new(Page::blank()))
         }
     };
-    status.set(Field::Pid, std::process::id().into());
-    let job_file = std::env::var_os("CUDA_CHECKPOINT_JOB_FILE");
+    let job_file = std::env::var_os(crate::common::cuda::JOB_VARIABLE);
     status.set(Field::InJob, job_file.is_some_and(|path| !path.is_empty()).into());
     status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
     status.set_text(Text::ShimVersion, env!("CARGO_PKG_VERSION"));
-    status.set(Field::Magic, page::MAGIC);
+    // Last, since readers pass over a page that lacks it.
+    status.set(Field::Pid, std::process::id().into());
     status
 }
 
@@ -42,6 +42,7 @@ fn in_memfd() -> io::Result<MappedPage> {
         return Err(io::Error::last_os_error());
     }
     let mapped = MappedPage::map(&file)?;
+    mapped.set(Field::Magic, page::MAGIC);
     // The descriptor is how other processes find the page, so it stays open for good.
     std::mem::forget(fork::CloseInChild::new(file.into_raw_fd()));
     Ok(mapped)

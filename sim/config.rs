@@ -22,6 +22,8 @@ pub struct Config {
     pub fixed_mmap: bool,
     /// Makes some copies without `memcpy`.
     pub inline_copies: bool,
+    /// Reports a PCIe link with half its lanes.
+    pub narrow_link: bool,
     pub mig: bool,
     pub mps: bool,
 }
@@ -42,9 +44,10 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         gpu_bytes: size("MEMORY").unwrap_or(80 * GIB),
         context_bytes: size("CONTEXT").unwrap_or(555_109_520).max(12 * MIB) as usize,
         driver_version: number("DRIVER").unwrap_or(580),
-        in_job: std::env::var_os("CUDA_CHECKPOINT_JOB_FILE").is_some(),
+        in_job: std::env::var_os(crate::common::cuda::JOB_VARIABLE).is_some(),
         fixed_mmap: quirk("fixed-mmap"),
         inline_copies: quirk("inline-copies"),
+        narrow_link: quirk("narrow-link"),
         mig: quirk("mig"),
         mps: quirk("mps"),
     }

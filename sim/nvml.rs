@@ -117,3 +117,21 @@ pub unsafe extern "C" fn nvmlDeviceGetMPSComputeRunningProcesses_v3(
     // SAFETY: the caller's own arguments.
     unsafe { nvmlDeviceGetComputeRunningProcesses_v3(handle, count, out) }
 }
+
+/// Exports calls that answer with one number.
+macro_rules! numbers {
+    ($($name:ident => $value:expr),+) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name(_handle: usize, out: &mut c_uint) -> c_int {
+            *out = $value;
+            0
+        }
+    )+};
+}
+
+numbers! {
+    nvmlDeviceGetPersistenceMode => 1,
+    nvmlDeviceGetMaxPcieLinkGeneration => 5,
+    nvmlDeviceGetMaxPcieLinkWidth => 16,
+    nvmlDeviceGetCurrPcieLinkWidth => if CONFIG.narrow_link { 8 } else { 16 }
+}

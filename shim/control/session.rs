@@ -112,6 +112,7 @@ impl<'a> Session<'a> {
     fn pool_was_not_used(&self) {
         let status = self.shim.status;
         status.clear_cycle();
+        status.stamp_checkpoint();
         // Without a context there is nothing to copy.
         if !status.gpus().is_empty() && !status.notes().any(Note::bypasses_pool) {
             note(status, Note::StagingNotSeen);

@@ -169,7 +169,9 @@ impl Image {
         let pages = page..page + 1;
         if self.entries[page].hugetlb {
             // An empty hugetlb mapping could raise SIGBUS later, so an ordinary one takes its place.
-            if self.is_too_fragmented() || !self.region.replace(pages.clone(), tools.janitor.placement()) {
+            let placement = tools.janitor.placement();
+            let ordinary = Region::map(1, placement).filter(|_| !self.is_too_fragmented());
+            if !ordinary.is_some_and(|ordinary| ordinary.move_to(&mut self.region, page, placement)) {
                 return false;
             }
             self.mark_seams(pages.clone());

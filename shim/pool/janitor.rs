@@ -21,7 +21,8 @@ const NO_NODE: usize = usize::MAX;
 
 pub struct Janitor {
     pub status: &'static Page,
-    pub pages: Pages,
+    pages: Pages,
+    linux: (u32, u32),
     /// `CUWAKE_POOL` in pages. Freed pages are kept while the pool is no larger.
     floor: AtomicUsize,
     numa_node: AtomicUsize,
@@ -38,6 +39,7 @@ impl Janitor {
         Self {
             status,
             pages: settings.pages,
+            linux: linux_version().unwrap_or_default(),
             floor: AtomicUsize::new((settings.pool as usize).div_ceil(PAGE)),
             numa_node: AtomicUsize::new(NO_NODE),
             preallocation_asked: AtomicBool::new(false),
@@ -80,11 +82,8 @@ impl Janitor {
 
     /// Whether `pages` should come from hugetlb: always if asked for, and by default if that many are free.
     pub fn wants_hugetlb(&self, pages: usize) -> bool {
-        // Pages reach an image by mremap, which takes hugetlb from Linux 5.16.
-        let placement = Placement::default();
-        let can_move =
-            || Some(Region::map_hugetlb(1, placement)?.move_to(&mut Region::reserve(1)?, 0, placement));
-        let usable = |pages| Region::hugetlb_has(pages) && can_move() == Some(true);
+        // Pages reach an image by mremap. Before 5.16 it refuses hugetlb, and only after unmapping the destination.
+        let usable = |pages| self.linux >= (5, 16) && Region::hugetlb_has(pages);
         match self.pages {
             Pages::Auto => usable(pages),
             Pages::Hugetlb if usable(1) => true,
@@ -171,6 +170,12 @@ impl Janitor {
         }
         filled
     }
+}
+
+fn linux_version() -> Option<(u32, u32)> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 fn populate_in_lanes(bytes: &mut [u8], lanes: usize) -> bool {

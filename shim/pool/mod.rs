@@ -12,11 +12,12 @@ mod stock;
 mod tests;
 
 use std::ffi::c_int;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -56,8 +57,15 @@ struct Slot {
     image: Image,
     /// The driver chose the address, so the addresses go back to it at `close`.
     placed_by_driver: bool,
-    written: usize,
+    /// The sum of `span` over the copies so far.
+    written: u64,
     was_read: bool,
+}
+
+/// Adds up like a length, except that a range written twice cannot make up for one left out.
+fn span(range: Range<usize>) -> u64 {
+    let scramble = |address: usize| BuildHasherDefault::<DefaultHasher>::new().hash_one(address);
+    scramble(range.end).wrapping_sub(scramble(range.start))
 }
 
 struct Books {
@@ -188,10 +196,7 @@ impl Pool {
     fn begin_cycle(&self) {
         self.status.clear_cycle();
         self.status.add(Field::Checkpoints, 1);
-        self.status.set(
-            Field::CheckpointedAt,
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-        );
+        self.status.stamp_checkpoint();
         self.status.set(Field::Threads, self.crew.size() as u64);
         self.status.set_state(State::Checkpointing);
     }
@@ -220,7 +225,7 @@ impl Pool {
             let since = *first_write.get_or_insert_with(Instant::now);
             let zeros =
                 slot.image.write(to, from, &mut Tools { crew: &self.crew, janitor: &self.janitor, stock });
-            slot.written += length;
+            slot.written = slot.written.wrapping_add(span(to_address..to_address + length));
             status.add(Field::OutBytes, length as u64);
             status.add(Field::OutZeroBytes, zeros as u64);
             status.set(Field::OutNanos, since.elapsed().as_nanos() as u64);
@@ -250,7 +255,7 @@ impl Pool {
         let Books { slots, stock, .. } = &mut *books;
         let Slot { image, placed_by_driver, written, was_read } = &mut slots[index];
         // The driver may count on the bytes that it leaves unwritten being zeros, as in a fresh mapping.
-        let fully_rewritten = *written >= buffer.len();
+        let fully_rewritten = *written == span(buffer.clone());
         if !fully_rewritten && *was_read {
             note(self.status, Note::UnhookedWrites);
         }
@@ -285,9 +290,10 @@ impl Pool {
             let buffer = self.windows[index].get();
             self.shut_window(index);
             let mut region = books.slots[index].image.take_region(&self.janitor);
-            std::mem::forget(
-                region.take_front(buffer.end.saturating_sub(region.addresses().start).div_ceil(PAGE)),
-            );
+            let given = region.take_front(buffer.end.saturating_sub(region.addresses().start).div_ceil(PAGE));
+            // SAFETY: past the buffer's last small page, the addresses are still ours.
+            unsafe { region::unmap(buffer.end.next_multiple_of(4096)..given.addresses().end) };
+            std::mem::forget(given);
             self.janitor.retire(region);
             self.status.set_pool_range(index, 0..0);
             note(self.status, Note::UnexpectedRelease);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::{mem, slice};
 
-use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MREMAP_FIXED, MREMAP_MAYMOVE, c_int};
+use libc::{MAP_ANONYMOUS, MAP_PRIVATE, MREMAP_FIXED, MREMAP_MAYMOVE, c_int};
 
 pub const PAGE: usize = 2 << 20;
 /// The span of one page table, which the kernel moves whole between aligned addresses.
@@ -52,7 +52,7 @@ impl Region {
         let alignment = if length >= TABLE { TABLE } else { PAGE };
         // SAFETY: the kernel picks a free range, and we give back only its two ends.
         unsafe {
-            let padded = map_anonymous(0, length + alignment, libc::PROT_NONE, libc::MAP_NORESERVE)?;
+            let padded = map_anonymous(0, length + alignment, libc::PROT_NONE, 0)?;
             let start = padded.next_multiple_of(alignment);
             unmap(padded..start);
             unmap(start + length..padded + length + alignment);
@@ -63,8 +63,10 @@ impl Region {
     /// Zeros that take no memory yet. It is accounted as the driver's own buffer would be, so an image that
     /// can never fit fails here and not in the OOM killer.
     pub fn map(pages: usize, placement: Placement) -> Option<Self> {
-        let mut region = Self::reserve(pages)?;
-        region.replace(0..pages, placement).then_some(region)
+        let region = Self::reserve(pages)?;
+        region.advise(0..pages, placement);
+        // SAFETY: the range is ours. Unlike a second mmap, this leaves no hole if it fails.
+        (unsafe { libc::mprotect(region.start as _, pages * PAGE, READ_WRITE) } == 0).then_some(region)
     }
 
     /// Whether this many hugetlb pages are free for this process just now.
@@ -136,31 +138,35 @@ impl Region {
     /// Moves these pages, which must lie in one mapping, over those of `target` from page `at`. If the kernel
     /// refuses, they are freed and that part of `target` is as it was, or reads as zeros.
     pub fn move_to(self, target: &mut Self, at: usize, placement: Placement) -> bool {
-        let moved = target.receive(self.start, at..at + self.pages, 0, placement);
+        let pages = at..at + self.pages;
+        let moved = target.receive(self.start, pages.clone(), 0);
         if moved {
-            mem::forget(self);
+            mem::forget(self)
+        } else {
+            target.mend(pages, placement)
         }
         moved
     }
 
-    /// Moves one page to the front of `target`, and leaves zeros in its place. Needs Linux 5.7.
+    /// Moves one page to the front of `target`, and leaves zeros in its place. Needs Linux 5.7. After a failure
+    /// `target` is empty.
     pub fn give_page(&mut self, page: usize, target: &mut Self) -> bool {
-        let from = self.addresses_of(page..page + 1).start;
-        target.receive(from, 0..1, libc::MREMAP_DONTUNMAP, Placement::default())
+        let moved = target.receive(self.addresses_of(page..page + 1).start, 0..1, libc::MREMAP_DONTUNMAP);
+        if !moved {
+            // The kernel may have unmapped that page and given it to another thread, so it is no longer ours.
+            mem::forget(mem::take(target).take_front(1));
+        }
+        moved
     }
 
-    fn receive(&mut self, from: usize, pages: Range<usize>, flags: c_int, placement: Placement) -> bool {
-        let to = self.addresses_of(pages.clone());
+    fn receive(&mut self, from: usize, pages: Range<usize>, flags: c_int) -> bool {
+        let to = self.addresses_of(pages);
         let flags = flags | MREMAP_MAYMOVE | MREMAP_FIXED;
         // SAFETY: both callers own the source, and the destination is ours.
-        if unsafe { libc::syscall(libc::SYS_mremap, from, to.len(), to.len(), flags, to.start) } != -1 {
-            return true;
-        }
-        self.mend(pages, placement);
-        false
+        unsafe { libc::syscall(libc::SYS_mremap, from, to.len(), to.len(), flags, to.start) != -1 }
     }
 
-    /// A call that failed may have unmapped its destination first.
+    /// A plain move fails after unmapping its destination only if the kernel is out of memory for page tables.
     fn mend(&mut self, pages: Range<usize>, placement: Placement) {
         let range = self.addresses_of(pages.clone());
         // SAFETY: this flag replaces nothing, and a range that landed elsewhere is ours to give back.
@@ -176,19 +182,6 @@ impl Region {
                 None => {}
             }
         }
-    }
-
-    /// Puts a fresh mapping of zeros in place of these pages.
-    pub fn replace(&mut self, pages: Range<usize>, placement: Placement) -> bool {
-        let range = self.addresses_of(pages.clone());
-        // SAFETY: the range is ours.
-        let replaced = unsafe { map_anonymous(range.start, range.len(), READ_WRITE, MAP_FIXED) }.is_some();
-        if replaced {
-            self.advise(pages, placement)
-        } else {
-            self.mend(pages, placement)
-        }
-        replaced
     }
 
     /// Frees an ordinary page, which then reads as zeros. Fails on locked memory.

@@ -16,6 +16,8 @@ pub struct Stock {
     /// Pages that an image gave back, and the reserved addresses right after them.
     spares: Region,
     room: Region,
+    /// The kernel cannot move a page out of an image, so none is offered again.
+    is_broken: bool,
 }
 
 impl Stock {
@@ -39,7 +41,7 @@ impl Stock {
 
     /// True while the pool is within `CUWAKE_POOL` and there is room for a spare.
     pub fn wants_a_page(&mut self, janitor: &Janitor) -> bool {
-        if janitor.status.get(Field::PoolBytes) > (janitor.floor() * PAGE) as u64 {
+        if self.is_broken || janitor.status.get(Field::PoolBytes) > (janitor.floor() * PAGE) as u64 {
             return false;
         }
         if self.room.pages() == 0 && self.spares.pages() == 0 {
@@ -55,11 +57,12 @@ impl Stock {
             self.spares.append(self.room.take_front(1));
             janitor.status.set_pool_range(super::SPARES_RANGE, self.spares.addresses());
         }
+        self.is_broken = !moved;
         moved
     }
 
     pub fn release(&mut self, janitor: &Janitor) {
-        let Self { fresh, spares, room } = mem::take(self);
+        let Self { fresh, spares, room, .. } = mem::take(self);
         drop(room);
         for region in
             fresh.into_iter().chain([spares]).chain(janitor.fresh.iter().map(|mailbox| mailbox.take()))

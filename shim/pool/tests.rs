@@ -230,7 +230,8 @@ fn a_driver_that_leaves_bytes_unwritten_gets_zeros_there_in_every_cycle() {
     let pool = pool(4, Pages::Thp, AfterRestore::Keep);
     for at in [0, PAGE, 100] {
         let mut buffer = Buffer::open(&pool, 2 * PAGE, None);
-        buffer.write(at, &[7; PAGE / 2], true);
+        // As many bytes as the buffer has, all on one quarter of it.
+        (0..4).for_each(|_| buffer.write(at, &[7; PAGE / 2], true));
         buffer.close();
     }
     assert_eq!(pool.status.notes().collect::<Vec<_>>(), [Note::UnhookedWrites]);

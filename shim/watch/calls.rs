@@ -5,8 +5,10 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicUsize;
 
+use super::hazards::{self, Space};
 use super::{Entry, substitute};
 use crate::common::cuda::{Code, CudaError};
+use crate::common::page::Hazard;
 use crate::shim::{Shim, gpus, sys};
 
 /// For each `name(arguments) => |call| body`, defines the export and the wrapper. Both run `body`, in which
@@ -50,7 +52,21 @@ macro_rules! watch {
 }
 
 /// Calls for which `status` reports a variant that is not listed below.
-pub const MUST_BE_SEEN: &[&[u8]] = &[b"cuInit", b"cuGetProcAddress"];
+pub const MUST_BE_SEEN: &[&[u8]] = &[
+    b"cuInit",
+    b"cuGetProcAddress",
+    b"cuIpcOpenMemHandle",
+    b"cuMemImportFromShareableHandle",
+    b"cuMemPoolImportPointer",
+    b"cuMemAllocManaged",
+    b"cuMulticastCreate",
+    b"cuMemMap",
+];
+
+/// `CUipcMemHandle`, which is passed by value.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct IpcHandle([u8; 64]);
 
 watch! {
     cuInit(flags: c_uint) => |call| after(call(), Shim::start);
@@ -65,6 +81,38 @@ watch! {
         |call| on_gpu(device, call);
     cuCtxCreate_v4(context: *mut c_void, parameters: *mut c_void, flags: c_uint, device: c_int) =>
         |call| on_gpu(device, call);
+
+    cuIpcOpenMemHandle(out: *mut u64, handle: IpcHandle, flags: c_uint) =>
+        |call| makes(Hazard::IpcImport, Space::Pointer, out, call);
+    cuIpcOpenMemHandle_v2(out: *mut u64, handle: IpcHandle, flags: c_uint) =>
+        |call| makes(Hazard::IpcImport, Space::Pointer, out, call);
+    cuMemAllocManaged(out: *mut u64, size: usize, flags: c_uint) =>
+        |call| makes(Hazard::Managed, Space::Pointer, out, call);
+    cuMemPoolImportPointer(out: *mut u64, pool: *mut c_void, share: *mut c_void) =>
+        |call| makes(Hazard::VmmImport, Space::Pointer, out, call);
+    cuMemImportFromShareableHandle(out: *mut u64, os_handle: *mut c_void, kind: c_uint) =>
+        |call| makes(Hazard::VmmImport, Space::Handle, out, call);
+    cuMulticastCreate(out: *mut u64, properties: *const c_void) =>
+        |call| makes(Hazard::Multicast, Space::Handle, out, call);
+    cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64) =>
+        |call| hazards::mapping(handle, address, call);
+
+    cuIpcCloseMemHandle(pointer: u64) => |call| frees(pointer, call);
+    cuMemFree_v2(pointer: u64) => |call| frees(pointer, call);
+    cuMemFreeAsync(pointer: u64, stream: *mut c_void) => |call| frees(pointer, call);
+    cuMemFreeAsync_ptsz(pointer: u64, stream: *mut c_void) => |call| frees(pointer, call);
+    cuMemRelease(handle: u64) => |call| hazards::releasing(Space::Handle, handle..=handle, call);
+    cuMemUnmap(address: u64, size: usize) =>
+        |call| hazards::releasing(Space::Mapping, address..=address.wrapping_add(size as u64).wrapping_sub(1), call);
+}
+
+fn makes(hazard: Hazard, space: Space, out: *mut u64, call: impl FnOnce() -> Code) -> Code {
+    // SAFETY: this runs only if the call succeeded, and so has written `out`.
+    hazards::creating(hazard, space, call, || unsafe { *out })
+}
+
+fn frees(pointer: u64, call: impl FnOnce() -> Code) -> Code {
+    hazards::releasing(Space::Pointer, pointer..=pointer, call)
 }
 
 fn after(code: Code, on_success: impl FnOnce()) -> Code {
@@ -84,8 +132,6 @@ fn resolved(code: Code, name: *const c_char, function: *mut usize) -> Code {
 }
 
 fn on_gpu(device: c_int, call: impl FnOnce() -> Code) -> Code {
-    if let Some(shim) = Shim::get() {
-        sys::shielded(|| gpus::context_wanted(shim, device));
-    }
+    sys::shielded(|| gpus::context_wanted(device));
     call()
 }

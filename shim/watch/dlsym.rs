@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::AtomicUsize;
 
 use super::{Entry, cached};
+use crate::shim::sys::shielded;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
@@ -16,7 +17,7 @@ type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     #[cfg(target_arch = "x86_64")]
     naked_asm!(
-        "push rdi", "push rsi", "push rax",
+        "mov rdx, [rsp]", "push rdi", "push rsi", "push rax",
         "call {route}",
         "pop rcx", "pop rsi", "pop rdi",
         "jmp rax",
@@ -25,7 +26,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
     #[cfg(target_arch = "aarch64")]
     naked_asm!(
         "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]",
-        "bl {route}",
+        "mov x2, x30", "bl {route}",
         "mov x16, x0",
         "ldr x30, [sp, #16]", "ldp x0, x1, [sp], #32",
         "br x16",
@@ -33,16 +34,36 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
     );
 }
 
-unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: *const c_void) -> Dlsym {
     // SAFETY: dlsym's caller passes a C string.
     let entry = (!name.is_null()).then(|| Entry::named(unsafe { CStr::from_ptr(name) })).flatten();
     let scope_matters = handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT;
     match entry {
         None => next_dlsym(),
         // These searches meet our export by themselves.
-        Some(entry) if scope_matters && entry.next().is_some() => next_dlsym(),
+        Some(entry) if scope_matters && is_visible_to(caller, entry) => next_dlsym(),
         Some(_) => find_watched,
     }
+}
+
+/// Whether the code at `caller` would find the function without us: globally, or among its own dependencies.
+fn is_visible_to(caller: *const c_void, entry: &Entry) -> bool {
+    // SAFETY: zeros are a valid `Dl_info`, and with RTLD_NOLOAD the handle only counts a loaded library.
+    let among_dependencies = || unsafe {
+        let mut object: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(caller, &mut object) == 0 {
+            return false;
+        }
+        let handle = libc::dlopen(object.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let found =
+            !handle.is_null() && quiet(handle, entry.symbol).is_some_and(|found| found != (entry.export)());
+        if !handle.is_null() {
+            libc::dlclose(handle);
+        }
+        found
+    };
+    shielded(|| entry.global().is_some() || (entry.driver().is_some() && among_dependencies()))
+        .unwrap_or(true)
 }
 
 unsafe extern "C" fn find_watched(handle: *mut c_void, name: *const c_char) -> *mut c_void {
@@ -50,13 +71,13 @@ unsafe extern "C" fn find_watched(handle: *mut c_void, name: *const c_char) -> *
     let (entry, find) =
         (Entry::named(unsafe { CStr::from_ptr(name) }), |handle| unsafe { next_dlsym()(handle, name) });
     // Looked up first, so that the last call to the loader is the one whose `dlerror` the caller should see.
-    let Some((entry, driver, next)) = entry.map(|entry| (entry, entry.driver(), entry.next())) else {
+    let Some((entry, driver, global)) = entry.map(|entry| (entry, entry.driver(), entry.global())) else {
         return find(handle);
     };
     match find(handle) as usize {
         found if Some(found) == driver => (entry.wrapper)() as *mut c_void,
-        // Nothing is behind our export, so the name must stay missing.
-        found if found == (entry.export)() && next.is_none() => std::hint::black_box(find(libc::RTLD_NEXT)),
+        // Only our export is in that scope, so the name must stay missing.
+        found if found == (entry.export)() && global.is_none() => std::hint::black_box(find(libc::RTLD_NEXT)),
         found => found as *mut c_void,
     }
 }
@@ -90,7 +111,7 @@ fn resolve_at_load() {
 /// Our own look-up of a NUL-terminated name, which leaves no error for the program's `dlerror`.
 pub(super) fn quiet(handle: *mut c_void, symbol: &str) -> Option<usize> {
     debug_assert!(symbol.ends_with('\0'));
-    // SAFETY: the handle is libcuda's or RTLD_NEXT, and the name is terminated.
+    // SAFETY: the handle is an open library's or RTLD_NEXT, and the name is terminated.
     unsafe {
         let found = libc_dlsym()(handle, symbol.as_ptr().cast());
         if found.is_null() {

@@ -5,6 +5,7 @@
 
 mod calls;
 mod dlsym;
+mod hazards;
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -18,7 +19,7 @@ use super::log::note;
 use crate::common::cuda;
 use crate::common::page::Note;
 
-static UNKNOWN_VARIANT: AtomicBool = AtomicBool::new(false);
+static UNWATCHED: AtomicBool = AtomicBool::new(false);
 
 /// One exported function of libcuda that we wrap.
 pub struct Entry {
@@ -49,7 +50,14 @@ impl Entry {
 
     /// What a linked import would have bound to without us: another preload's wrapper, or the driver's.
     fn next(&self) -> Option<usize> {
-        cached(&self.next, || dlsym::quiet(libc::RTLD_NEXT, self.symbol).or_else(|| self.driver()))
+        // The driver's is found first, which keeps libcuda loaded for as long as we remember its addresses.
+        let find = |driver| self.global().or(driver);
+        cached(&self.next, || find(self.driver()))
+    }
+
+    /// The definition behind ours in the global scope.
+    fn global(&self) -> Option<usize> {
+        dlsym::quiet(libc::RTLD_NEXT, self.symbol)
     }
 }
 
@@ -89,15 +97,19 @@ fn substitute(name: &CStr, function: usize) -> usize {
     }
     // A wrapper comes back here when another preload stands between two of ours.
     if calls::MUST_BE_SEEN.contains(&name) && !calls::ALL.iter().any(|entry| (entry.wrapper)() == function) {
-        UNKNOWN_VARIANT.store(true, Relaxed);
-        report_unknown_variants();
+        went_unwatched();
     }
     function
 }
 
+fn went_unwatched() {
+    UNWATCHED.store(true, Relaxed);
+    report_unwatched();
+}
+
 /// Most look-ups come before `cuInit`, when there is no status page yet.
-pub fn report_unknown_variants() {
-    if let Some(shim) = Shim::get().filter(|_| UNKNOWN_VARIANT.load(Relaxed)) {
-        note(shim.status, Note::UnknownVariant);
+pub fn report_unwatched() {
+    if let Some(shim) = Shim::get().filter(|_| UNWATCHED.load(Relaxed)) {
+        note(shim.status, Note::UnwatchedCalls);
     }
 }

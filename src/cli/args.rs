@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::bench::Method;
+use crate::common::cuda::GpuPair;
 use crate::common::units::{parse_duration, parse_size};
 
 /// Takes a running CUDA program off the GPU and brings it back, fast.
@@ -18,7 +19,10 @@ pub struct Arguments {
 
 const AFTER_HELP: &str = "\
 A TARGET is a name or a pid: that process and every CUDA process below it.
-Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed.";
+Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed.
+
+cuda-checkpoint's flags work too, on one process, and exit 0 or 1:
+  --action lock|checkpoint|restore|unlock, --toggle, --get-state or --get-restore-tid, with --pid PID";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -34,10 +38,18 @@ pub enum Command {
     Checkpoint(Checkpoint),
     /// Bring a target back onto the GPU
     Restore(Restore),
+    /// Take one target off the GPU and bring another on; if that fails, the first comes back
+    Swap(Swap),
     /// Show a target, or every process that has the shim
     Status {
         /// A name or a pid
         target: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Say whether this host is ready, and what would make it faster
+    Doctor {
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -65,18 +77,21 @@ pub struct Run {
 }
 
 #[derive(Args, Clone, Copy)]
-pub struct Limits {
+pub struct Options {
     /// How long to wait for the program's running kernels and CUDA calls
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_limit)]
     pub lock_timeout: Duration,
     /// How long to wait for another command, and for each copy
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_limit)]
     pub timeout: Duration,
+    /// Skip the checks, at the risk of losing the process
+    #[arg(long)]
+    pub force: bool,
 }
 
-impl Default for Limits {
+impl Default for Options {
     fn default() -> Self {
-        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600) }
+        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600), force: false }
     }
 }
 
@@ -90,7 +105,41 @@ pub struct Checkpoint {
     /// A name or a pid
     pub target: String,
     #[command(flatten)]
-    pub limits: Limits,
+    pub options: Options,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Default)]
+pub struct Arrival {
+    /// How long to wait for enough free GPU memory; 30s if no time is given
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    #[arg(default_value = "0s", default_missing_value = "30s", num_args = 0..=1)]
+    pub wait: Duration,
+    /// Come back on other GPUs, named by their UUIDs
+    #[arg(long, value_name = "OLD=NEW,...", value_delimiter = ',', value_parser = parse_gpu_pair)]
+    pub device_map: Vec<GpuPair>,
+}
+
+pub fn parse_gpu_pair(text: &str) -> Result<GpuPair, String> {
+    let (old, new) =
+        text.split_once('=').ok_or("expected OLD=NEW, two UUIDs as `nvidia-smi -L` lists them")?;
+    Ok(GpuPair { old: old.parse()?, new: new.parse()? })
+}
+
+#[derive(Args)]
+pub struct Swap {
+    /// The target that leaves the GPU
+    #[arg(value_name = "OUT")]
+    pub leaving: String,
+    /// The target that comes onto it
+    #[arg(value_name = "IN")]
+    pub arriving: String,
+    #[command(flatten)]
+    pub arrival: Arrival,
+    #[command(flatten)]
+    pub options: Options,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -101,7 +150,9 @@ pub struct Restore {
     /// A name or a pid
     pub target: String,
     #[command(flatten)]
-    pub limits: Limits,
+    pub arrival: Arrival,
+    #[command(flatten)]
+    pub options: Options,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

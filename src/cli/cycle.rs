@@ -1,13 +1,13 @@
 //! `cuwake checkpoint` and `cuwake restore`, and what they report.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::args::{self, Limits};
+use super::args::{self, Arrival, Options};
 use super::target::{Member, Target, registry};
-use super::transaction::Transaction;
-use super::{output, progress};
+use super::transaction::{Handle, Transaction};
+use super::{gpus, output};
 use crate::common::cuda::State;
 use crate::common::page::Field;
 use crate::common::settings::Settings;
@@ -24,6 +24,8 @@ pub struct Report {
     pub seconds: f64,
     gb_per_second: Option<f64>,
     pub processes: Vec<Moved>,
+    /// The checks that could not be made.
+    unchecked: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -57,6 +59,30 @@ impl Moved {
 }
 
 impl Report {
+    /// For a transaction that has reached `goal`.
+    pub fn of(transaction: &Transaction, goal: State, started: Instant) -> Self {
+        let seconds = started.elapsed().as_secs_f64();
+        let moved = |handle: &Handle| {
+            Moved::of(
+                handle.member,
+                goal,
+                (handle.initial == State::Checkpointed) != (goal == State::Checkpointed),
+            )
+        };
+        let processes: Vec<_> = transaction.handles.iter().map(moved).collect();
+        let bytes = processes.iter().map(|process| process.bytes).sum::<Option<u64>>();
+        Self {
+            target: transaction.target.label.clone(),
+            state: goal.word(),
+            changed: transaction.handles.iter().any(|handle| handle.initial != goal),
+            bytes,
+            seconds,
+            gb_per_second: bytes.map(|bytes| gb_per_second(bytes, seconds)),
+            processes,
+            unchecked: transaction.checks.unchecked(),
+        }
+    }
+
     fn closing_line(&self) -> String {
         let Self { target, seconds, .. } = self;
         if !self.changed {
@@ -75,7 +101,7 @@ impl Report {
         }
     }
 
-    fn print(&self, json: bool) -> anyhow::Result<()> {
+    pub fn print(&self, json: bool) -> anyhow::Result<()> {
         if json {
             return output::json(self);
         }
@@ -85,47 +111,51 @@ impl Report {
                 .iter()
                 .for_each(|note| output::remark(format_args!("note: pid {}: {note}", process.pid)));
         }
+        self.unchecked.iter().for_each(|check| output::remark(format_args!("not checked: {check}")));
         output::line(self.closing_line())
     }
 }
 
-/// Brings a target to `goal`, which is checkpointed or running.
-pub fn bring(label: &str, goal: State, limits: Limits, settings: &Settings) -> anyhow::Result<Report> {
+/// Finds the targets, and clears up after any process that dies during `work`.
+pub fn on_targets<T>(
+    labels: &[&str],
+    settings: &Settings,
+    work: impl FnOnce(&[Target]) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let find =
+        || labels.iter().map(|label| Target::find(label, settings)).collect::<anyhow::Result<Vec<_>>>();
+    let targets = gpus::opened_during(find)?;
+    work(&targets).inspect_err(|_| targets.iter().for_each(|target| registry::clear_away(target, settings)))
+}
+
+pub fn checkpoint(label: &str, options: Options, settings: &Settings) -> anyhow::Result<Report> {
     let started = Instant::now();
-    let target = Target::find(label, settings)?;
-    let result = Transaction::begin(&target, limits).and_then(|mut transaction| {
-        let copies = |initial| (initial == State::Checkpointed) != (goal == State::Checkpointed);
-        let copying = transaction.handles.iter().filter(|handle| copies(handle.initial));
-        let copying: Vec<_> = copying.map(|handle| handle.member).collect();
-        match goal {
-            State::Checkpointed => {
-                progress::showing("checkpointing", &copying, Field::OutBytes, || transaction.checkpoint())?
-            }
-            _ => progress::showing("restoring", &copying, Field::InBytes, || transaction.restore())?,
-        }
-        let seconds = started.elapsed().as_secs_f64();
-        let handles = transaction.handles.iter();
-        let processes: Vec<_> =
-            handles.clone().map(|handle| Moved::of(handle.member, goal, copies(handle.initial))).collect();
-        let bytes = processes.iter().map(|process| process.bytes).sum::<Option<u64>>();
-        Ok(Report {
-            target: target.label.clone(),
-            state: goal.word(),
-            changed: handles.into_iter().any(|handle| handle.initial != goal),
-            bytes,
-            seconds,
-            gb_per_second: bytes.map(|bytes| gb_per_second(bytes, seconds)),
-            processes,
-        })
-    });
-    result.inspect_err(|_| registry::clear_away(&target, settings))
+    on_targets(&[label], settings, |targets| {
+        let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
+        transaction.checkpoint()?;
+        Ok(Report::of(&transaction, State::Checkpointed, started))
+    })
+}
+
+pub fn restore(
+    label: &str,
+    arrival: &Arrival,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<Report> {
+    let started = Instant::now();
+    on_targets(&[label], settings, |targets| {
+        let mut transaction = Transaction::begin(&targets[0], options, arrival.wait, settings)?;
+        transaction.restore(arrival)?;
+        Ok(Report::of(&transaction, State::Running, started))
+    })
 }
 
 pub fn checkpoint_command(arguments: args::Checkpoint) -> anyhow::Result<()> {
-    bring(&arguments.target, State::Checkpointed, arguments.limits, &super::settings()?)?
-        .print(arguments.json)
+    checkpoint(&arguments.target, arguments.options, &super::settings()?)?.print(arguments.json)
 }
 
 pub fn restore_command(arguments: args::Restore) -> anyhow::Result<()> {
-    bring(&arguments.target, State::Running, arguments.limits, &super::settings()?)?.print(arguments.json)
+    restore(&arguments.target, &arguments.arrival, arguments.options, &super::settings()?)?
+        .print(arguments.json)
 }

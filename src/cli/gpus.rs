@@ -1,26 +1,48 @@
 //! What NVML says about the host's GPUs.
 
+use std::fmt;
 use std::sync::OnceLock;
 
 use anyhow::anyhow;
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::common::cuda::Uuid;
 
 pub struct Gpu {
     pub uuid: Uuid,
-    device: Device<'static>,
+    index: u32,
+    pub device: Device<'static>,
 }
 
+pub struct Memory {
+    pub free: u64,
+    pub used: u64,
+}
+
+/// It stays open, which keeps a GPU without persistence mode ready for a restore.
 fn nvml() -> anyhow::Result<&'static Nvml> {
     static NVML: OnceLock<Result<Nvml, String>> = OnceLock::new();
     let started = NVML.get_or_init(|| Nvml::init().map_err(|error| error.to_string()));
     started.as_ref().map_err(|error| anyhow!("NVML is not available ({error})"))
 }
 
+/// Opening the GPUs takes about 20 ms, which `work` hides.
+pub fn opened_during<T>(work: impl FnOnce() -> T) -> T {
+    std::thread::scope(|scope| {
+        scope.spawn(|| all().is_ok());
+        work()
+    })
+}
+
 pub fn driver_version() -> anyhow::Result<String> {
     Ok(nvml()?.sys_driver_version()?)
+}
+
+/// As in "driver 580".
+pub fn driver_release() -> Option<u32> {
+    driver_version().ok()?.split('.').next()?.parse().ok()
 }
 
 /// Leaves out a GPU that does not answer, such as one that belongs to another container.
@@ -28,22 +50,44 @@ pub fn all() -> anyhow::Result<Vec<Gpu>> {
     let nvml = nvml()?;
     let gpu = |index| {
         let device = nvml.device_by_index(index).ok()?;
-        Some(Gpu { uuid: device.uuid().ok()?.parse().ok()?, device })
+        Some(Gpu { uuid: device.uuid().ok()?.parse().ok()?, index, device })
     };
     Ok((0..nvml.device_count()?).filter_map(gpu).collect())
 }
 
 impl Gpu {
+    pub fn memory(&self) -> Option<Memory> {
+        self.device.memory_info().ok().map(|memory| Memory { free: memory.free, used: memory.used })
+    }
+
     /// Each process on this GPU, with its bytes. In a container these may be the host's pids.
     pub fn holders(&self) -> Vec<(i32, u64)> {
-        let processes = self.device.running_compute_processes().unwrap_or_default().into_iter();
-        let holder =
-            |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| match process.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) => Some((process.pid as i32, bytes)),
-                UsedGpuMemory::Unavailable => None,
-            };
-        processes.filter_map(holder).collect()
+        let holder = |process: ProcessInfo| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some((process.pid as i32, bytes)),
+            UsedGpuMemory::Unavailable => None,
+        };
+        self.device.running_compute_processes().unwrap_or_default().into_iter().filter_map(holder).collect()
     }
+
+    pub fn mps_clients(&self) -> Vec<i32> {
+        let clients = self.device.mps_running_compute_processes().unwrap_or_default();
+        clients.into_iter().map(|process| process.pid as i32).collect()
+    }
+
+    pub fn is_split_by_mig(&self) -> bool {
+        self.device.mig_mode().is_ok_and(|mode| mode.current != 0)
+    }
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {}", self.index)
+    }
+}
+
+/// The GPU that a process knows as `uuid`. After a move to another host with one GPU, it is that one.
+pub fn find(gpus: &[Gpu], uuid: Uuid) -> Option<&Gpu> {
+    gpus.iter().find(|gpu| gpu.uuid == uuid).or(gpus.first().filter(|_| gpus.len() == 1))
 }
 
 /// What `pid` holds on each GPU that lists it.

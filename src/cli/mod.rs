@@ -2,7 +2,10 @@
 
 mod args;
 mod bench;
+mod checks;
+mod compat;
 mod cycle;
+mod doctor;
 mod driver;
 mod embedded;
 mod failure;
@@ -11,6 +14,7 @@ mod output;
 mod progress;
 mod run;
 mod status;
+mod swap;
 mod target;
 mod transaction;
 
@@ -23,7 +27,11 @@ use self::failure::Failure;
 use crate::common::settings::Settings;
 
 pub fn main() -> ExitCode {
-    match dispatch(Arguments::parse().command) {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if compat::is_meant(&arguments) {
+        return compat::main(arguments);
+    }
+    match dispatch(Arguments::parse_from(arguments).command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::remark(format_args!("{error:#}"));
@@ -41,6 +49,8 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         }
         Command::Checkpoint(arguments) => cycle::checkpoint_command(arguments),
         Command::Restore(arguments) => cycle::restore_command(arguments),
+        Command::Swap(arguments) => swap::swap(arguments),
+        Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),
         Command::BenchWorker { size, zeros } => bench::worker::serve(size, zeros),

@@ -8,7 +8,7 @@ use std::{env, process};
 
 use super::args::Run;
 use super::failure::{Failure, refused};
-use super::{embedded, output, target};
+use super::{compat, embedded, output, target};
 use crate::common::runtime_dir;
 use crate::common::settings::{Settings, VARIABLES};
 
@@ -43,7 +43,11 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
 fn warn_of_unknown_variables() {
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
-        if name.starts_with("CUWAKE_") && !name.starts_with("CUWAKE_SIM_") && !VARIABLES.contains(&&*name) {
+        if name.starts_with("CUWAKE_")
+            && !name.starts_with("CUWAKE_SIM_")
+            && name != compat::FORCE_VARIABLE
+            && !VARIABLES.contains(&&*name)
+        {
             output::remark(format_args!(
                 "warning: {name} is not a setting; those are {}",
                 VARIABLES.join(", ")

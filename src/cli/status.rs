@@ -8,7 +8,7 @@ use super::gpus::{self, Gpu};
 use super::target::{Member, Process, Target, registry};
 use super::{driver, output};
 use crate::common::cuda::State;
-use crate::common::page::{Field, Page, Text};
+use crate::common::page::{Field, Hazard, Page, Text};
 use crate::common::protocol::{Reply, Request};
 use crate::common::units::{Bytes, gb_per_second};
 
@@ -30,6 +30,7 @@ struct Status {
     pool: Option<Pool>,
     last_cycle: Option<Cycle>,
     shim_version: Option<String>,
+    hazards: Vec<&'static str>,
     notes: Vec<String>,
 }
 
@@ -83,7 +84,7 @@ fn state_of(member: &Member) -> Option<State> {
         let (api, pid) = (driver::api().ok()?, member.process.as_ref()?.pid);
         driver::within(DRIVER_PATIENCE, move || api.state(pid))?.ok()
     };
-    let is_frozen = member.process.as_ref().is_some_and(Process::is_stopped);
+    let is_frozen = member.is_stopped();
     let from_driver = if is_frozen { None } else { through_shim().unwrap_or_else(through_driver) };
     from_driver.or_else(|| Some(member.page()?.state()))
 }
@@ -100,7 +101,13 @@ impl Status {
         let holds_nothing = state == Some(State::Checkpointed) || (page.is_some() && used_gpus.is_empty());
         let on_gpu = matches!(state, Some(State::Running | State::Locked));
         let mut notes = member.notes();
-        if member.process.as_ref().is_some_and(Process::is_stopped) {
+        let hazards: Vec<_> = page.into_iter().flat_map(Page::hazards).map(Hazard::description).collect();
+        notes.extend(
+            hazards
+                .iter()
+                .map(|hazard| format!("it has {hazard}, which the driver may be unable to bring back")),
+        );
+        if member.is_stopped() {
             notes.push("it is stopped, so this is the last state that the shim saw".to_owned());
         }
         Self {
@@ -115,6 +122,7 @@ impl Status {
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),
             shim_version: page.and_then(|page| page.text(Text::ShimVersion)),
+            hazards,
             notes,
         }
     }

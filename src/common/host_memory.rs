@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::cgroup;
+use super::units::MIB;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Headroom {
@@ -14,14 +15,28 @@ pub struct Headroom {
 
 /// Every bound on the process at `proc_dir`: the host's, and one for each cgroup above it with a limit.
 pub fn bounds(proc_dir: &Path) -> Vec<Headroom> {
-    let host = meminfo("MemAvailable").map(|kib| Headroom { bytes: kib << 10, limit: None });
-    host.into_iter()
+    on_host()
+        .into_iter()
         .chain(cgroup::lineage(proc_dir, "memory").iter().filter_map(|dir| under_limit(dir)))
         .collect()
 }
 
+pub fn on_host() -> Option<Headroom> {
+    meminfo("MemAvailable").map(|kib| Headroom { bytes: kib << 10, limit: None })
+}
+
 pub fn own_headroom() -> u64 {
     bounds(Path::new("/proc/self")).iter().map(|bound| bound.bytes).min().unwrap_or(u64::MAX)
+}
+
+/// Bytes of 2 MiB hugetlb pages that no one has claimed. They count towards no other bound.
+pub fn free_hugetlb() -> u64 {
+    let pages = |key| meminfo(key).unwrap_or(0);
+    if pages("Hugepagesize") == 2048 {
+        pages("HugePages_Free").saturating_sub(pages("HugePages_Rsvd")) * 2 * MIB
+    } else {
+        0
+    }
 }
 
 /// A line of `/proc/meminfo`, in that line's own unit.

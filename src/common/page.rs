@@ -50,6 +50,8 @@ pub enum Field {
     InJob = 17,
     /// 1 while a restore that came over the socket is under way.
     Restoring = 18,
+    /// 1 if the pool takes hugetlb pages when enough are free.
+    TakesHugetlb = 19,
 }
 
 /// Why something took a slower path, or went unwatched.
@@ -64,7 +66,7 @@ pub enum Note {
     UnexpectedRelease = 6,
     HugetlbFellBack = 7,
     NoSocket = 8,
-    UnknownVariant = 9,
+    UnwatchedCalls = 9,
     InternalError = 10,
 }
 
@@ -79,7 +81,7 @@ impl Note {
         Self::UnexpectedRelease,
         Self::HugetlbFellBack,
         Self::NoSocket,
-        Self::UnknownVariant,
+        Self::UnwatchedCalls,
         Self::InternalError,
     ];
 
@@ -101,7 +103,7 @@ impl Note {
             Self::StagingNotSeen => "the driver copied alone, because its staging buffer was not recognised",
             Self::PoolUnavailable => "the driver copied alone, because the kernel refused to map the pool",
             Self::UnhookedWrites => {
-                "the driver wrote part of the image without memcpy, so the pool is not reused"
+                "the driver did not write each byte of the image once through memcpy, so the pool is not reused"
             }
             Self::UnexpectedRelease => {
                 "the driver gave its buffer up in an unknown way, so the pool is not reused"
@@ -112,8 +114,8 @@ impl Note {
             Self::NoSocket => {
                 "there is no control socket, so the process is driven from outside; check CUWAKE_RUNTIME_DIR"
             }
-            Self::UnknownVariant => {
-                "the program uses a version of a CUDA call that is not watched, so shared or managed memory may go unseen"
+            Self::UnwatchedCalls => {
+                "some of the program's CUDA calls were not watched, so shared or managed memory may go unseen"
             }
             Self::InternalError => {
                 "the shim met an internal error and left a call to the driver; please report it"
@@ -207,6 +209,11 @@ impl Page {
         {
             self.set(field, 0);
         }
+    }
+
+    pub fn stamp_checkpoint(&self) {
+        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.set(Field::CheckpointedAt, now.as_nanos() as u64);
     }
 
     pub fn state(&self) -> State {

@@ -120,11 +120,3 @@ fn a_lock_is_undone_when_its_lease_runs_out() {
         subject.assert_intact();
     });
 }
-
-#[test]
-fn a_process_that_hides_its_descriptors_is_still_reached() {
-    on_simulator(|rig| {
-        let mut subject = rig.subject("model");
-        assert_eq!(rig.cycle(subject.tell("undumpable"))["path"], "staged");
-    });
-}

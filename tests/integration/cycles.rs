@@ -47,7 +47,7 @@ fn every_byte_survives_whatever_the_settings_and_the_driver_s_habits() {
             on_simulator(|rig| {
                 let parked = cycles_with(rig.set("CUWAKE_SIM_QUIRKS", quirks), variables);
                 assert_eq!(parked["path"], "staged");
-                assert_eq!(parked["notes"].to_string().contains("without memcpy"), quirks.contains("inline"));
+                assert_eq!(parked["notes"].to_string().contains("through memcpy"), quirks.contains("inline"));
             });
         }
     }
@@ -204,6 +204,16 @@ fn the_shim_s_threads_sleep_while_the_program_runs() {
     });
 }
 
+/// Connects to the counter example at once, and returns a function that waits for its reply.
+pub fn count_at(address: &str) -> impl FnOnce() -> String {
+    let mut stream = std::net::TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(crate::rig::PATIENCE)).unwrap();
+    move || {
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).map(|_| reply).unwrap()
+    }
+}
+
 #[test]
 fn the_counter_example_keeps_its_count_through_a_cycle() {
     on_each_driver(|rig| {
@@ -211,15 +221,10 @@ fn the_counter_example_keeps_its_count_through_a_cycle() {
         let server =
             Subject::start(rig.command(&*CUWAKE).args(["run", "--name", "counter", "--", &counter, "0"]));
         let address = server.next_line().replace("listening on ", "");
-        let connect = || std::net::TcpStream::connect(&address).unwrap();
-        let read = |mut stream: std::net::TcpStream| {
-            let mut reply = String::new();
-            stream.read_to_string(&mut reply).map(|_| reply).unwrap()
-        };
-        assert_eq!(read(connect()), "101\n");
+        assert_eq!(count_at(&address)(), "101\n");
         rig.cuwake("checkpoint counter").success();
-        let waiting = connect();
+        let waiting = count_at(&address);
         rig.cuwake("restore counter").success();
-        assert_eq!(read(waiting), "102\n");
+        assert_eq!(waiting(), "102\n");
     });
 }

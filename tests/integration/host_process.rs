@@ -28,8 +28,11 @@ fn without_cuda_there_is_no_output_thread_or_descriptor() {
 
 #[test]
 fn cuda_is_seen_to_start_by_every_route_and_in_a_child_forked_before_it() {
+    let plugin =
+        build("tests/programs/plugin.c", "libstarter.so", &["-shared", "-fPIC", "-DSTART_IN_CONSTRUCTOR"]);
     on_each_driver(|rig| {
-        for route in ["dlsym", "proc-address", "fork"] {
+        rig.set("PLUGIN", &plugin);
+        for route in ["dlsym", "proc-address", "fork", "constructor"] {
             let subject = Subject::start(rig.preloaded(program("routes")).arg(route));
             let pid = subject.next_line();
             let report = rig.cuwake(&format!("checkpoint {} --json", subject.pid)).json();
@@ -69,13 +72,16 @@ fn every_look_up_answers_as_it_would_without_us() {
     };
     let [first, second, last] = ["1", "2", "3"].map(link);
     let lookups = build("tests/programs/lookups.c", "lookups", &[&last]);
+    let plugin = build("tests/programs/plugin.c", "libplugin.so", &["-shared", "-fPIC"]);
     on_each_driver(|rig| {
+        rig.set("PLUGIN", &plugin);
         let run = |preloads: &[&str]| {
             finish(rig.command(&lookups).env("LD_PRELOAD", preloads.join(":"))).success().stdout
         };
         let alone = run(&[&first, &second]);
         for expected in [
             "chain: 321",
+            "links it: 1",
             "default cuInit: missing",
             "default cuInit: cuInit",
             "0 cuMemFreeAsync_ptsz",
@@ -186,8 +192,10 @@ fn hugetlb_is_used_if_it_can_be_faulted_in_and_falls_back_if_not() {
 fn memory_policy_and_mremap_may_be_refused() {
     for (restriction, quirks) in [("no-mempolicy", ""), ("no-mremap", ""), ("no-mremap", "fixed-mmap")] {
         on_simulator(|rig| {
-            let parked =
-                restricted(rig.set("CUWAKE_POOL", "24MiB").set("CUWAKE_SIM_QUIRKS", quirks), restriction);
+            let parked = restricted(
+                rig.set("CUWAKE_POOL", "24MiB").set("CUWAKE_PAGES", "thp").set("CUWAKE_SIM_QUIRKS", quirks),
+                restriction,
+            );
             assert_eq!(parked["notes"], serde_json::json!([]));
         });
     }

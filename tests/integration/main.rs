@@ -5,6 +5,13 @@ mod subject;
 
 mod commands;
 mod control_socket;
+mod criu;
+mod cuda_checkpoint;
 mod cycles;
+mod doctor;
 mod driver_contract;
+mod endurance;
 mod host_process;
+mod refusals;
+mod swap;
+mod transaction;

@@ -144,6 +144,10 @@ impl Running {
         Self { child: command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn().unwrap(), output }
     }
 
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal).unwrap();
+    }
+
     pub fn is_done(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
@@ -234,6 +238,44 @@ impl Rig {
         self.launch(name).loaded()
     }
 
+    /// A target whose ranks are the children of the first, each on its own GPU.
+    pub fn ranks<const N: usize>(&self, name: &str) -> [Subject; N] {
+        let mut ranks = vec![self.set("CUWAKE_SIM_GPUS", N.to_string()).subject(name)];
+        for gpu in 1..N {
+            let rank = ranks[0].spawn(self).loaded_on(gpu);
+            ranks.push(rank);
+        }
+        ranks.try_into().ok().unwrap()
+    }
+
+    /// A directory for `PATH` that holds a link named `cuda-checkpoint`.
+    pub fn link_dir(&self) -> PathBuf {
+        let dir = self.dir.path().join("bin");
+        if fs::create_dir(&dir).is_ok() {
+            std::os::unix::fs::symlink(&*CUWAKE, dir.join("cuda-checkpoint")).unwrap();
+        }
+        dir
+    }
+
+    #[track_caller]
+    pub fn cuda_checkpoint(&self, arguments: &str) -> Finished {
+        finish(self.command(self.link_dir().join("cuda-checkpoint")).args(arguments.split_whitespace()))
+    }
+
+    /// `unshare` with these flags, if this host allows it.
+    pub fn unshare(&self, flags: &[&str]) -> Option<Command> {
+        let command = || {
+            let mut command = self.command("unshare");
+            command.args(flags);
+            command
+        };
+        let is_allowed = command().arg("true").output().is_ok_and(|output| output.status.success());
+        is_allowed.then(command).or_else(|| {
+            skip("the right to make namespaces");
+            None
+        })
+    }
+
     pub fn subject_without_shim(&self) -> Subject {
         Subject::start(&mut self.command(program("subject"))).loaded()
     }
@@ -300,6 +342,11 @@ impl Drop for Fault<'_> {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
+}
+
+/// The UUID of a simulated GPU.
+pub fn simulated_gpu(index: u8) -> String {
+    cuwake::common::cuda::Uuid([0x11 * (index + 1); 16]).to_string()
 }
 
 pub fn number(value: &Value) -> u64 {

@@ -44,6 +44,9 @@ static const char *variant(void *libcuda, const char *name, void *found) {
 int main(void) {
     printf("chain: %d\n", chained());
     look_up_everywhere(NULL);
+    look_up_everywhere(dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL));
+    int (*plugin_sees_cuda)(void) = dlsym(dlopen(getenv("PLUGIN"), RTLD_NOW | RTLD_LOCAL), "sees_cuda");
+    printf("a plugin that links it: %d\n", plugin_sees_cuda());
     void *libcuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
     look_up_everywhere(libcuda);
 

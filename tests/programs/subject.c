@@ -1,5 +1,6 @@
 // The program that the tests checkpoint. It checks its own state, and answers each line on stdin with one.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -182,6 +183,7 @@ static void import_vmm(void) {
 int main(int argc, char **argv) {
     (void)argc;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     char line[512];
     while (fgets(line, sizeof line, stdin)) {
         char verb[32] = "", word[400] = "";
@@ -207,13 +209,14 @@ int main(int argc, char **argv) {
         ON("spin") MUST(pthread_create(&thread, NULL, run_long_kernel, (void *)number) || usleep(100000));
         ON("fork") answer = fork_child(word);
         ON("spawn") answer = spawn_child(argv[0], word);
-        ON("undumpable") MUST(prctl(PR_SET_DUMPABLE, 0));
+        ON("hold-malloc") MUST(pthread_create(&thread, NULL, dlsym(RTLD_DEFAULT, "hold_malloc"), NULL) || usleep(50000));
         ON("export") { print_ipc_handle(); puts(""); continue; }
         ON("import-ipc") import_ipc(word);
         ON("close-ipc") MUST(cuIpcCloseMemHandle(shared));
         ON("import-vmm") import_vmm();
         ON("close-vmm") MUST(cuMemUnmap(mapped_at, 2 * MIB));
         ON("managed") MUST(cuMemAllocManaged(&shared, MIB, 1));
+        ON("give-back") MUST(cuMemFree_v2(shared));
         ON("close-managed") MUST(cuMemFree_v2(shared));
         ON("multicast") MUST(cuMulticastCreate(&shared, NULL));
         ON("close-multicast") MUST(cuMemRelease(shared));

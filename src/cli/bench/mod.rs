@@ -16,11 +16,11 @@ use clap::ValueEnum;
 
 use self::report::{Cycle, Report, Row};
 use self::worker::Worker;
-use super::args::{Bench, Limits};
+use super::args::{Arrival, Bench, Options};
 use super::failure::{Failure, refused};
 use super::target::Target;
 use super::{cycle, driver, embedded, gpus, output, run};
-use crate::common::cuda::{CudaError, State};
+use crate::common::cuda::CudaError;
 use crate::common::page::{Field, Text};
 use crate::common::settings::Settings;
 use crate::common::units::{Bytes, GIB, MIB};
@@ -121,7 +121,7 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
             output::remark(format_args!("timing {}", method.title()));
         }
         let worker = Worker::start(size, arguments.zeros, |command| method.set_up(command, &shim, size))?;
-        report.add(measure(method, worker, arguments.cycles, &settings).context(method.title())?);
+        report.add(measure(method, worker, &arguments, &settings).context(method.title())?);
     }
     if arguments.json { output::json(&report) } else { output::line(report) }
 }
@@ -156,7 +156,12 @@ fn open_gpu(simulate: bool) -> anyhow::Result<String> {
         .into())
 }
 
-fn measure(method: Method, mut worker: Worker, warm_cycles: u32, settings: &Settings) -> anyhow::Result<Row> {
+fn measure(
+    method: Method,
+    mut worker: Worker,
+    arguments: &Bench,
+    settings: &Settings,
+) -> anyhow::Result<Row> {
     let pid = worker.pid().to_string();
     let target = Target::find(&pid, settings)?;
     let member = &target.members[0];
@@ -165,11 +170,13 @@ fn measure(method: Method, mut worker: Worker, warm_cycles: u32, settings: &Sett
         ensure!(Instant::now() < deadline && member.is_alive(), "the pool was never preallocated");
         thread::sleep(Duration::from_millis(10));
     }
+    // The check of host memory cannot know that the zeros will take none.
+    let options = Options { force: arguments.zeros > 0, ..Options::default() };
     let mut cycles = Vec::new();
-    for _ in 0..=warm_cycles {
-        let out = cycle::bring(&pid, State::Checkpointed, Limits::default(), settings)?;
+    for _ in 0..=arguments.cycles {
+        let out = cycle::checkpoint(&pid, options, settings)?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
-        let back = cycle::bring(&pid, State::Running, Limits::default(), settings)?;
+        let back = cycle::restore(&pid, &Arrival::default(), options, settings)?;
         worker.check_and_refill()?;
         ensure!(method == Method::Driver || member.path() == "staged", "{}", member.notes().join("; "));
         cycles.push(Cycle::of(&out, &back, pool_bytes));

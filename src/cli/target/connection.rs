@@ -43,6 +43,13 @@ impl Connection {
         Ok(Self { stream, peer_pid: Some(peer.pid).filter(|pid| *pid > 0) })
     }
 
+    /// Returns when the shim has closed its end too.
+    pub fn hang_up(self) {
+        let _ = self.stream.shutdown(std::net::Shutdown::Write);
+        let _ = self.stream.set_read_timeout(Some(Duration::from_secs(1)));
+        let _ = net::recv(&self.stream, &mut [0], RecvFlags::empty());
+    }
+
     /// After an error the connection is out of step, and must be dropped.
     pub fn call(
         &mut self,

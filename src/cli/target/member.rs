@@ -1,13 +1,15 @@
 //! One CUDA process of a target.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::io;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Connection, Process};
 use crate::cli::driver;
+use crate::common::cuda::JOB_VARIABLE;
 use crate::common::page::{Field, MappedPage, Note, Page, Text};
 use crate::common::protocol::{Reply, Request};
 
@@ -62,15 +64,13 @@ impl Member {
 
     /// The process, if the driver says that it has started CUDA.
     pub fn without_shim(process: &Process) -> anyhow::Result<Option<Self>> {
-        if !process.may_use_cuda() || driver::api()?.restore_thread(process.pid).is_err() {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            pid: process.pid,
-            process: Some(process.clone()),
-            socket: None,
-            page: PageAccess::NoShim,
-        }))
+        let uses_cuda = process.may_use_cuda() && driver::api()?.restore_thread(process.pid).is_ok();
+        Ok(uses_cuda.then(|| Self::bare(process)))
+    }
+
+    /// A process that is known to use CUDA, and has no shim.
+    pub fn bare(process: &Process) -> Self {
+        Self { pid: process.pid, process: Some(process.clone()), socket: None, page: PageAccess::NoShim }
     }
 
     /// Whatever listens on `socket`.
@@ -102,12 +102,33 @@ impl Member {
         self.page().map_or(0, |page| page.get(field))
     }
 
+    /// Every command takes its turns in this order, so that none can deadlock with another.
+    pub fn turn_order(&self) -> (i32, Option<&OsStr>) {
+        (self.pid, self.socket.as_deref().and_then(Path::file_name))
+    }
+
     pub fn name(&self) -> Option<String> {
         self.page()?.text(Text::Name)
     }
 
     pub fn command(&self) -> Option<String> {
         Some(self.process.as_ref()?.command.clone())
+    }
+
+    /// A process that has only called `cuInit` copies nothing and waits for no one.
+    pub fn may_have_context(&self) -> bool {
+        self.page().is_none_or(|page| !page.gpus().is_empty() || page.get(Field::ImageBytes) > 0)
+    }
+
+    pub fn is_in_job(&self) -> bool {
+        match self.page() {
+            Some(page) => page.get(Field::InJob) != 0,
+            None => self.process.as_ref().and_then(|process| process.variable(JOB_VARIABLE)).is_some(),
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::is_stopped)
     }
 
     pub fn connect(&self) -> Option<Connection> {

@@ -15,7 +15,7 @@ use crate::common::settings::Settings;
 
 pub struct Target {
     pub label: String,
-    /// In an order that every command agrees on, so that taking turns cannot deadlock.
+    /// In `turn_order`.
     pub members: Vec<Member>,
 }
 
@@ -66,9 +66,7 @@ impl Target {
                 "no process of {label} has started CUDA; if it is still starting, try again when it is ready"
             );
         }
-        members.sort_by_key(|member| {
-            (member.pid, member.socket.as_ref().and_then(|path| path.file_name().map(ToOwned::to_owned)))
-        });
+        members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
         Ok(Self { label: label.to_owned(), members })
     }
 }

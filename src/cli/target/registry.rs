@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Member, Process};
+use crate::cli::checks::needs;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 
 pub fn members(settings: &Settings) -> Vec<Member> {
+    needs::sweep(settings);
     let entries = fs::read_dir(runtime_dir::path(settings)).into_iter().flatten().flatten();
     let sockets = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()));
     let mut members: Vec<_> = sockets.filter_map(|entry| owner_of(entry.path())).collect();
-    members.sort_by(|a, b| (a.pid, &a.socket).cmp(&(b.pid, &b.socket)));
+    members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
     members
 }
 
@@ -56,6 +58,7 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
 
 /// Removes the sockets of members that have just died. Theirs may still accept while their memory is freed.
 pub fn clear_away(target: &super::Target, settings: &Settings) {
+    needs::sweep(settings);
     for member in target.members.iter().filter(|member| !member.is_alive()) {
         if let Some(name) = member.socket.as_deref().and_then(Path::file_name) {
             let _ = fs::remove_file(runtime_dir::path(settings).join(name));

@@ -67,19 +67,17 @@ pub struct Handle<'a> {
 }
 
 impl<'a> Handle<'a> {
-    /// Waits until `deadline` for other commands. Goes through the shim if there is one that understands us.
-    pub fn inside(member: &'a Member, deadline: Instant, lease: Duration) -> anyhow::Result<Self> {
-        if member.process.as_ref().is_some_and(Process::is_stopped) {
-            return Err(refused(format!(
-                "{member} is stopped; continue it with `kill -CONT {}`",
-                member.pid
-            )));
-        }
+    /// Waits until `deadline` for other commands. With a `lease`, goes through the shim if one answers.
+    pub fn open(member: &'a Member, deadline: Instant, lease: Option<Duration>) -> anyhow::Result<Self> {
         let turn = turn::on_process(member, deadline)?;
+        let Some(lease) = lease else { return Self::through_driver(member, turn, deadline) };
         let milliseconds = |time: Duration| u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
         let wait = deadline.saturating_duration_since(Instant::now());
         let begin = Request::Begin { wait_ms: milliseconds(wait), lease_ms: milliseconds(lease) };
-        if let Some(mut connection) = member.connect() {
+        // A shim that is frozen or speaks another version shows it here, and not after the whole wait.
+        if let Some(mut connection) = member.connect()
+            && matches!(connection.call(&Request::Page, PROMPTLY, || member.is_alive()), Ok(Reply::Page(_)))
+        {
             match connection.call(&begin, wait + PROMPTLY, || member.is_alive()) {
                 Ok(Reply::Done) => return Self::new(member, Link::Inside(connection), turn, deadline),
                 Ok(Reply::Busy) => return Err(turn::taken(member)),
@@ -123,6 +121,9 @@ impl<'a> Handle<'a> {
         loop {
             let error = match self.call(Some((step, cpu_sharers)), limit) {
                 Ok(state) => {
+                    if let (Step::Restore { device_map }, true) = (step, self.is_outside()) {
+                        self.member.page().inspect(|page| page.move_gpus(device_map));
+                    }
                     self.standing = Ok(state);
                     return Ok(());
                 }

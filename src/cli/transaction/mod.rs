@@ -1,7 +1,10 @@
-//! Moves all the processes of a target together. After a failure, each goes back to where it was.
+//! Moves all the processes of a target together: check, lock all, checkpoint all; or check, restore all,
+//! unlock all. After a failure, each goes back to where it was.
 
 mod handle;
-mod turn;
+mod signals;
+mod steps;
+pub mod turn;
 
 use std::fmt::Write;
 use std::thread;
@@ -10,28 +13,64 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 pub use self::handle::{Handle, StepError};
-use super::args::Limits;
-use super::target::{PROMPTLY, Target};
+use self::signals::Uninterrupted;
+use self::turn::GpuTurn;
+use super::args::{Arrival, Options};
+use super::checks::Checks;
+use super::failure::refused;
+use super::target::{Member, PROMPTLY, Target};
 use crate::common::cuda::{CudaError, State, Step};
+use crate::common::settings::Settings;
 
 /// A rank that is locked can keep another waiting in a collective, so several tries share the lock's timeout.
 const LOCK_ROUNDS: u32 = 3;
 
 pub struct Transaction<'a> {
-    target: &'a Target,
+    pub target: &'a Target,
     pub handles: Vec<Handle<'a>>,
-    limits: Limits,
+    pub checks: Checks<'a>,
+    options: Options,
+    settings: &'a Settings,
     /// What went wrong, a line each.
     troubles: Vec<String>,
 }
 
 impl<'a> Transaction<'a> {
-    /// Waits for other commands on the same processes, then reads their states.
-    pub fn begin(target: &'a Target, limits: Limits) -> anyhow::Result<Self> {
-        let deadline = Instant::now() + limits.timeout;
-        // A member hears nothing while the others copy, there and perhaps back.
-        let lease = (limits.timeout + limits.lock_timeout + PROMPTLY) * (2 * target.members.len() as u32 + 1);
-        let handles = target.members.iter().map(|member| Handle::inside(member, deadline, lease));
+    /// Waits for other commands on the same processes, then reads their states. The members may be left
+    /// waiting for `idle` on top of this transaction's own steps.
+    pub fn begin(
+        target: &'a Target,
+        options: Options,
+        idle: Duration,
+        settings: &'a Settings,
+    ) -> anyhow::Result<Self> {
+        // The driver's thread is stopped with the rest, so any step would hang.
+        if let Some(member) = target.members.iter().find(|member| member.is_stopped()) {
+            return Err(refused(format!(
+                "{member} is stopped; continue it with `kill -CONT {}`",
+                member.pid
+            )));
+        }
+        Self::open(target, options, Some(idle + longest(target, options)), settings)
+    }
+
+    /// Never touches a socket, so it works when every thread but the driver's is stopped. It holds no lease.
+    pub fn begin_from_outside(
+        target: &'a Target,
+        options: Options,
+        settings: &'a Settings,
+    ) -> anyhow::Result<Self> {
+        Self::open(target, options, None, settings)
+    }
+
+    fn open(
+        target: &'a Target,
+        options: Options,
+        lease: Option<Duration>,
+        settings: &'a Settings,
+    ) -> anyhow::Result<Self> {
+        let deadline = Instant::now() + options.timeout;
+        let handles = target.members.iter().map(|member| Handle::open(member, deadline, lease));
         let handles = handles.collect::<anyhow::Result<Vec<_>>>()?;
         if let Some(handle) = handles.iter().find(|handle| handle.initial as u32 > State::Checkpointed as u32)
         {
@@ -42,27 +81,99 @@ impl<'a> Transaction<'a> {
                 _ => turn::taken(handle.member),
             });
         }
-        Ok(Self { target, handles, limits, troubles: Vec::new() })
+        let checks = Checks::new(options.force, settings);
+        Ok(Self { target, handles, checks, options, settings, troubles: Vec::new() })
+    }
+
+    pub fn on_gpu(&self) -> Vec<&'a Member> {
+        self.members_where(|handle| handle.is(State::Running) || handle.is(State::Locked))
+    }
+
+    pub fn off_gpu(&self) -> Vec<&'a Member> {
+        self.members_where(|handle| handle.is(State::Checkpointed))
+    }
+
+    fn members_where(&self, wanted: impl Fn(&Handle) -> bool) -> Vec<&'a Member> {
+        self.handles.iter().filter(|handle| wanted(handle)).map(|handle| handle.member).collect()
     }
 
     pub fn checkpoint(&mut self) -> anyhow::Result<()> {
-        let done = self.lock_all() && self.each(&Step::Checkpoint, |_| true).is_empty();
-        if done { Ok(()) } else { Err(self.roll_back("checkpoint")) }
+        self.checks.before_checkpoint(&self.on_gpu())?;
+        let _signals = self.guard_locks();
+        if !self.lock_all() {
+            return Err(self.fail("checkpoint"));
+        }
+        // It may have imported or allocated more between the check and the lock.
+        if let Err(refusal) = self.checks.before_checkpoint(&self.on_gpu()) {
+            if self.roll_back() {
+                return Err(refusal);
+            }
+            self.troubles.insert(0, refusal.to_string());
+            return Err(self.failure("checkpoint"));
+        }
+        if self.each(&Step::Checkpoint, |_| true).is_empty() { Ok(()) } else { Err(self.fail("checkpoint")) }
     }
 
-    pub fn restore(&mut self) -> anyhow::Result<()> {
-        let restore = Step::Restore { device_map: Vec::new() };
+    pub fn restore(&mut self, arrival: &Arrival) -> anyhow::Result<()> {
+        let _turns = self.wait_for_room(&self.off_gpu(), arrival)?;
+        let _signals = self.guard_locks();
+        let restore = Step::Restore { device_map: arrival.device_map.clone() };
         let done = self.each(&restore, |_| true).is_empty() && self.each(&Step::Unlock, |_| true).is_empty();
-        if done { Ok(()) } else { Err(self.roll_back("restore")) }
+        if done { Ok(()) } else { Err(self.fail("restore")) }
+    }
+
+    /// One step with its checks, for callers that run the sequence themselves.
+    pub fn take_one(&mut self, step: &Step) -> anyhow::Result<()> {
+        if let Some(handle) = self.handles.iter().find(|handle| !handle.is(step.starts_from())) {
+            let (member, from) = (handle.member, step.starts_from());
+            return Err(anyhow!("cannot {} {member}: it is {}, not {from}", step.word(), handle.initial));
+        }
+        let _turns = match step {
+            // Also before the lock: after a checkpoint fails, CRIU's plugin leaves the process locked.
+            Step::Lock { .. } | Step::Checkpoint => {
+                self.checks.before_checkpoint(&self.on_gpu()).map(|()| Vec::new())?
+            }
+            Step::Restore { device_map } => self.wait_for_room(
+                &self.off_gpu(),
+                &Arrival { device_map: device_map.clone(), ..Arrival::default() },
+            )?,
+            Step::Unlock => Vec::new(),
+        };
+        if self.each(step, |_| true).is_empty() { Ok(()) } else { Err(anyhow!(self.troubles.join("; "))) }
+    }
+
+    /// Returns with the turn on each GPU that `members` go to, at a moment when they fit.
+    fn wait_for_room(&self, members: &[&Member], arrival: &Arrival) -> anyhow::Result<Vec<GpuTurn>> {
+        let room = self.checks.room_for(members, &arrival.device_map)?;
+        let give_up_at = Instant::now() + arrival.wait;
+        loop {
+            let turns = turn::on_gpus(&room.gpus(), self.settings, Instant::now() + self.options.timeout)?;
+            let Some(shortage) = self.checks.shortage(&room, &[]) else { return Ok(turns) };
+            if let Some(member) = members.iter().find(|member| !member.is_alive()) {
+                return Err(anyhow!("{member}: {}", StepError::Exited));
+            }
+            if Instant::now() >= give_up_at {
+                return Err(refused(format!(
+                    "{shortage}.\n  Free that memory and try again, or wait for it with `cuwake restore --wait`."
+                )));
+            }
+            // Others may use the GPU meanwhile: one of them may be what frees it.
+            drop(turns);
+            thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    fn guard_locks(&self) -> Option<Uninterrupted> {
+        self.handles.iter().any(Handle::is_outside).then(Uninterrupted::begin)
     }
 
     fn lock_all(&mut self) -> bool {
-        let rounds = if self.handles.iter().filter(|handle| has_context(handle)).count() > 1 {
+        let rounds = if self.members_where(|handle| handle.member.may_have_context()).len() > 1 {
             LOCK_ROUNDS
         } else {
             1
         };
-        let lock = lock_step(self.limits.lock_timeout / rounds);
+        let lock = lock_step(self.options.lock_timeout / rounds);
         for round in 1..=rounds {
             let errors = self.each(&lock, |_| true);
             if errors.is_empty() {
@@ -81,43 +192,30 @@ impl<'a> Transaction<'a> {
         false
     }
 
-    /// Takes `step` in parallel on every member that is ready for it and `wanted`. Returns the errors.
-    fn each(&mut self, step: &Step, wanted: impl Fn(&Handle) -> bool) -> Vec<StepError> {
-        let limit = match step {
-            Step::Lock { timeout_ms } => Duration::from_millis((*timeout_ms).into()) + PROMPTLY,
-            _ => self.limits.timeout,
-        };
-        let chosen: Vec<_> = self
-            .handles
-            .iter_mut()
-            .filter(|handle| handle.is(step.starts_from()) && wanted(handle))
-            .collect();
-        let cpu_sharers = chosen.iter().filter(|handle| has_context(handle)).count().max(1);
-        let failures: Vec<_> = thread::scope(|scope| {
-            let start = |handle: &'_ mut Handle<'a>| (handle.member, handle.take(step, cpu_sharers, limit));
-            let threads: Vec<_> =
-                chosen.into_iter().map(|handle| scope.spawn(move || start(handle))).collect();
-            let results = threads.into_iter().map(|thread| thread.join().expect("a step does not panic"));
-            results.filter_map(|(member, result)| Some((member, result.err()?))).collect()
-        });
-        for (member, error) in &failures {
-            self.troubles.push(format!(
-                "{} failed on {member}: {error}{}",
-                step.word(),
-                advice(step, *error)
-            ));
+    /// Returns true if every process is back where it was.
+    pub fn roll_back(&mut self) -> bool {
+        let _signals = self.guard_locks();
+        let left_the_gpu =
+            |handle: &Handle| handle.is(State::Checkpointed) && handle.initial != State::Checkpointed;
+        // Someone else may have taken the memory already, and then staying checkpointed is what is safe.
+        let arrival = Arrival { wait: Duration::from_secs(1), ..Arrival::default() };
+        match self.wait_for_room(&self.members_where(left_the_gpu), &arrival) {
+            Ok(_turns) => _ = self.each(&Step::Restore { device_map: Vec::new() }, left_the_gpu),
+            Err(error) => self.troubles.push(format!("bringing it back was {error}")),
         }
-        failures.into_iter().map(|(_, error)| error).collect()
+        self.each(&lock_step(self.options.lock_timeout), |handle| handle.initial != State::Running);
+        self.each(&Step::Checkpoint, |handle| handle.initial == State::Checkpointed);
+        self.each(&Step::Unlock, |handle| handle.initial == State::Running);
+        self.handles.iter().all(|handle| handle.is(handle.initial))
     }
 
-    /// Returns the error that reports the failure, with a line for each process.
-    fn roll_back(&mut self, action: &str) -> anyhow::Error {
-        let was = |state| move |handle: &Handle| handle.initial == state;
-        self.each(&Step::Restore { device_map: Vec::new() }, |handle| handle.initial != State::Checkpointed);
-        self.each(&lock_step(self.limits.lock_timeout), |handle| handle.initial != State::Running);
-        self.each(&Step::Checkpoint, was(State::Checkpointed));
-        self.each(&Step::Unlock, was(State::Running));
+    fn fail(&mut self, action: &str) -> anyhow::Error {
+        self.roll_back();
+        self.failure(action)
+    }
 
+    /// What went wrong, and a line for each process.
+    pub fn failure(&self, action: &str) -> anyhow::Error {
         let mut report = format!("cannot {action} {}: {}", self.target.label, self.troubles.join("\n  and "));
         for handle in &self.handles {
             let _ = match handle.standing {
@@ -132,23 +230,11 @@ impl<'a> Transaction<'a> {
     }
 }
 
-fn lock_step(timeout: Duration) -> Step {
+/// How long a transaction can take: each member in turn, there and back.
+pub fn longest(target: &Target, options: Options) -> Duration {
+    (options.timeout + options.lock_timeout + PROMPTLY) * (2 * target.members.len() as u32 + 2)
+}
+
+pub fn lock_step(timeout: Duration) -> Step {
     Step::Lock { timeout_ms: u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX).max(1) }
-}
-
-/// A process that has only called `cuInit` copies nothing and waits for no one.
-fn has_context(handle: &Handle) -> bool {
-    handle.member.page().is_none_or(|page| !page.gpus().is_empty())
-}
-
-fn advice(step: &Step, error: StepError) -> &'static str {
-    match (step, error) {
-        (Step::Lock { .. }, StepError::Driver(CudaError::NOT_READY)) => {
-            ", since its GPU work outlasted the timeout; let it go idle, or raise --lock-timeout"
-        }
-        (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
-            ", since the host has too little memory for the image"
-        }
-        _ => "",
-    }
 }

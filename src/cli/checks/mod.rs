@@ -1,0 +1,51 @@
+//! What is checked before a step, because the driver's worst failures are permanent.
+//!
+//! A check that fails is a refusal. One that cannot be made is reported, and the step goes ahead.
+
+mod footprint;
+mod host;
+pub mod needs;
+mod room;
+mod support;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use super::gpus::{self, Gpu};
+use super::target::Member;
+use crate::common::settings::Settings;
+
+pub struct Checks<'a> {
+    force: bool,
+    settings: &'a Settings,
+    gpus: Vec<Gpu>,
+    unchecked: RefCell<BTreeSet<String>>,
+}
+
+impl<'a> Checks<'a> {
+    pub fn new(force: bool, settings: &'a Settings) -> Self {
+        Self { force, settings, gpus: gpus::all().unwrap_or_default(), unchecked: RefCell::default() }
+    }
+
+    /// Made before the lock, and again after it, when nothing can change any more.
+    pub fn before_checkpoint(&self, members: &[&Member]) -> anyhow::Result<()> {
+        if self.force || members.is_empty() {
+            return Ok(());
+        }
+        self.driver_supports(members)?;
+        self.host_has_room(members)
+    }
+
+    pub fn unchecked(&self) -> Vec<String> {
+        self.unchecked.borrow().iter().cloned().collect()
+    }
+
+    fn cannot_check(&self, what: String) {
+        self.unchecked.borrow_mut().insert(what);
+    }
+
+    /// Why a process's GPU memory is unknown.
+    fn blind_spot(&self) -> String {
+        gpus::all().map_or_else(|error| error.to_string(), |_| "NVML does not show this process".to_owned())
+    }
+}

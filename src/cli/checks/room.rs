@@ -1,0 +1,165 @@
+//! Refuses a restore onto a GPU that is too full, which would lose the process for good.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::Checks;
+use super::needs::MARGIN;
+use crate::cli::failure::refused;
+use crate::cli::gpus::{self, Gpu};
+use crate::cli::target::{Member, Process};
+use crate::common::cuda::{GpuPair, Uuid, mapped};
+use crate::common::page::Field;
+use crate::common::units::{Bytes, MIB};
+
+const DEVICE_MAPS_SINCE: u32 = 580;
+/// A GPU with less than this in use is empty but for processes that have only called `cuInit`.
+const NEXT_TO_NOTHING: u64 = 16 * MIB;
+
+/// The bytes that a restore needs. An entry with several GPUs is needed across them, in unknown shares.
+#[derive(Default)]
+pub struct Room(BTreeMap<Vec<Uuid>, u64>);
+
+impl Room {
+    pub fn gpus(&self) -> BTreeSet<Uuid> {
+        self.0.keys().flatten().copied().collect()
+    }
+}
+
+pub struct Shortage {
+    place: String,
+    needed: u64,
+    free: u64,
+    holders: Vec<(i32, u64)>,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { place, needed, free, .. } = self;
+        write!(
+            f,
+            "{place} is {} short: the restore needs {} and {} is free",
+            Bytes(needed - free),
+            Bytes(*needed),
+            Bytes(*free)
+        )?;
+        for (index, (pid, bytes)) in self.holders.iter().take(5).enumerate() {
+            let command =
+                Process::find(*pid).map_or(String::new(), |process| format!(" ({})", process.command));
+            write!(f, "{} pid {pid}{command} holds {}", if index == 0 { ";" } else { "," }, Bytes(*bytes))?;
+        }
+        Ok(())
+    }
+}
+
+impl Checks<'_> {
+    /// What these checkpointed members need, on the GPUs that `device_map` sends them to.
+    pub fn room_for(&self, members: &[&Member], device_map: &[GpuPair]) -> anyhow::Result<Room> {
+        let mut room = Room::default();
+        let mut origins = BTreeSet::new();
+        for member in members {
+            let needs = self.needs(member);
+            origins.extend(needs.iter().flatten().flat_map(|(uuids, _)| uuids));
+            let destination = |uuid: &Uuid| Some(gpus::find(&self.gpus, mapped(*uuid, device_map))?.uuid);
+            let placed = |(uuids, bytes): &(Vec<Uuid>, u64)| {
+                Some((uuids.iter().map(destination).collect::<Option<_>>()?, *bytes))
+            };
+            match needs.as_ref().map(|needs| needs.iter().map(placed).collect::<Option<Vec<_>>>()) {
+                Some(Some(needs)) => {
+                    needs.into_iter().for_each(|(uuids, bytes)| *room.0.entry(uuids).or_default() += bytes)
+                }
+                Some(None) => self
+                    .cannot_check(format!("free GPU memory for {member}, since NVML does not show its GPU")),
+                None => self.cannot_check(format!(
+                    "free GPU memory for {member}, since its size was not seen at the checkpoint"
+                )),
+            }
+        }
+        if !self.force && !members.is_empty() && !device_map.is_empty() {
+            self.check_device_map(device_map, &origins)
+                .map_err(|why| refused(format!("--device-map: {why}")))?;
+        }
+        Ok(room)
+    }
+
+    fn needs(&self, member: &Member) -> Option<Vec<(Vec<Uuid>, u64)>> {
+        if let Some(shares) = self.recorded_needs(member) {
+            return Some(shares.into_iter().map(|(uuid, bytes)| (vec![uuid], bytes)).collect());
+        }
+        if !member.may_have_context() {
+            return Some(Vec::new());
+        }
+        let page =
+            member.page().filter(|page| member.path() == "staged" && page.get(Field::ImageBytes) > 0)?;
+        if page.gpus().len() > 1 {
+            self.cannot_check(format!("free memory on each GPU of {member}; only their total is known"));
+        }
+        // If the shim did not see the context made, a host's only GPU still stands in.
+        let gpus = Some(page.gpus()).filter(|gpus| !gpus.is_empty()).unwrap_or(vec![Uuid::default()]);
+        Some(vec![(gpus, page.get(Field::ImageBytes) + MARGIN)])
+    }
+
+    fn check_device_map(&self, device_map: &[GpuPair], origins: &BTreeSet<Uuid>) -> Result<(), String> {
+        if gpus::driver_release().is_some_and(|release| release < DEVICE_MAPS_SINCE) {
+            return Err(format!("it needs driver {DEVICE_MAPS_SINCE} or later"));
+        }
+        if let Some(missing) = origins.iter().find(|gpu| device_map.iter().all(|pair| pair.old != **gpu)) {
+            return Err(format!("the target uses {missing}, which the map must name, even if it stays"));
+        }
+        let model = |uuid| {
+            self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.device.name().unwrap_or_default())
+        };
+        for (index, GpuPair { old, new }) in device_map.iter().enumerate() {
+            if device_map[..index].iter().any(|earlier| earlier.old == *old || earlier.new == *new) {
+                return Err(format!("{old}={new} names a GPU for the second time"));
+            }
+            match (model(*old), model(*new)) {
+                (_, None) if !self.gpus.is_empty() => {
+                    return Err(format!("this host has no {new}; `nvidia-smi -L` lists its GPUs"));
+                }
+                (Some(from), Some(to)) if from != to => {
+                    return Err(format!("a process cannot move from {from} to {to}"));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// What `room` lacks just now, if `leaving` were off the GPU.
+    pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> Option<Shortage> {
+        let freed: Vec<_> =
+            leaving.iter().flat_map(|member| self.footprint(member).shares().to_vec()).collect();
+        room.0.keys().filter(|_| !self.force).find_map(|uuids| {
+            let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
+            let Some(memories) = gpus.iter().map(|gpu| gpu.memory()).collect::<Option<Vec<_>>>() else {
+                self.cannot_check("free GPU memory, since NVML does not give it".to_owned());
+                return None;
+            };
+            let freed: u64 =
+                freed.iter().filter(|(uuid, _)| uuids.contains(uuid)).map(|(_, bytes)| bytes).sum();
+            let used = memories.iter().map(|memory| memory.used).sum::<u64>().saturating_sub(freed);
+            let free = memories.iter().map(|memory| memory.free).sum::<u64>() + freed;
+            let within = room.0.iter().filter(|(others, _)| others.iter().all(|uuid| uuids.contains(uuid)));
+            let needed: u64 = within.map(|(_, bytes)| bytes).sum();
+            // On an empty GPU the margin is waived, since waiting could not help.
+            if needed <= free || (used < NEXT_TO_NOTHING && needed <= free + used + MARGIN) {
+                return None;
+            }
+            let mut holders: Vec<_> = gpus.iter().flat_map(|gpu| gpu.holders()).collect();
+            holders.retain(|(pid, _)| leaving.iter().all(|member| member.pid != *pid));
+            holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+            let place = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
+            Some(Shortage { place, needed, free, holders })
+        })
+    }
+
+    /// The GPUs that these running members are on.
+    pub fn gpus_of(&self, members: &[&Member]) -> BTreeSet<Uuid> {
+        members
+            .iter()
+            .flat_map(|member| self.footprint(member).shares().to_vec())
+            .map(|(uuid, _)| uuid)
+            .collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! `cuda-checkpoint`'s flags, output and exit codes, so that a link of that name serves CRIU and gVisor.
+//!
+//! CRIU reads stdout and stderr from one pipe, so a success prints its answer and nothing else.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, anyhow, bail};
+use clap::{ArgGroup, Parser, ValueEnum};
+
+use super::args::{Arrival, Options, parse_gpu_pair};
+use super::target::{Member, PROMPTLY, Process, Target};
+use super::transaction::{StepError, Transaction, lock_step};
+use super::{driver, gpus, output};
+use crate::common::cuda::{CudaError, GpuPair, State, Step};
+use crate::common::protocol::Request;
+use crate::common::settings::Settings;
+
+pub const NAME: &str = "cuda-checkpoint";
+/// `--force` for callers such as CRIU's plugin, whose flags are fixed.
+pub const FORCE_VARIABLE: &str = "CUWAKE_FORCE";
+
+/// cuwake, standing in for NVIDIA's cuda-checkpoint. It acts on one process, after cuwake's safety checks.
+#[derive(Parser)]
+#[command(name = NAME, bin_name = NAME, version, args_override_self = true)]
+#[command(group = ArgGroup::new("operation").required(true))]
+struct Flags {
+    /// Take one step: running, locked, checkpointed, and back
+    #[arg(long, group = "operation")]
+    action: Option<Action>,
+    /// Checkpoint a running process, or restore a checkpointed one
+    #[arg(long, group = "operation")]
+    toggle: bool,
+    /// Print running, locked or checkpointed
+    #[arg(long, group = "operation")]
+    get_state: bool,
+    /// Print the id of the driver's restore thread
+    #[arg(long, group = "operation")]
+    get_restore_tid: bool,
+    /// Hand over to NVIDIA's own command, further along PATH, to start a driver job
+    #[arg(short = 'j', long, group = "operation", value_name = "COMMAND", num_args = 1.., allow_hyphen_values = true)]
+    launch_job: Option<Vec<OsString>>,
+    /// The process, or one of its threads
+    #[arg(short, long, required_unless_present = "launch_job", value_parser = clap::value_parser!(i32).range(1..))]
+    pid: Option<i32>,
+    /// Milliseconds to wait for the lock; 0 sets no limit
+    #[arg(short, long, value_name = "MS", default_value_t = 600_000)]
+    timeout: u32,
+    /// Restore onto other GPUs, named by their UUIDs
+    #[arg(short, long, value_name = "OLD=NEW,...", value_delimiter = ',', value_parser = parse_gpu_pair)]
+    device_map: Vec<GpuPair>,
+    /// Skip the checks, at the risk of losing the process [env: CUWAKE_FORCE=1]
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Action {
+    Lock,
+    Checkpoint,
+    Restore,
+    Unlock,
+}
+
+/// cuwake's own commands start with a word, so any flag but help and version belongs here.
+pub fn is_meant(arguments: &[OsString]) -> bool {
+    let is_ours = |flag: &str| ["-h", "--help", "-V", "--version", "--json"].contains(&flag);
+    match arguments.get(1).map(|first| first.to_string_lossy()) {
+        Some(first) if !first.starts_with('-') => false,
+        Some(first) if !is_ours(&first) => true,
+        _ => arguments.first().is_some_and(|name| Path::new(name).ends_with(NAME)),
+    }
+}
+
+pub fn main(arguments: Vec<OsString>) -> ExitCode {
+    let flags = match Flags::try_parse_from(arguments) {
+        Ok(flags) => flags,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(u8::from(error.use_stderr()));
+        }
+    };
+    flags
+        .run()
+        .inspect_err(|error| output::remark(format_args!("{error:#}")))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+impl Flags {
+    fn run(self) -> anyhow::Result<()> {
+        let Some(pid) = self.pid.filter(|_| self.launch_job.is_none()) else {
+            return launch_job(&self.launch_job.unwrap_or_default());
+        };
+        let api = driver::api()?;
+        let process = Process::owning(pid).with_context(|| format!("pid {pid}: {}", StepError::Exited))?;
+        let explain = |error| match error {
+            CudaError::NOT_INITIALIZED => anyhow!("pid {pid} has not started CUDA"),
+            _ if !process.is_alive() => anyhow!("pid {pid}: {}", StepError::Exited),
+            _ if process.is_off_limits() => anyhow!("pid {pid}: {}", StepError::NotPermitted),
+            error => anyhow!("pid {pid}: {}", StepError::Driver(error)),
+        };
+        let force = self.force || env::var_os(FORCE_VARIABLE).is_some_and(|value| value == "1");
+        let lock_timeout =
+            Duration::from_millis(if self.timeout == 0 { u32::MAX } else { self.timeout }.into());
+        let options = Options { lock_timeout, force, ..Options::default() };
+
+        let restore_thread = api.restore_thread(process.pid).map_err(explain)?;
+        if self.get_restore_tid {
+            return output::line(restore_thread);
+        }
+        if self.get_state {
+            let state = driver::within(options.timeout, move || api.state(pid));
+            return output::line(
+                state.with_context(|| format!("pid {pid}: {}", StepError::NoAnswer))?.map_err(explain)?,
+            );
+        }
+
+        let member =
+            gpus::opened_during(|| Member::with_shim(&process)).unwrap_or_else(|| Member::bare(&process));
+        let target = Target { label: format!("pid {}", process.pid), members: vec![member] };
+        let settings = Settings::from_env().0;
+        let step = match self.action {
+            Some(Action::Lock) => lock_step(lock_timeout),
+            Some(Action::Checkpoint) => Step::Checkpoint,
+            Some(Action::Restore) => Step::Restore { device_map: self.device_map },
+            Some(Action::Unlock) => Step::Unlock,
+            None => return toggle(&target, self.device_map, options, &settings),
+        };
+        Transaction::begin_from_outside(&target, options, &settings)?.take_one(&step)?;
+        if matches!(step, Step::Lock { .. }) {
+            clear_the_way_for_criu(&target.members[0]);
+        }
+        Ok(())
+    }
+}
+
+fn toggle(
+    target: &Target,
+    device_map: Vec<GpuPair>,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<()> {
+    let mut transaction = match target.members[0].is_stopped() {
+        true => Transaction::begin_from_outside(target, options, settings)?,
+        false => Transaction::begin(target, options, Duration::ZERO, settings)?,
+    };
+    match transaction.handles[0].initial {
+        State::Running => transaction.checkpoint(),
+        State::Checkpointed => transaction.restore(&Arrival { device_map, ..Arrival::default() }),
+        state => bail!("cannot toggle {}: it is {state}; use --action", target.label),
+    }
+}
+
+/// CRIU locks while the process still runs, and cannot dump it with a client on our socket.
+fn clear_the_way_for_criu(member: &Member) {
+    if !member.is_stopped()
+        && let Some(mut connection) = member.connect()
+        && connection.call(&Request::DropClients, PROMPTLY, || true).is_ok()
+    {
+        connection.hang_up();
+    }
+}
+
+/// Every file called `name` on `PATH`, and whether it is this very program.
+pub fn on_path(name: &str) -> Vec<(PathBuf, bool)> {
+    let own = env::current_exe().and_then(fs::canonicalize).ok();
+    let search_path = env::var_os("PATH").unwrap_or_default();
+    let files = env::split_paths(&search_path).map(|dir| dir.join(name)).filter(|path| path.is_file());
+    files.map(|path| (path.clone(), fs::canonicalize(path).ok() == own)).collect()
+}
+
+/// The job file's format is the driver's secret, so only NVIDIA's command can make one.
+fn launch_job(command: &[OsString]) -> anyhow::Result<()> {
+    // A copy of cuwake under that name would hand over for ever.
+    let is_cuwake = |path: &Path| {
+        Command::new(path)
+            .arg("-h")
+            .output()
+            .is_ok_and(|help| String::from_utf8_lossy(&help.stdout).contains("cuwake"))
+    };
+    let nvidia = on_path(NAME).into_iter().find(|(path, is_us)| !is_us && !is_cuwake(path));
+    let (nvidia, _) =
+        nvidia.context("--launch-job needs NVIDIA's own cuda-checkpoint; put it on PATH, after this one")?;
+    Err(Command::new(&nvidia).arg("--launch-job").args(command).exec())
+        .with_context(|| format!("cannot run {}", nvidia.display()))
+}

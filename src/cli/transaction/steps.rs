@@ -1,0 +1,83 @@
+//! Takes one step on many processes: all at once, or one at a time in a driver job.
+
+use std::thread;
+use std::time::Duration;
+
+use super::{Handle, StepError, Transaction};
+use crate::cli::progress;
+use crate::cli::target::{Member, PROMPTLY};
+use crate::common::cuda::{CudaError, Step};
+use crate::common::page::Field;
+
+type Failures<'a> = Vec<(&'a Member, StepError)>;
+
+impl<'a> Transaction<'a> {
+    /// Takes `step` on every member that is ready for it and `wanted`. Returns the errors.
+    pub(super) fn each(&mut self, step: &Step, wanted: impl Fn(&Handle) -> bool) -> Vec<StepError> {
+        let limit = match step {
+            Step::Lock { timeout_ms } => Duration::from_millis((*timeout_ms).into()) + PROMPTLY,
+            _ => self.options.timeout,
+        };
+        let is_chosen = |handle: &Handle| handle.is(step.starts_from()) && wanted(handle);
+        let members = self.members_where(is_chosen);
+        let in_job = self.target.members.iter().any(Member::is_in_job);
+        let chosen: Vec<_> = self.handles.iter_mut().filter(|handle| is_chosen(handle)).collect();
+        let take = || if in_job { in_order(chosen, step, limit) } else { at_once(chosen, step, limit) };
+        let failures = match step {
+            Step::Checkpoint => {
+                members.iter().for_each(|member| self.checks.record_needs(member));
+                progress::showing("checkpointing", &members, Field::OutBytes, take)
+            }
+            Step::Restore { .. } => progress::showing("restoring", &members, Field::InBytes, take),
+            Step::Lock { .. } | Step::Unlock => take(),
+        };
+        self.on_gpu().into_iter().for_each(|member| self.checks.forget_needs(member));
+        for (member, error) in &failures {
+            self.troubles.push(format!(
+                "{} failed on {member}: {error}{}",
+                step.word(),
+                advice(step, *error)
+            ));
+        }
+        failures.into_iter().map(|(_, error)| error).collect()
+    }
+}
+
+fn at_once<'a>(handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> Failures<'a> {
+    let cpu_sharers = handles.iter().filter(|handle| handle.member.may_have_context()).count().max(1);
+    thread::scope(|scope| {
+        let take = |handle: &mut Handle<'a>| {
+            handle.take(step, cpu_sharers, limit).err().map(|error| (handle.member, error))
+        };
+        let threads: Vec<_> = handles.into_iter().map(|handle| scope.spawn(move || take(handle))).collect();
+        threads.into_iter().filter_map(|thread| thread.join().expect("a step does not panic")).collect()
+    })
+}
+
+/// A job comes back in the order in which it left, which another tool may have chosen. Stops at a failure,
+/// except when unlocking.
+fn in_order<'a>(mut handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> Failures<'a> {
+    let left_at = |handle: &&mut Handle| handle.member.field(Field::CheckpointedAt);
+    let is_stamped = |handle: &&mut Handle| left_at(handle) > 0 || !handle.member.may_have_context();
+    if matches!(step, Step::Restore { .. }) && handles.iter().all(is_stamped) {
+        handles.sort_by_key(left_at);
+    }
+    let failures =
+        handles.into_iter().filter_map(|handle| Some((handle.member, handle.take(step, 1, limit).err()?)));
+    failures.take(if *step == Step::Unlock { usize::MAX } else { 1 }).collect()
+}
+
+fn advice(step: &Step, error: StepError) -> &'static str {
+    match (step, error) {
+        (Step::Lock { .. }, StepError::Driver(CudaError::NOT_READY)) => {
+            ", since its GPU work outlasted the lock's timeout; let it go idle, or raise the timeout"
+        }
+        (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
+            ", since the host has too little memory for the image"
+        }
+        (Step::Restore { .. }, StepError::Driver(CudaError::INVALID_VALUE)) => {
+            "; if it had imported IPC memory, it is lost and must be restarted"
+        }
+        _ => "",
+    }
+}

@@ -1,0 +1,74 @@
+//! `cuwake swap`.
+
+use crate::rig::{MIB, Rig, on_each_driver, on_simulator};
+use crate::subject::Subject;
+
+/// `in` is checkpointed and `out` is running, on a simulated GPU that holds only one of them.
+fn pair(rig: &Rig) -> [Subject; 2] {
+    let arriving = rig.set("CUWAKE_SIM_MEMORY", "100MiB").subject("in");
+    rig.cuwake("checkpoint in").success();
+    [rig.subject("out"), arriving]
+}
+
+#[test]
+fn two_targets_trade_places() {
+    on_each_driver(|rig| {
+        let [mut leaving, mut arriving] = pair(rig);
+        let report = rig.cuwake("swap out in --json").json();
+        assert_eq!([&report["out"]["state"], &report["in"]["state"]], ["checkpointed", "running"]);
+        arriving.assert_intact();
+        assert_eq!(rig.cuwake("swap out in --json").json()["in"]["changed"], false);
+        assert_eq!(rig.cuwake("swap in out").success().stdout.lines().count(), 2);
+        leaving.assert_intact();
+        rig.cuwake(&format!("swap out {}", leaving.pid)).exits(2, &["belongs to both"]);
+        rig.cuwake("swap out missing").exits(1, &["no target is named"]);
+        assert_eq!([rig.state(&leaving), rig.state(&arriving)], ["running", "checkpointed"]);
+    });
+}
+
+#[test]
+fn if_in_cannot_come_up_out_comes_back() {
+    for (phase, action) in [
+        ("restore", "error 999"),
+        ("restore-copy", "lose 2"),
+        ("restore-copy", "die"),
+        ("unlock", "error 999"),
+    ] {
+        on_simulator(|rig| {
+            let [mut leaving, arriving] = pair(rig);
+            let _fault = rig.fault(&arriving, phase, action);
+            rig.cuwake("swap out in").exits(1, &["cannot restore in", "out is back as it was"]);
+            leaving.assert_intact();
+        });
+    }
+}
+
+#[test]
+fn a_swap_that_cannot_work_changes_nothing() {
+    on_simulator(|rig| {
+        let [mut leaving, arriving] = pair(rig);
+        let _log = rig.fault(&leaving, "nothing", "");
+        leaving.tell("managed");
+        rig.cuwake("swap out in").exits(3, &["managed memory"]);
+        leaving.tell("close-managed").tell("free").tell("free").tell("free");
+        let mut neighbour = rig.launch("neighbour");
+        neighbour.tell("context 0").tell(&format!("leave {MIB}"));
+        rig.cuwake("swap out in")
+            .exits(3, &["even without out, GPU 0 is", &format!("pid {}", neighbour.pid)]);
+        assert_eq!((rig.events(), rig.state(&arriving)), (vec![], "checkpointed".to_owned()));
+    });
+}
+
+#[test]
+fn opposite_swaps_at_once_take_turns() {
+    on_simulator(|rig| {
+        let mut subjects = pair(rig);
+        let swaps: Vec<_> =
+            ["swap out in", "swap in out"].repeat(4).into_iter().map(|swap| rig.start_cuwake(swap)).collect();
+        swaps.into_iter().for_each(|swap| drop(swap.finish().success()));
+        for (subject, swap) in subjects.iter_mut().zip(["swap in out", "swap out in"]) {
+            rig.cuwake(swap).success();
+            subject.assert_intact();
+        }
+    });
+}
