@@ -63,16 +63,23 @@ impl Job {
         match self.task {
             Task::Save => {
                 kernels.copy(to(), from());
-                kernels.let_go(from());
+                kernels.flush(from());
             }
             Task::Load => kernels.copy(to(), from()),
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,
-            Task::Scan => kernels.let_go(from()),
+            Task::Scan => kernels.flush(from()),
             Task::Populate => return !sys::populate(to()),
             Task::Touch => sys::touch(to()),
         }
         false
+    }
+
+    /// What is left to do for `part` once the poster no longer waits for it.
+    fn tidy(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
+        if matches!(self.task, Task::Save | Task::Scan) && !flagged {
+            kernels.demote(self.from + part.start..self.from + part.end);
+        }
     }
 }
 
@@ -137,9 +144,11 @@ impl Board {
             from: notice.from.load(Relaxed),
             length: notice.length.load(Relaxed),
         };
+        let part = job.slice(index, ticket.slices());
         // SAFETY: the poster waits for this slice, and the claim makes it ours alone.
-        let flagged = unsafe { job.run(job.slice(index, ticket.slices()), self.kernels) };
+        let flagged = unsafe { job.run(part.clone(), self.kernels) };
         mark.store(ticket.claimed() + 1 + u64::from(flagged), Release);
+        job.tidy(part, flagged, self.kernels);
         Some(job)
     }
 
@@ -297,7 +306,9 @@ impl Crew {
         let threads = self.size();
         if threads == 1 || job.length < SMALLEST_SHARED || board.posting.swap(true, Acquire) {
             // SAFETY: our callers borrow the job's memory until we return.
-            return unsafe { job.run(0..job.length, board.kernels) };
+            let flagged = unsafe { job.run(0..job.length, board.kernels) };
+            job.tidy(0..job.length, flagged, board.kernels);
+            return flagged;
         }
         let notice = &board.notice.0;
         let ticket = board.ticket().next(threads);

@@ -1,5 +1,7 @@
 //! The single-threaded loops, picked at run time for this CPU.
 
+use std::ops::Range;
+
 use crate::common::settings::{CacheHint, CopyKernel};
 
 #[derive(Clone, Copy)]
@@ -57,16 +59,23 @@ impl Kernels {
         dispatch!(self.is_zero(bytes) else is_zero(bytes))
     }
 
-    /// Moves lines just read out of this core's cache. While they sit there, the GPU's next write to the
-    /// same bounce buffer runs at under half speed.
-    pub fn let_go(self, bytes: &[u8]) {
+    /// While lines of a bounce buffer sit in a core's cache, the GPU's next write to it runs at under half speed.
+    /// Either this or `demote` gets them out, whichever was chosen.
+    pub fn flush(self, bytes: &[u8]) {
         match self.cache {
-            #[cfg(target_arch = "x86_64")]
-            CacheHint::Demote => super::x86::demote(bytes),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `new` keeps only a hint that this CPU runs.
             CacheHint::Flush => unsafe { super::x86::flush(bytes) },
             _ => _ = bytes,
+        }
+    }
+
+    /// A hint: the addresses need not be mapped, so it can wait until the buffer has been handed back.
+    pub fn demote(self, addresses: Range<usize>) {
+        match self.cache {
+            #[cfg(target_arch = "x86_64")]
+            CacheHint::Demote => super::x86::demote(addresses),
+            _ => _ = addresses,
         }
     }
 
@@ -107,35 +116,36 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::common::seeded(1500))]
+            #![proptest_config(crate::common::seeded(1500))]
 
-        #[test]
-        fn copy_and_clear_write_exactly_their_range(length in lengths(), to in 0..128usize, from in 0..128usize) {
-            let source: Vec<u8> = (0..from + length).map(|index| (index % 211 + 1) as u8).collect();
-            for kernels in every_variant() {
-                let mut expected = vec![GUARD; to + length + 128];
-                let mut actual = expected.clone();
-                expected[to..to + length].copy_from_slice(&source[from..]);
-                kernels.copy(&mut actual[to..to + length], &source[from..]);
-                kernels.let_go(&source[from..]);
-                prop_assert!(actual == expected, "copy with {}", kernels.name());
+            #[test]
+            fn copy_and_clear_write_exactly_their_range(length in lengths(), to in 0..128usize, from in 0..128usize) {
+                let source: Vec<u8> = (0..from + length).map(|index| (index % 211 + 1) as u8).collect();
+                for kernels in every_variant() {
+                    let mut expected = vec![GUARD; to + length + 128];
+                    let mut actual = expected.clone();
+                    expected[to..to + length].copy_from_slice(&source[from..]);
+                    kernels.copy(&mut actual[to..to + length], &source[from..]);
+                    kernels.flush(&source[from..]);
+    kernels.demote(source.as_ptr() as usize..source.as_ptr() as usize + length);
+                    prop_assert!(actual == expected, "copy with {}", kernels.name());
 
-                expected[to..to + length].fill(0);
-                kernels.clear(&mut actual[to..to + length]);
-                prop_assert!(actual == expected, "clear with {}", kernels.name());
+                    expected[to..to + length].fill(0);
+                    kernels.clear(&mut actual[to..to + length]);
+                    prop_assert!(actual == expected, "clear with {}", kernels.name());
+                }
+            }
+
+            #[test]
+            fn one_set_bit_anywhere_is_seen(length in lengths(), start in 0..128usize, bit in any::<usize>()) {
+                let mut bytes = vec![GUARD; start + length + 128];
+                let range = start..start + length;
+                bytes[range.clone()].fill(0);
+                prop_assert!(every_variant().all(|kernels| kernels.is_zero(&bytes[range.clone()])));
+                if length > 0 {
+                    bytes[start + bit / 8 % length] = 1 << (bit % 8);
+                    prop_assert!(every_variant().all(|kernels| !kernels.is_zero(&bytes[range.clone()])));
+                }
             }
         }
-
-        #[test]
-        fn one_set_bit_anywhere_is_seen(length in lengths(), start in 0..128usize, bit in any::<usize>()) {
-            let mut bytes = vec![GUARD; start + length + 128];
-            let range = start..start + length;
-            bytes[range.clone()].fill(0);
-            prop_assert!(every_variant().all(|kernels| kernels.is_zero(&bytes[range.clone()])));
-            if length > 0 {
-                bytes[start + bit / 8 % length] = 1 << (bit % 8);
-                prop_assert!(every_variant().all(|kernels| !kernels.is_zero(&bytes[range.clone()])));
-            }
-        }
-    }
 }

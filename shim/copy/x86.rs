@@ -57,10 +57,10 @@ macro_rules! vector_kernels {
 vector_kernels!(avx512, "avx512f", 64, _mm512_loadu_si512, _mm512_stream_si512, _mm512_setzero_si512);
 vector_kernels!(avx2, "avx2", 32, _mm256_loadu_si256, _mm256_stream_si256, _mm256_setzero_si256);
 
-pub fn demote(bytes: &[u8]) {
-    for line in bytes.chunks(LINE) {
-        // SAFETY: a hint that changes no data, and a no-op on CPUs that lack it.
-        unsafe { asm!("cldemote [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags, readonly)) };
+pub fn demote(addresses: std::ops::Range<usize>) {
+    for line in addresses.step_by(LINE) {
+        // SAFETY: a hint that changes no data and never faults, whatever the address.
+        unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
     }
 }
 

@@ -84,14 +84,22 @@ pub struct Options {
     /// How long to wait for another command, and for each copy
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_limit)]
     pub timeout: Duration,
-    /// Skip the checks, at the risk of losing the process
-    #[arg(long)]
-    pub force: bool,
+    /// Skip the checks, or only one, at the risk of losing the process
+    #[arg(long, value_name = "CHECK", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
+    pub force: Option<Force>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Force {
+    #[value(alias = "1")]
+    All,
+    /// For an image that fits because most of it is zeros
+    HostMemory,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600), force: false }
+        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600), force: None }
     }
 }
 

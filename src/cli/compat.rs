@@ -12,7 +12,7 @@ use std::{env, fs};
 use anyhow::{Context, anyhow, bail};
 use clap::{ArgGroup, Parser, ValueEnum};
 
-use super::args::{Arrival, Options, parse_gpu_pair};
+use super::args::{Arrival, Force, Options, parse_gpu_pair};
 use super::target::{Member, PROMPTLY, Process, Target};
 use super::transaction::{StepError, Transaction, lock_step};
 use super::{driver, gpus, output};
@@ -53,9 +53,9 @@ struct Flags {
     /// Restore onto other GPUs, named by their UUIDs
     #[arg(short, long, value_name = "OLD=NEW,...", value_delimiter = ',', value_parser = parse_gpu_pair)]
     device_map: Vec<GpuPair>,
-    /// Skip the checks, at the risk of losing the process [env: CUWAKE_FORCE=1]
-    #[arg(long)]
-    force: bool,
+    /// Skip the checks, or only one, at the risk of losing the process [env: CUWAKE_FORCE]
+    #[arg(long, value_name = "CHECK", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
+    force: Option<Force>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -103,7 +103,7 @@ impl Flags {
             _ if process.is_off_limits() => anyhow!("pid {pid}: {}", StepError::NotPermitted),
             error => anyhow!("pid {pid}: {}", StepError::Driver(error)),
         };
-        let force = self.force || env::var_os(FORCE_VARIABLE).is_some_and(|value| value == "1");
+        let force = self.force.or_else(|| Force::from_str(env::var(FORCE_VARIABLE).ok()?.trim(), true).ok());
         let lock_timeout =
             Duration::from_millis(if self.timeout == 0 { u32::MAX } else { self.timeout }.into());
         let options = Options { lock_timeout, force, ..Options::default() };

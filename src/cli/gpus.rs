@@ -62,11 +62,17 @@ impl Gpu {
 
     /// Each process on this GPU, with its bytes. In a container these may be the host's pids.
     pub fn holders(&self) -> Vec<(i32, u64)> {
-        let holder = |process: ProcessInfo| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some((process.pid as i32, bytes)),
-            UsedGpuMemory::Unavailable => None,
-        };
         self.device.running_compute_processes().unwrap_or_default().into_iter().filter_map(holder).collect()
+    }
+
+    /// `None` unless NVML gives them all.
+    pub fn every_holder(&self) -> Option<Vec<(i32, u64)>> {
+        self.device.running_compute_processes().ok()?.into_iter().map(holder).collect()
+    }
+
+    /// The device file that every user of this GPU shares.
+    pub fn device_file(&self) -> Option<String> {
+        Some(format!("/dev/nvidia{}", self.device.minor_number().ok()?))
     }
 
     pub fn mps_clients(&self) -> Vec<i32> {
@@ -76,6 +82,13 @@ impl Gpu {
 
     pub fn is_split_by_mig(&self) -> bool {
         self.device.mig_mode().is_ok_and(|mode| mode.current != 0)
+    }
+}
+
+fn holder(process: ProcessInfo) -> Option<(i32, u64)> {
+    match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Some((process.pid as i32, bytes)),
+        UsedGpuMemory::Unavailable => None,
     }
 }
 

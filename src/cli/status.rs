@@ -91,7 +91,8 @@ fn state_of(member: &Member) -> Option<State> {
 
 impl Status {
     fn of(member: &Member, gpus: &[Gpu]) -> Self {
-        let state = state_of(member);
+        let is_lost = |state| state == State::Checkpointed && member.field(Field::Lost) != 0;
+        let state = state_of(member).map(|state| if is_lost(state) { State::Failed } else { state });
         let page = member.page();
         let page = page.as_deref();
         let staged = page.filter(|_| member.path() == "staged");

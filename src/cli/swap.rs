@@ -6,10 +6,10 @@ use anyhow::anyhow;
 
 use super::args::Swap;
 use super::cycle::{self, Report};
-use super::failure::{Failure, refused};
+use super::failure::Failure;
 use super::output;
 use super::target::{Member, Target};
-use super::transaction::{self, Transaction, turn};
+use super::transaction::{self, Transaction};
 use crate::common::cuda::State;
 use crate::common::settings::Settings;
 
@@ -54,20 +54,7 @@ fn exchange(
     };
 
     // The turn on both targets' GPUs keeps other restores out of the memory that is freed in between.
-    let room = back.checks.room_for(&back.off_gpu(), &arrival.device_map)?;
-    let gpus = &room.gpus() | &out.checks.gpus_of(&out.on_gpu());
-    let give_up_at = Instant::now() + arrival.wait;
-    let _turns = loop {
-        let turns = turn::on_gpus(&gpus, settings, Instant::now() + options.timeout)?;
-        match back.checks.shortage(&room, &out.on_gpu()) {
-            None => break turns,
-            Some(shortage) if Instant::now() >= give_up_at => {
-                return Err(refused(format!("even without {}, {shortage}", leaving.label)));
-            }
-            Some(_) => drop(turns),
-        }
-        std::thread::sleep(std::time::Duration::from_millis(50));
-    };
+    let _turns = back.wait_for_room(&back.off_gpu(), &out.on_gpu(), arrival, back.checks.are_skipped())?;
 
     out.checkpoint()?;
     let (out_report, halfway) = (Report::of(&out, State::Checkpointed, started), Instant::now());

@@ -52,6 +52,8 @@ pub enum Field {
     Restoring = 18,
     /// 1 if the pool takes hugetlb pages when enough are free.
     TakesHugetlb = 19,
+    /// 1 once the command has seen a restore fail for good.
+    Lost = 20,
 }
 
 /// Why something took a slower path, or went unwatched.

@@ -28,7 +28,11 @@ pub fn peer_of(stream: &UnixStream) -> io::Result<libc::ucred> {
 
 /// The default ignores `XDG_RUNTIME_DIR`, which differs between a service and the shell that controls it.
 pub fn path(settings: &Settings) -> PathBuf {
-    settings.runtime_dir.clone().unwrap_or_else(|| format!("/tmp/cuwake-{}", user_id()).into())
+    settings.runtime_dir.clone().unwrap_or_else(|| default_for(user_id()))
+}
+
+pub fn default_for(user: u32) -> PathBuf {
+    format!("/tmp/cuwake-{user}").into()
 }
 
 /// Creates the directory. One that the user named may be shared, say between containers; the default one

@@ -69,9 +69,15 @@ fn ranks_that_share_a_gpu_must_fit_together() {
     on_simulator(|rig| {
         let mut first = rig.subject("model");
         let (_second, mut neighbour) = (first.spawn(rig).loaded(), rig.subject("neighbour"));
+        // What fitted before fits again, however tightly.
+        neighbour.tell(&format!("leave {}", 40 * MIB));
+        for command in ["checkpoint model", "restore model"] {
+            rig.cuwake(command).success();
+        }
+        neighbour.tell("give-back");
         rig.cuwake("checkpoint model").success();
         neighbour.tell(&format!("leave {}", 130 * MIB));
-        rig.cuwake("restore model").exits(3, &["the restore needs 248 MiB and 130 MiB is free"]);
+        rig.cuwake("restore model").exits(3, &["the restore needs 184 MiB and 130 MiB is free"]);
     });
 }
 
@@ -140,8 +146,11 @@ fn force_overrides_the_checks() {
         let [mut first, mut second] = ["first", "second"].map(|name| rig.subject(name));
         first.tell(&format!("import-ipc {}", second.ask("export")));
         rig.cuwake("checkpoint first --force").success();
-        rig.cuwake("restore first").exits(1, &["if it had imported IPC memory, it is lost"]);
+        rig.cuwake("restore first").exits(1, &["it is lost", "imported IPC memory"]);
+        assert_eq!(rig.status("first")["state"], "failed");
+        rig.cuwake("checkpoint first").exits(1, &["is lost"]);
         second.tell("managed");
+        rig.cuwake("checkpoint second --force=host-memory").exits(3, &["managed memory"]);
         rig.set("CUWAKE_FORCE", "1")
             .cuda_checkpoint(&format!("--action lock --pid {}", second.pid))
             .success();
@@ -287,7 +296,11 @@ fn an_image_that_will_not_fit_under_a_cgroup_s_limit_is_refused_before_the_lock(
             let Some(tight) = checkpoint_under_limit(rig, &subject, v1, limited, 150, 0) else { return };
             tight.exits(
                 3,
-                &["76 MiB more of host memory, and 50 MiB is free", &format!("{limited}/memory."), "--force"],
+                &[
+                    "76 MiB more of host memory, and 50 MiB is free",
+                    &format!("{limited}/memory."),
+                    "--force=host-memory",
+                ],
             );
             assert_eq!(rig.events(), [""; 0]);
             checkpoint_under_limit(rig, &subject, v1, limited, 150, 40).unwrap().success();
@@ -317,7 +330,7 @@ fn a_device_map_is_checked_and_moves_the_process() {
         let restore = |map: String| rig.cuwake(&format!("restore model --device-map {map}"));
         restore("0=1".into()).exits(2, &["not a GPU's UUID"]);
         restore(format!("{zero}={absent}")).exits(3, &["this host has no"]);
-        restore(format!("{one}={zero}")).exits(3, &["which the map must name"]);
+        restore(format!("{one}={one}")).exits(3, &["which the map must name"]);
         restore(format!("{zero}={one},{one}={one}")).exits(3, &["second time"]);
         restore(format!("{zero}={zero}")).exits(3, &["GPU 0 is", "short"]);
         rig.set("CUWAKE_SIM_DRIVER", "575");
@@ -330,5 +343,21 @@ fn a_device_map_is_checked_and_moves_the_process() {
         assert_eq!(rig.status("model")["gpus"], serde_json::json!([one]));
         assert_eq!(rig.outside(subject.pid, "lock checkpoint"), "0 0");
         rig.cuwake("restore model").success();
+    });
+}
+
+#[test]
+fn a_device_map_can_be_tried_again_after_a_rollback_has_left_one_rank_moved() {
+    on_simulator(|rig| {
+        let mut first = rig.set("CUWAKE_SIM_GPUS", "2").subject("model");
+        let mut second = first.spawn(rig).loaded();
+        let restore = format!("restore model --device-map {}={}", simulated_gpu(0), simulated_gpu(1));
+        rig.cuwake("checkpoint model").success();
+        let _fault = rig.fault(&second, "restore", "once 999");
+        rig.cuwake(&restore).exits(1, &["checkpointed, and now belongs to the new GPU"]);
+        rig.cuwake(&restore).success();
+        assert!(rig.statuses("model").iter().all(|status| status["gpus"][0] == simulated_gpu(1)));
+        first.assert_intact();
+        second.assert_intact();
     });
 }

@@ -44,6 +44,19 @@ fn if_in_cannot_come_up_out_comes_back() {
 }
 
 #[test]
+fn out_stays_off_while_in_may_still_arrive() {
+    on_simulator(|rig| {
+        let [leaving, mut arriving] = pair(rig);
+        let fault = rig.fault(&arriving, "restore", "hold");
+        rig.cuwake("swap out in --timeout 1500ms")
+            .exits(1, &["no answer in time", "checkpointed, but was running"]);
+        drop(fault);
+        arriving.assert_intact();
+        assert_eq!(rig.state(&leaving), "checkpointed");
+    });
+}
+
+#[test]
 fn a_swap_that_cannot_work_changes_nothing() {
     on_simulator(|rig| {
         let [mut leaving, arriving] = pair(rig);
@@ -54,7 +67,7 @@ fn a_swap_that_cannot_work_changes_nothing() {
         let mut neighbour = rig.launch("neighbour");
         neighbour.tell("context 0").tell(&format!("leave {MIB}"));
         rig.cuwake("swap out in")
-            .exits(3, &["even without out, GPU 0 is", &format!("pid {}", neighbour.pid)]);
+            .exits(3, &["even after the swap, GPU 0 is", &format!("pid {}", neighbour.pid)]);
         assert_eq!((rig.events(), rig.state(&arriving)), (vec![], "checkpointed".to_owned()));
     });
 }

@@ -83,7 +83,7 @@ fn a_rollback_does_not_restore_into_memory_that_was_taken_meanwhile() {
         let [mut first, second] = rig.ranks("model");
         let mut neighbour = rig.subject("neighbour");
         let fault = rig.fault(&second, "checkpoint", "hold");
-        let checkpoint = rig.start_cuwake("checkpoint model");
+        let checkpoint = rig.start_cuwake("checkpoint model --force");
         wait_until("the first rank is off", || rig.state(&first) == "checkpointed");
         neighbour.tell(&format!("leave {MIB}"));
         let failure = rig.fault(&second, "checkpoint", "error 999");
@@ -92,6 +92,22 @@ fn a_rollback_does_not_restore_into_memory_that_was_taken_meanwhile() {
             .exits(1, &["bringing it back was refused", &line(&first, "checkpointed, but was running")]);
         drop((fault, failure, neighbour));
         bring_to(rig, "running");
+        first.assert_intact();
+    });
+}
+
+#[test]
+fn a_rollback_does_not_checkpoint_a_rank_that_has_imported_memory_meanwhile() {
+    on_simulator(|rig| {
+        let [mut first, second] = rig.ranks("model");
+        bring_to(rig, "checkpointed");
+        let _held = rig.fault(&second, "unlock", "hold");
+        let restore = rig.start_cuwake("restore model");
+        first.tell("import-vmm");
+        let _failure = rig.fault(&second, "unlock", "once 999");
+        restore
+            .finish()
+            .exits(1, &["taking it off again was refused", &line(&first, "running, but was checkpointed")]);
         first.assert_intact();
     });
 }
@@ -294,7 +310,7 @@ fn two_commands_on_one_target_take_turns() {
 
 #[test]
 fn two_restores_onto_one_gpu_take_turns_even_if_the_first_command_is_killed() {
-    for kill in [false, true] {
+    for (kill, flags) in [(false, "restore"), (true, "restore"), (true, "--action restore --pid")] {
         on_simulator(|rig| {
             // Room for either, and not for both.
             rig.set("CUWAKE_SIM_MEMORY", "100MiB");
@@ -304,7 +320,7 @@ fn two_restores_onto_one_gpu_take_turns_even_if_the_first_command_is_killed() {
                 subject
             });
             let fault = rig.fault(&first, "restore", "hold");
-            let holder = rig.start_cuwake("restore first");
+            let holder = rig.start_cuwake(&format!("{flags} {}", first.pid));
             fault.wait_until_reached();
             let holder = Some(holder).filter(|_| !kill);
             let mut waiter = rig.start_cuwake("restore second");
@@ -313,6 +329,7 @@ fn two_restores_onto_one_gpu_take_turns_even_if_the_first_command_is_killed() {
             drop(fault);
             waiter.finish().exits(3, &["short"]);
             holder.map(|holder| holder.finish().success());
+            rig.cuwake("restore first").success();
             first.assert_intact();
             assert_eq!(rig.state(&second), "checkpointed");
         });

@@ -16,7 +16,7 @@ use clap::ValueEnum;
 
 use self::report::{Cycle, Report, Row};
 use self::worker::Worker;
-use super::args::{Arrival, Bench, Options};
+use super::args::{Arrival, Bench, Force, Options};
 use super::failure::{Failure, refused};
 use super::target::Target;
 use super::{cycle, driver, embedded, gpus, output, run};
@@ -171,7 +171,7 @@ fn measure(
         thread::sleep(Duration::from_millis(10));
     }
     // The check of host memory cannot know that the zeros will take none.
-    let options = Options { force: arguments.zeros > 0, ..Options::default() };
+    let options = Options { force: (arguments.zeros > 0).then_some(Force::HostMemory), ..Options::default() };
     let mut cycles = Vec::new();
     for _ in 0..=arguments.cycles {
         let out = cycle::checkpoint(&pid, options, settings)?;

@@ -1,10 +1,8 @@
 //! How much GPU memory a running process holds.
 
-use std::os::unix::fs::MetadataExt;
-
 use super::Checks;
 use crate::cli::gpus;
-use crate::cli::target::Member;
+use crate::cli::target::{Member, pid_namespace};
 use crate::common::cuda::Uuid;
 
 /// The inode of the host's own pid namespace, `PROC_PID_INIT_INO`.
@@ -26,11 +24,12 @@ impl Footprint {
     }
 }
 
-pub fn pid_namespace() -> u64 {
-    std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
-}
-
 impl Checks<'_> {
+    fn nvml_lists_everyone(&self) -> bool {
+        let answers = |gpu: &gpus::Gpu| gpu.every_holder().is_some();
+        !self.gpus.is_empty() && pid_namespace() == HOST_PID_NAMESPACE && self.gpus.iter().all(answers)
+    }
+
     pub(super) fn footprint(&self, member: &Member) -> Footprint {
         let listed =
             member.process.as_ref().map(|process| gpus::held_by(&self.gpus, process.pid)).unwrap_or_default();
@@ -45,9 +44,7 @@ impl Checks<'_> {
                 .map(in_use)
                 .collect::<Option<_>>()
                 .map_or(Footprint::Unknown, Footprint::AtMost),
-            None if !self.gpus.is_empty() && pid_namespace() == HOST_PID_NAMESPACE => {
-                Footprint::Exact(Vec::new())
-            }
+            None if self.nvml_lists_everyone() => Footprint::Exact(Vec::new()),
             None => Footprint::Unknown,
         }
     }

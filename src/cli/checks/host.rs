@@ -56,7 +56,8 @@ impl Checks<'_> {
         };
         Err(refused(format!(
             "the checkpoint may need {} more of host memory, and {} is free {place}.\n  \
-             {fix}. With the shim, zeros take no memory: if enough of the GPU's bytes are zeros, use --force.",
+             {fix}. With the shim, zeros take no memory: if enough of the GPU's bytes are zeros, \
+             use --force=host-memory.",
             Bytes(needed),
             Bytes(room)
         )))

@@ -11,29 +11,34 @@ mod support;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
+use super::args::Force;
 use super::gpus::{self, Gpu};
 use super::target::Member;
 use crate::common::settings::Settings;
 
 pub struct Checks<'a> {
-    force: bool,
+    force: Option<Force>,
     settings: &'a Settings,
     gpus: Vec<Gpu>,
     unchecked: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Checks<'a> {
-    pub fn new(force: bool, settings: &'a Settings) -> Self {
+    pub fn new(force: Option<Force>, settings: &'a Settings) -> Self {
         Self { force, settings, gpus: gpus::all().unwrap_or_default(), unchecked: RefCell::default() }
     }
 
     /// Made before the lock, and again after it, when nothing can change any more.
     pub fn before_checkpoint(&self, members: &[&Member]) -> anyhow::Result<()> {
-        if self.force || members.is_empty() {
+        if self.are_skipped() || members.is_empty() {
             return Ok(());
         }
         self.driver_supports(members)?;
-        self.host_has_room(members)
+        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members) }
+    }
+
+    pub fn are_skipped(&self) -> bool {
+        self.force == Some(Force::All)
     }
 
     pub fn unchecked(&self) -> Vec<String> {

@@ -8,16 +8,16 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Checks;
-use super::footprint::{Footprint, pid_namespace};
+use super::footprint::Footprint;
 use crate::cli::gpus;
-use crate::cli::target::{Member, Process};
+use crate::cli::target::{Member, Process, pid_namespace};
 use crate::common::cuda::Uuid;
 use crate::common::page::Field;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 use crate::common::units::MIB;
 
-/// Asked for on top of what the process held, since a restore that falls short is never forgiven.
+/// Asked for on each GPU on top of the images, since a restore that falls short is never forgiven.
 pub(super) const MARGIN: u64 = 64 * MIB;
 
 /// Fields may be added, and none may change.
@@ -32,10 +32,23 @@ struct Record {
 struct Share {
     uuid: String,
     bytes: u64,
+    /// What was free on that GPU beside it.
+    free: u64,
+}
+
+/// Bytes needed on one GPU, or across several in unknown shares.
+pub(super) struct Need {
+    pub gpus: Vec<Uuid>,
+    pub bytes: u64,
+    pub margin: u64,
+}
+
+fn file_name(process: &Process) -> String {
+    format!("needs-{}-{}-{}", pid_namespace(), process.pid, process.started)
 }
 
 fn path(process: &Process, settings: &Settings) -> PathBuf {
-    runtime_dir::path(settings).join(format!("needs-{}-{}-{}", pid_namespace(), process.pid, process.started))
+    runtime_dir::path(settings).join(file_name(process))
 }
 
 /// Removes the records of processes that are gone. Those of other pid namespaces are not ours to judge.
@@ -68,15 +81,12 @@ impl Checks<'_> {
         if shares.is_empty() && member.page().is_some() {
             return;
         }
-        // A process that filled its GPU must be let back onto the same free space.
-        let margin = |uuid| {
-            gpus::find(&self.gpus, uuid)
-                .and_then(|gpu| gpu.memory())
-                .map_or(MARGIN, |memory| memory.free.min(MARGIN))
+        let free = |uuid| {
+            gpus::find(&self.gpus, uuid).and_then(|gpu| gpu.memory()).map_or(u64::MAX, |memory| memory.free)
         };
         let gpus = shares
             .into_iter()
-            .map(|(uuid, bytes)| Share { uuid: uuid.to_string(), bytes: bytes + margin(uuid) })
+            .map(|(uuid, bytes)| Share { uuid: uuid.to_string(), bytes, free: free(uuid) })
             .collect();
         let record = Record { checkpoints: member.field(Field::Checkpoints), gpus };
         let write = || -> anyhow::Result<()> {
@@ -91,21 +101,52 @@ impl Checks<'_> {
     }
 
     pub fn forget_needs(&self, member: &Member) {
-        if let Some(process) = &member.process {
-            let _ = fs::remove_file(path(process, self.settings));
-        }
+        self.places(member).for_each(|path| _ = fs::remove_file(path));
     }
 
-    /// `None` too if another tool has taken the process through a cycle since.
-    pub(super) fn recorded_needs(&self, member: &Member) -> Option<Vec<(Uuid, u64)>> {
+    /// Root also looks where the process's own user would have left the record.
+    fn places(&self, member: &Member) -> impl Iterator<Item = PathBuf> {
+        let places = member.process.iter().flat_map(|process| {
+            let theirs =
+                process.user().filter(|user| *user != runtime_dir::user_id()).map(runtime_dir::default_for);
+            [Some(path(process, self.settings)), theirs.map(|dir| dir.join(file_name(process)))]
+        });
+        places.flatten()
+    }
+
+    /// `None` if the member's size is unknown.
+    pub(super) fn needs(&self, member: &Member) -> Option<Vec<Need>> {
+        let image = if member.path() == "staged" { member.field(Field::ImageBytes) } else { 0 };
+        if let Some(mut needs) = self.recorded_needs(member) {
+            // The shim's own count is exact, where NVML may have shown another container's pid.
+            if let ([need], 1..) = (&mut needs[..], image) {
+                need.bytes = image;
+            }
+            return Some(needs);
+        }
+        if !member.may_have_context() {
+            return Some(Vec::new());
+        }
+        let mut gpus = member.page().filter(|_| image > 0)?.gpus();
+        match gpus.len() {
+            // The shim did not see the context made, but a host's only GPU can stand in.
+            0 => gpus.push(Uuid::default()),
+            1 => {}
+            _ => self.cannot_check(format!("free memory on each GPU of {member}; only their total is known")),
+        }
+        Some(vec![Need { gpus, bytes: image, margin: MARGIN }])
+    }
+
+    /// `None` too if the shim has seen another tool take the process through a cycle since.
+    fn recorded_needs(&self, member: &Member) -> Option<Vec<Need>> {
         let record: Record =
-            serde_json::from_slice(&fs::read(path(member.process.as_ref()?, self.settings)).ok()?).ok()?;
-        let is_current =
-            matches!(member.field(Field::Checkpoints).checked_sub(record.checkpoints), Some(0 | 1));
-        record
-            .gpus
-            .iter()
-            .map(|share| Some((share.uuid.parse().ok().filter(|_| is_current)?, share.bytes)))
-            .collect()
+            self.places(member).find_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok())?;
+        member.field(Field::Checkpoints).checked_sub(record.checkpoints).filter(|since| *since <= 1)?;
+        // A process that all but filled its GPU must be let back into the same space.
+        let need = |share: &Share| {
+            let margin = share.free.saturating_sub(2 * MIB).min(MARGIN);
+            Some(Need { gpus: vec![share.uuid.parse().ok()?], bytes: share.bytes, margin })
+        };
+        record.gpus.iter().map(need).collect()
     }
 }

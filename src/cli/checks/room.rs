@@ -1,28 +1,26 @@
 //! Refuses a restore onto a GPU that is too full, which would lose the process for good.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
 use super::Checks;
-use super::needs::MARGIN;
+use super::needs::{MARGIN, Need};
 use crate::cli::failure::refused;
 use crate::cli::gpus::{self, Gpu};
 use crate::cli::target::{Member, Process};
 use crate::common::cuda::{GpuPair, Uuid, mapped};
-use crate::common::page::Field;
 use crate::common::units::{Bytes, MIB};
 
 const DEVICE_MAPS_SINCE: u32 = 580;
 /// A GPU with less than this in use is empty but for processes that have only called `cuInit`.
 const NEXT_TO_NOTHING: u64 = 16 * MIB;
 
-/// The bytes that a restore needs. An entry with several GPUs is needed across them, in unknown shares.
-#[derive(Default)]
-pub struct Room(BTreeMap<Vec<Uuid>, u64>);
+/// What a restore needs, on the GPUs that it goes to.
+pub struct Room(Vec<Need>);
 
 impl Room {
     pub fn gpus(&self) -> BTreeSet<Uuid> {
-        self.0.keys().flatten().copied().collect()
+        self.0.iter().flat_map(|need| &need.gpus).copied().collect()
     }
 }
 
@@ -55,48 +53,43 @@ impl fmt::Display for Shortage {
 impl Checks<'_> {
     /// What these checkpointed members need, on the GPUs that `device_map` sends them to.
     pub fn room_for(&self, members: &[&Member], device_map: &[GpuPair]) -> anyhow::Result<Room> {
-        let mut room = Room::default();
+        let mut room = Room(Vec::new());
         let mut origins = BTreeSet::new();
         for member in members {
-            let needs = self.needs(member);
-            origins.extend(needs.iter().flatten().flat_map(|(uuids, _)| uuids));
-            let destination = |uuid: &Uuid| Some(gpus::find(&self.gpus, mapped(*uuid, device_map))?.uuid);
-            let placed = |(uuids, bytes): &(Vec<Uuid>, u64)| {
-                Some((uuids.iter().map(destination).collect::<Option<_>>()?, *bytes))
-            };
-            match needs.as_ref().map(|needs| needs.iter().map(placed).collect::<Option<Vec<_>>>()) {
-                Some(Some(needs)) => {
-                    needs.into_iter().for_each(|(uuids, bytes)| *room.0.entry(uuids).or_default() += bytes)
-                }
-                Some(None) => self
-                    .cannot_check(format!("free GPU memory for {member}, since NVML does not show its GPU")),
-                None => self.cannot_check(format!(
+            let Some(needs) = self.needs(member) else {
+                self.cannot_check(format!(
                     "free GPU memory for {member}, since its size was not seen at the checkpoint"
-                )),
+                ));
+                continue;
+            };
+            let has_moved = self.has_followed(member, device_map);
+            for need in needs {
+                origins.extend(need.gpus.iter().filter(|_| !has_moved));
+                let destination = |uuid: &Uuid| Some(gpus::find(&self.gpus, mapped(*uuid, device_map))?.uuid);
+                match need.gpus.iter().map(destination).collect() {
+                    Some(gpus) => room.0.push(Need { gpus, ..need }),
+                    None => self.cannot_check(format!(
+                        "free GPU memory for {member}, since NVML does not show its GPU"
+                    )),
+                }
             }
         }
-        if !self.force && !members.is_empty() && !device_map.is_empty() {
+        if !self.are_skipped() && !members.is_empty() && !device_map.is_empty() {
             self.check_device_map(device_map, &origins)
                 .map_err(|why| refused(format!("--device-map: {why}")))?;
         }
         Ok(room)
     }
 
-    fn needs(&self, member: &Member) -> Option<Vec<(Vec<Uuid>, u64)>> {
-        if let Some(shares) = self.recorded_needs(member) {
-            return Some(shares.into_iter().map(|(uuid, bytes)| (vec![uuid], bytes)).collect());
-        }
-        if !member.may_have_context() {
-            return Some(Vec::new());
-        }
-        let page =
-            member.page().filter(|page| member.path() == "staged" && page.get(Field::ImageBytes) > 0)?;
-        if page.gpus().len() > 1 {
-            self.cannot_check(format!("free memory on each GPU of {member}; only their total is known"));
-        }
-        // If the shim did not see the context made, a host's only GPU still stands in.
-        let gpus = Some(page.gpus()).filter(|gpus| !gpus.is_empty()).unwrap_or(vec![Uuid::default()]);
-        Some(vec![(gpus, page.get(Field::ImageBytes) + MARGIN)])
+    /// True if the member is only on GPUs that the map leads to, as after a restore that was rolled back.
+    pub fn has_followed(&self, member: &Member, device_map: &[GpuPair]) -> bool {
+        let is_destination = |gpu: &Uuid| {
+            device_map.iter().any(|pair| pair.new == *gpu) && device_map.iter().all(|pair| pair.old != *gpu)
+        };
+        !device_map.is_empty()
+            && self.needs(member).is_some_and(|needs| {
+                !needs.is_empty() && needs.iter().flat_map(|need| &need.gpus).all(is_destination)
+            })
     }
 
     fn check_device_map(&self, device_map: &[GpuPair], origins: &BTreeSet<Uuid>) -> Result<(), String> {
@@ -130,7 +123,7 @@ impl Checks<'_> {
     pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> Option<Shortage> {
         let freed: Vec<_> =
             leaving.iter().flat_map(|member| self.footprint(member).shares().to_vec()).collect();
-        room.0.keys().filter(|_| !self.force).find_map(|uuids| {
+        room.0.iter().find_map(|Need { gpus: uuids, .. }| {
             let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
             let Some(memories) = gpus.iter().map(|gpu| gpu.memory()).collect::<Option<Vec<_>>>() else {
                 self.cannot_check("free GPU memory, since NVML does not give it".to_owned());
@@ -140,8 +133,9 @@ impl Checks<'_> {
                 freed.iter().filter(|(uuid, _)| uuids.contains(uuid)).map(|(_, bytes)| bytes).sum();
             let used = memories.iter().map(|memory| memory.used).sum::<u64>().saturating_sub(freed);
             let free = memories.iter().map(|memory| memory.free).sum::<u64>() + freed;
-            let within = room.0.iter().filter(|(others, _)| others.iter().all(|uuid| uuids.contains(uuid)));
-            let needed: u64 = within.map(|(_, bytes)| bytes).sum();
+            let within = || room.0.iter().filter(|need| need.gpus.iter().all(|uuid| uuids.contains(uuid)));
+            let needed = within().map(|need| need.bytes).sum::<u64>()
+                + within().map(|need| need.margin).min().unwrap_or(0);
             // On an empty GPU the margin is waived, since waiting could not help.
             if needed <= free || (used < NEXT_TO_NOTHING && needed <= free + used + MARGIN) {
                 return None;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{Connection, Process};
 use crate::cli::driver;
-use crate::common::cuda::JOB_VARIABLE;
+use crate::common::cuda::{CudaError, JOB_VARIABLE};
 use crate::common::page::{Field, MappedPage, Note, Page, Text};
 use crate::common::protocol::{Reply, Request};
 
@@ -64,7 +64,12 @@ impl Member {
 
     /// The process, if the driver says that it has started CUDA.
     pub fn without_shim(process: &Process) -> anyhow::Result<Option<Self>> {
-        let uses_cuda = process.may_use_cuda() && driver::api()?.restore_thread(process.pid).is_ok();
+        // One that we may not ask is kept, so that the command fails and does not leave it on the GPU.
+        let uses_cuda = process.may_use_cuda()
+            && match driver::api()?.restore_thread(process.pid) {
+                Err(CudaError::OPERATING_SYSTEM) => process.is_off_limits(),
+                answer => answer.is_ok(),
+            };
         Ok(uses_cuda.then(|| Self::bare(process)))
     }
 

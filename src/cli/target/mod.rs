@@ -9,7 +9,7 @@ use anyhow::{anyhow, bail};
 
 pub use self::connection::Connection;
 pub use self::member::{Member, PROMPTLY};
-pub use self::process::Process;
+pub use self::process::{Process, pid_namespace};
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 
@@ -87,8 +87,11 @@ fn has_shim(process: &Process) -> bool {
 }
 
 fn launched_as(name: &str) -> Vec<Process> {
+    // The same name in another runtime directory is another target.
+    let dir = std::env::var("CUWAKE_RUNTIME_DIR").ok();
     let is_ours = |process: &Process| {
-        process.variable("CUWAKE_RUNTIME_DIR") == std::env::var("CUWAKE_RUNTIME_DIR").ok()
+        process.variable("CUWAKE_RUNTIME_DIR") == dir
+            && (dir.is_some() || process.user() == Some(runtime_dir::user_id()))
     };
     Process::all()
         .into_iter()

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use procfs::process::Stat;
@@ -19,6 +20,10 @@ pub struct Process {
     pub command: String,
     /// Tells this process from a later one with the same pid.
     pub started: u64,
+}
+
+pub fn pid_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
 }
 
 fn live_stat(pid: i32) -> Option<Stat> {
@@ -69,6 +74,10 @@ impl Process {
 
     pub fn dir(&self) -> PathBuf {
         format!("/proc/{}", self.pid).into()
+    }
+
+    pub fn user(&self) -> Option<u32> {
+        fs::metadata(self.dir()).ok().map(|dir| dir.uid())
     }
 
     pub fn is_alive(&self) -> bool {

@@ -12,8 +12,8 @@ use super::turn;
 use crate::cli::driver;
 use crate::cli::failure::refused;
 use crate::cli::target::{Connection, Member, PROMPTLY, Process};
-use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
-use crate::common::page::Note;
+use crate::common::cuda::{CheckpointApi, CudaError, GpuPair, State, Step};
+use crate::common::page::{Field, Note};
 use crate::common::protocol::{Reply, Request};
 
 /// Tries of a step that the driver turns down for now.
@@ -39,6 +39,9 @@ impl fmt::Display for StepError {
             Self::Lost(CudaError::OPERATING_SYSTEM) => f.write_str(
                 "it is lost: an earlier restore failed, and the driver never recovers from that; restart it",
             ),
+            Self::Lost(CudaError::INVALID_VALUE) => f.write_str(
+                "it is lost: the driver refused its image, as it does for imported IPC memory; restart it",
+            ),
             Self::Lost(error) => {
                 write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
             }
@@ -62,6 +65,10 @@ pub struct Handle<'a> {
     pub initial: State,
     /// The state, or why it has none that we can act on.
     pub standing: Result<State, StepError>,
+    /// It is on the map's new GPUs already.
+    pub ignores_device_map: bool,
+    /// This transaction has sent it through a device map, which no rollback undoes.
+    pub has_moved: bool,
     link: Link,
     _turn: Option<File>,
 }
@@ -98,8 +105,15 @@ impl<'a> Handle<'a> {
     }
 
     fn new(member: &'a Member, link: Link, turn: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
-        let mut handle =
-            Self { member, initial: State::Running, standing: Ok(State::Running), link, _turn: turn };
+        let mut handle = Self {
+            member,
+            initial: State::Running,
+            standing: Ok(State::Running),
+            ignores_device_map: false,
+            has_moved: false,
+            link,
+            _turn: turn,
+        };
         // The driver answers only when a step that is under way has ended.
         let state = handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);
         handle.initial = state.map_err(|error| anyhow!("{member}: {error}"))?;
@@ -117,12 +131,15 @@ impl<'a> Handle<'a> {
 
     /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
     pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
+        let unmapped = Step::Restore { device_map: Vec::new() };
+        let step =
+            if self.ignores_device_map && matches!(step, Step::Restore { .. }) { &unmapped } else { step };
         let mut attempt = 1;
         loop {
             let error = match self.call(Some((step, cpu_sharers)), limit) {
                 Ok(state) => {
-                    if let (Step::Restore { device_map }, true) = (step, self.is_outside()) {
-                        self.member.page().inspect(|page| page.move_gpus(device_map));
+                    if let Step::Restore { device_map } = step {
+                        self.note_arrival(device_map);
                     }
                     self.standing = Ok(state);
                     return Ok(());
@@ -131,17 +148,32 @@ impl<'a> Handle<'a> {
                 Err(other) => return self.give_up(other),
             };
             self.standing = self.call(None, PROMPTLY);
+            // With a device map, "invalid value" may be about the map.
             let restore_is_final = matches!(step, Step::Restore { .. })
-                && matches!(error, CudaError::OUT_OF_MEMORY | CudaError::OPERATING_SYSTEM);
+                && (matches!(error, CudaError::OUT_OF_MEMORY | CudaError::OPERATING_SYSTEM)
+                    || (error == CudaError::INVALID_VALUE && *step == unmapped));
             if self.standing == Err(StepError::Exited) {
                 return Err(StepError::Exited);
             } else if restore_is_final || self.is(State::Failed) {
+                // The driver goes on calling it checkpointed.
+                self.member.page().inspect(|page| page.set(Field::Lost, 1));
                 return self.give_up(StepError::Lost(error));
             } else if attempt == ATTEMPTS || !is_transient(error, step) || !self.is(step.starts_from()) {
                 return Err(StepError::Driver(error));
             }
             sleep(Duration::from_millis(25 << attempt));
             attempt += 1;
+        }
+    }
+
+    fn note_arrival(&mut self, device_map: &[GpuPair]) {
+        self.has_moved |= !device_map.is_empty();
+        if let Some(page) = self.member.page() {
+            page.set(Field::Lost, 0);
+            // A step through the shim has done this already.
+            if self.is_outside() {
+                page.move_gpus(device_map);
+            }
         }
     }
 

@@ -1,10 +1,11 @@
 //! Moves all the processes of a target together: check, lock all, checkpoint all; or check, restore all,
 //! unlock all. After a failure, each goes back to where it was.
 
+mod gpu_turn;
 mod handle;
 mod signals;
 mod steps;
-pub mod turn;
+mod turn;
 
 use std::fmt::Write;
 use std::thread;
@@ -12,14 +13,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
+pub use self::gpu_turn::GpuTurns;
 pub use self::handle::{Handle, StepError};
 use self::signals::Uninterrupted;
-use self::turn::GpuTurn;
 use super::args::{Arrival, Options};
 use super::checks::Checks;
 use super::failure::refused;
 use super::target::{Member, PROMPTLY, Target};
-use crate::common::cuda::{CudaError, State, Step};
+use crate::common::cuda::{CudaError, GpuPair, State, Step};
+use crate::common::page::Field;
 use crate::common::settings::Settings;
 
 /// A rank that is locked can keep another waiting in a collective, so several tries share the lock's timeout.
@@ -82,6 +84,11 @@ impl<'a> Transaction<'a> {
             });
         }
         let checks = Checks::new(options.force, settings);
+        let is_lost =
+            |handle: &&Handle| handle.is(State::Checkpointed) && handle.member.field(Field::Lost) != 0;
+        if let Some(handle) = handles.iter().find(is_lost).filter(|_| !checks.are_skipped()) {
+            return Err(anyhow!("{} is lost: an earlier restore failed for good; restart it", handle.member));
+        }
         Ok(Self { target, handles, checks, options, settings, troubles: Vec::new() })
     }
 
@@ -115,11 +122,24 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn restore(&mut self, arrival: &Arrival) -> anyhow::Result<()> {
-        let _turns = self.wait_for_room(&self.off_gpu(), arrival)?;
+        let turns = self.wait_for_room(&self.off_gpu(), &[], arrival, self.checks.are_skipped())?;
         let _signals = self.guard_locks();
-        let restore = Step::Restore { device_map: arrival.device_map.clone() };
-        let done = self.each(&restore, |_| true).is_empty() && self.each(&Step::Unlock, |_| true).is_empty();
+        let done = self.arrive(&turns, &arrival.device_map, |_| true)
+            && self.each(&Step::Unlock, |_| true).is_empty();
         if done { Ok(()) } else { Err(self.fail("restore")) }
+    }
+
+    /// Takes the restore step, under `turns`.
+    fn arrive(&mut self, turns: &GpuTurns, device_map: &[GpuPair], wanted: impl Fn(&Handle) -> bool) -> bool {
+        for handle in &mut self.handles {
+            handle.ignores_device_map = self.checks.has_followed(handle.member, device_map);
+        }
+        turns.announce(&self.members_where(|handle| handle.is(State::Checkpointed) && wanted(handle)));
+        let errors = self.each(&Step::Restore { device_map: device_map.to_vec() }, wanted);
+        if !errors.contains(&StepError::NoAnswer) {
+            turns.all_arrived();
+        }
+        errors.is_empty()
     }
 
     /// One step with its checks, for callers that run the sequence themselves.
@@ -128,33 +148,45 @@ impl<'a> Transaction<'a> {
             let (member, from) = (handle.member, step.starts_from());
             return Err(anyhow!("cannot {} {member}: it is {}, not {from}", step.word(), handle.initial));
         }
-        let _turns = match step {
+        let done = match step {
+            Step::Restore { device_map } => {
+                let arrival = Arrival { device_map: device_map.clone(), ..Arrival::default() };
+                let turns = self.wait_for_room(&self.off_gpu(), &[], &arrival, self.checks.are_skipped())?;
+                self.arrive(&turns, device_map, |_| true)
+            }
+            Step::Unlock => self.each(step, |_| true).is_empty(),
             // Also before the lock: after a checkpoint fails, CRIU's plugin leaves the process locked.
             Step::Lock { .. } | Step::Checkpoint => {
-                self.checks.before_checkpoint(&self.on_gpu()).map(|()| Vec::new())?
+                self.checks.before_checkpoint(&self.on_gpu())?;
+                self.each(step, |_| true).is_empty()
             }
-            Step::Restore { device_map } => self.wait_for_room(
-                &self.off_gpu(),
-                &Arrival { device_map: device_map.clone(), ..Arrival::default() },
-            )?,
-            Step::Unlock => Vec::new(),
         };
-        if self.each(step, |_| true).is_empty() { Ok(()) } else { Err(anyhow!(self.troubles.join("; "))) }
+        if done { Ok(()) } else { Err(anyhow!(self.troubles.join("; "))) }
     }
 
-    /// Returns with the turn on each GPU that `members` go to, at a moment when they fit.
-    fn wait_for_room(&self, members: &[&Member], arrival: &Arrival) -> anyhow::Result<Vec<GpuTurn>> {
-        let room = self.checks.room_for(members, &arrival.device_map)?;
+    /// Returns at a moment when `arriving` would fit once `leaving` has gone, with the turn on the GPUs of both.
+    pub fn wait_for_room(
+        &self,
+        arriving: &[&Member],
+        leaving: &[&Member],
+        arrival: &Arrival,
+        unchecked: bool,
+    ) -> anyhow::Result<GpuTurns> {
+        let room = self.checks.room_for(arriving, &arrival.device_map)?;
+        let gpus = &room.gpus() | &self.checks.gpus_of(leaving);
         let give_up_at = Instant::now() + arrival.wait;
         loop {
-            let turns = turn::on_gpus(&room.gpus(), self.settings, Instant::now() + self.options.timeout)?;
-            let Some(shortage) = self.checks.shortage(&room, &[]) else { return Ok(turns) };
-            if let Some(member) = members.iter().find(|member| !member.is_alive()) {
+            let turns = GpuTurns::take(&gpus, self.settings, Instant::now() + self.options.timeout)?;
+            let Some(shortage) = self.checks.shortage(&room, leaving).filter(|_| !unchecked) else {
+                return Ok(turns);
+            };
+            if let Some(member) = arriving.iter().find(|member| !member.is_alive()) {
                 return Err(anyhow!("{member}: {}", StepError::Exited));
             }
             if Instant::now() >= give_up_at {
+                let despite = if leaving.is_empty() { "" } else { "even after the swap, " };
                 return Err(refused(format!(
-                    "{shortage}.\n  Free that memory and try again, or wait for it with `cuwake restore --wait`."
+                    "{despite}{shortage}.\n  Free that memory, or give cuwake --wait to wait for it."
                 )));
             }
             // Others may use the GPU meanwhile: one of them may be what frees it.
@@ -199,13 +231,18 @@ impl<'a> Transaction<'a> {
             |handle: &Handle| handle.is(State::Checkpointed) && handle.initial != State::Checkpointed;
         // Someone else may have taken the memory already, and then staying checkpointed is what is safe.
         let arrival = Arrival { wait: Duration::from_secs(1), ..Arrival::default() };
-        match self.wait_for_room(&self.members_where(left_the_gpu), &arrival) {
-            Ok(_turns) => _ = self.each(&Step::Restore { device_map: Vec::new() }, left_the_gpu),
+        match self.wait_for_room(&self.members_where(left_the_gpu), &[], &arrival, false) {
+            Ok(turns) => _ = self.arrive(&turns, &[], left_the_gpu),
             Err(error) => self.troubles.push(format!("bringing it back was {error}")),
         }
         self.each(&lock_step(self.options.lock_timeout), |handle| handle.initial != State::Running);
-        self.each(&Step::Checkpoint, |handle| handle.initial == State::Checkpointed);
-        self.each(&Step::Unlock, |handle| handle.initial == State::Running);
+        // It may have run for a moment, and imported memory then.
+        let came_back = |handle: &Handle| handle.is(State::Locked) && handle.initial == State::Checkpointed;
+        match self.checks.before_checkpoint(&self.members_where(came_back)) {
+            Ok(()) => _ = self.each(&Step::Checkpoint, came_back),
+            Err(error) => self.troubles.push(format!("taking it off again was {error}")),
+        }
+        self.each(&Step::Unlock, |handle| handle.initial != State::Locked);
         self.handles.iter().all(|handle| handle.is(handle.initial))
     }
 
@@ -219,6 +256,9 @@ impl<'a> Transaction<'a> {
         let mut report = format!("cannot {action} {}: {}", self.target.label, self.troubles.join("\n  and "));
         for handle in &self.handles {
             let _ = match handle.standing {
+                Ok(state) if handle.has_moved => {
+                    write!(report, "\n  {}: {state}, and now belongs to the new GPU", handle.member)
+                }
                 Ok(state) if state == handle.initial => {
                     write!(report, "\n  {}: {state}, as before", handle.member)
                 }
@@ -226,6 +266,7 @@ impl<'a> Transaction<'a> {
                 Err(error) => write!(report, "\n  {}: {error}", handle.member),
             };
         }
+        self.checks.unchecked().iter().for_each(|check| _ = write!(report, "\n  not checked: {check}"));
         anyhow!(report)
     }
 }

@@ -75,9 +75,6 @@ fn advice(step: &Step, error: StepError) -> &'static str {
         (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
             ", since the host has too little memory for the image"
         }
-        (Step::Restore { .. }, StepError::Driver(CudaError::INVALID_VALUE)) => {
-            "; if it had imported IPC memory, it is lost and must be restarted"
-        }
         _ => "",
     }
 }
