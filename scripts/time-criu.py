@@ -50,12 +50,16 @@ def measure(arguments: argparse.Namespace, launcher: list[str], command: Path, s
         calls.write_text("")
         places = ["--images-dir", str(scratch), "--libdir", str(arguments.criu.absolute() / "plugins")]
         environment = {**os.environ, "PATH": f"{scratch}:{os.environ['PATH']}"}
-        subprocess.run([arguments.criu / "criu", *action, *places, "--network-lock", "skip"], env=environment, check=True)
+        subprocess.run(
+            [arguments.criu / "criu", *action, *places, "--network-lock", "skip"], env=environment, check=True
+        )
         return sum(float(end) - float(start) for start, end in map(str.split, calls.read_text().splitlines()))
 
     with log.open("a") as output:
         python = [*launcher, sys.executable, "-c", PROGRAM, str(arguments.gib)]
-        program = subprocess.Popen(python, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True)
+        program = subprocess.Popen(
+            python, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True
+        )
     before = line_of(log, 1)
     time.sleep(3)  # for the pool to be preallocated
     dump = criu("dump", "--tree", str(program.pid))
@@ -68,7 +72,10 @@ def measure(arguments: argparse.Namespace, launcher: list[str], command: Path, s
     os.kill(program.pid, signal.SIGKILL)
     if not intact:
         sys.exit("the digest differs")
-    print(f"{'cuwake' if launcher else 'driver alone'}: GPU part {dump:.2f} + {restore:.2f} s, same digest", flush=True)
+    print(
+        f"{'cuwake' if launcher else 'driver alone'}: GPU part {dump:.2f} + {restore:.2f} s, same digest",
+        flush=True,
+    )
     return dump + restore
 
 
@@ -82,7 +89,10 @@ def main() -> None:
         link = Path(links, "cuda-checkpoint")
         link.symlink_to(os.path.abspath(shutil.which("cuwake") or sys.exit("cuwake is not on PATH")))
         totals = []
-        for launcher, command in [([], arguments.nvidia), (["cuwake", "run", "--pool", f"{arguments.gib + 4}GiB"], link)]:
+        for launcher, command in [
+            ([], arguments.nvidia),
+            (["cuwake", "run", "--pool", f"{arguments.gib + 4}GiB"], link),
+        ]:
             with tempfile.TemporaryDirectory() as scratch:
                 totals.append(measure(arguments, launcher, command.absolute(), Path(scratch)))
     print(f"{totals[0] / totals[1]:.1f}x")

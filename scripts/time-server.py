@@ -65,21 +65,16 @@ class Server:
         """The wall time of the two commands."""
         out = seconds(lambda: output_of("cuwake", "checkpoint", self.target))
         listed = output_of("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").split()
-        if any(str(process["pid"]) in listed for process in self.processes()):
-            sys.exit("a checkpointed process is still on the GPU")
-        return out, seconds(lambda: output_of("cuwake", "restore", self.target))
-
-    def cycle_from_outside(self, command: str) -> tuple[float, float]:
-        pids = [str(process["pid"]) for process in self.processes()]
-
-        def toggle_all() -> None:
-            if any([call.wait() for call in [subprocess.Popen([command, "--toggle", "-p", p]) for p in pids]]):
+        calls = [subprocess.Popen([command, "--toggle", "--pid", pid]) for pid in pids]
+            if any(call.wait() for call in calls):
                 sys.exit("the toggle failed")
 
         return seconds(toggle_all), seconds(toggle_all)
 
     def shim_cpu_nanoseconds(self) -> int:
-        tasks = [task for process in self.processes() for task in Path(f"/proc/{process['pid']}/task").iterdir()]
+        tasks = [
+            task for process in self.processes() for task in Path(f"/proc/{process['pid']}/task").iterdir()
+        ]
         names = ("cuwake-crew", "cuwake-pool")
         ours = [task for task in tasks if task.exists() and (task / "comm").read_text().startswith(names)]
         return sum(int((task / "schedstat").read_text().split()[0]) for task in ours)
@@ -96,7 +91,9 @@ def main() -> None:
     parser.add_argument("port", type=int)
     parser.add_argument("twin_pid", help="the server without the shim")
     parser.add_argument("twin_port", type=int)
-    parser.add_argument("--nvidia", metavar="PATH", help="NVIDIA's cuda-checkpoint, to time a cycle from outside")
+    parser.add_argument(
+        "--nvidia", metavar="PATH", help="NVIDIA's cuda-checkpoint, to time a cycle from outside"
+    )
     arguments = parser.parse_args()
     ours, twin = Server(arguments.target, arguments.port), Server(arguments.twin_pid, arguments.twin_port)
 
@@ -120,7 +117,11 @@ def main() -> None:
     check("6 cycles")
     check("a cycle in mid-stream", ours.cycle)
     if arguments.nvidia:
-        report("from outside (median of 3)", [ours.cycle_from_outside(arguments.nvidia) for _ in range(3)], baseline)
+        report(
+            "from outside (median of 3)",
+            [ours.cycle_from_outside(arguments.nvidia) for _ in range(3)],
+            baseline,
+        )
         check("3 cycles from outside")
 
     cpu_before = ours.shim_cpu_nanoseconds()

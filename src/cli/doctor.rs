@@ -54,9 +54,9 @@ impl Finding {
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
     let gpus = gpus::all().unwrap_or_default();
-    let findings: Vec<_> = iter::once(driver_finding(&gpus))
+    let findings: Vec<_> = iter::once(driver_finding(gpus))
         .chain(gpus.iter().flat_map(|gpu| [gpu_finding(gpu), link(gpu), numa(gpu)]))
-        .chain([huge_pages(), cpu(), memory(&gpus), setup(), criu()])
+        .chain([huge_pages(), cpu(), memory(gpus), setup(), criu()])
         .collect();
     let failures = findings.iter().filter(|finding| finding.verdict == Verdict::Fail).count();
     if json {

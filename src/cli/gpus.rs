@@ -1,7 +1,7 @@
 //! What NVML says about the host's GPUs.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::anyhow;
 use nvml_wrapper::enums::device::UsedGpuMemory;
@@ -14,6 +14,16 @@ pub struct Gpu {
     pub uuid: Uuid,
     index: u32,
     pub device: Device<'static>,
+    census: Mutex<Option<Census>>,
+    mps_clients: OnceLock<Vec<i32>>,
+}
+
+/// Listing the processes takes many milliseconds beside a large one, so a list serves until `used` changes.
+#[derive(Clone)]
+struct Census {
+    used: Option<u64>,
+    holders: Vec<(i32, u64)>,
+    is_complete: bool,
 }
 
 pub struct Memory {
@@ -46,13 +56,15 @@ pub fn driver_release() -> Option<u32> {
 }
 
 /// Leaves out a GPU that does not answer, such as one that belongs to another container.
-pub fn all() -> anyhow::Result<Vec<Gpu>> {
+pub fn all() -> anyhow::Result<&'static [Gpu]> {
+    static GPUS: OnceLock<Vec<Gpu>> = OnceLock::new();
     let nvml = nvml()?;
     let gpu = |index| {
         let device = nvml.device_by_index(index).ok()?;
-        Some(Gpu { uuid: device.uuid().ok()?.parse().ok()?, index, device })
+        let uuid = device.uuid().ok()?.parse().ok()?;
+        Some(Gpu { uuid, index, device, census: Mutex::default(), mps_clients: OnceLock::new() })
     };
-    Ok((0..nvml.device_count()?).filter_map(gpu).collect())
+    Ok(GPUS.get_or_init(|| (0..nvml.device_count().unwrap_or(0)).filter_map(gpu).collect()))
 }
 
 impl Gpu {
@@ -62,12 +74,23 @@ impl Gpu {
 
     /// Each process on this GPU, with its bytes. In a container these may be the host's pids.
     pub fn holders(&self) -> Vec<(i32, u64)> {
-        self.device.running_compute_processes().unwrap_or_default().into_iter().filter_map(holder).collect()
+        self.census().holders
     }
 
-    /// `None` unless NVML gives them all.
-    pub fn every_holder(&self) -> Option<Vec<(i32, u64)>> {
-        self.device.running_compute_processes().ok()?.into_iter().map(holder).collect()
+    pub fn lists_every_holder(&self) -> bool {
+        self.census().is_complete
+    }
+
+    fn census(&self) -> Census {
+        let used = self.memory().map(|memory| memory.used);
+        let mut census = self.census.lock().unwrap();
+        census.take_if(|census| census.used != used || used.is_none());
+        let take = || {
+            let listed = self.device.running_compute_processes().ok();
+            let holders: Vec<_> = listed.iter().flatten().filter_map(holder).collect();
+            Census { used, is_complete: listed.is_some_and(|listed| listed.len() == holders.len()), holders }
+        };
+        census.get_or_insert_with(take).clone()
     }
 
     /// The device file that every user of this GPU shares.
@@ -75,9 +98,9 @@ impl Gpu {
         Some(format!("/dev/nvidia{}", self.device.minor_number().ok()?))
     }
 
-    pub fn mps_clients(&self) -> Vec<i32> {
-        let clients = self.device.mps_running_compute_processes().unwrap_or_default();
-        clients.into_iter().map(|process| process.pid as i32).collect()
+    pub fn mps_clients(&self) -> &[i32] {
+        let clients = || self.device.mps_running_compute_processes().unwrap_or_default();
+        self.mps_clients.get_or_init(|| clients().into_iter().map(|process| process.pid as i32).collect())
     }
 
     pub fn is_split_by_mig(&self) -> bool {
@@ -85,7 +108,7 @@ impl Gpu {
     }
 }
 
-fn holder(process: ProcessInfo) -> Option<(i32, u64)> {
+fn holder(process: &ProcessInfo) -> Option<(i32, u64)> {
     match process.used_gpu_memory {
         UsedGpuMemory::Used(bytes) => Some((process.pid as i32, bytes)),
         UsedGpuMemory::Unavailable => None,

@@ -63,8 +63,8 @@ pub fn status(label: Option<&str>, json: bool) -> anyhow::Result<()> {
         Some(label) => Target::find(label, &settings)?.members,
         None => registry::members(&settings),
     };
-    let gpus = if members.is_empty() { Vec::new() } else { gpus::all().unwrap_or_default() };
-    let processes: Vec<_> = members.iter().map(|member| Status::of(member, &gpus)).collect();
+    let gpus = if members.is_empty() { &[] } else { gpus::all().unwrap_or_default() };
+    let processes: Vec<_> = members.iter().map(|member| Status::of(member, gpus)).collect();
     if json {
         output::json(&serde_json::json!({ "processes": processes }))
     } else if processes.is_empty() {

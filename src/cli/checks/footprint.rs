@@ -26,17 +26,18 @@ impl Footprint {
 
 impl Checks<'_> {
     fn nvml_lists_everyone(&self) -> bool {
-        let answers = |gpu: &gpus::Gpu| gpu.every_holder().is_some();
-        !self.gpus.is_empty() && pid_namespace() == HOST_PID_NAMESPACE && self.gpus.iter().all(answers)
+        !self.gpus.is_empty()
+            && pid_namespace() == HOST_PID_NAMESPACE
+            && self.gpus.iter().all(gpus::Gpu::lists_every_holder)
     }
 
     pub(super) fn footprint(&self, member: &Member) -> Footprint {
         let listed =
-            member.process.as_ref().map(|process| gpus::held_by(&self.gpus, process.pid)).unwrap_or_default();
+            member.process.as_ref().map(|process| gpus::held_by(self.gpus, process.pid)).unwrap_or_default();
         if !listed.is_empty() || !member.may_have_context() {
             return Footprint::Exact(listed);
         }
-        let in_use = |uuid| gpus::find(&self.gpus, uuid).and_then(|gpu| Some((gpu.uuid, gpu.memory()?.used)));
+        let in_use = |uuid| gpus::find(self.gpus, uuid).and_then(|gpu| Some((gpu.uuid, gpu.memory()?.used)));
         match member.page() {
             Some(page) => page
                 .gpus()

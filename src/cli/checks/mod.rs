@@ -19,7 +19,7 @@ use crate::common::settings::Settings;
 pub struct Checks<'a> {
     force: Option<Force>,
     settings: &'a Settings,
-    gpus: Vec<Gpu>,
+    gpus: &'static [Gpu],
     unchecked: RefCell<BTreeSet<String>>,
 }
 

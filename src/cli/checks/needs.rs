@@ -82,7 +82,7 @@ impl Checks<'_> {
             return;
         }
         let free = |uuid| {
-            gpus::find(&self.gpus, uuid).and_then(|gpu| gpu.memory()).map_or(u64::MAX, |memory| memory.free)
+            gpus::find(self.gpus, uuid).and_then(|gpu| gpu.memory()).map_or(u64::MAX, |memory| memory.free)
         };
         let gpus = shares
             .into_iter()

@@ -65,7 +65,7 @@ impl Checks<'_> {
             let has_moved = self.has_followed(member, device_map);
             for need in needs {
                 origins.extend(need.gpus.iter().filter(|_| !has_moved));
-                let destination = |uuid: &Uuid| Some(gpus::find(&self.gpus, mapped(*uuid, device_map))?.uuid);
+                let destination = |uuid: &Uuid| Some(gpus::find(self.gpus, mapped(*uuid, device_map))?.uuid);
                 match need.gpus.iter().map(destination).collect() {
                     Some(gpus) => room.0.push(Need { gpus, ..need }),
                     None => self.cannot_check(format!(

@@ -76,7 +76,7 @@ impl Checks<'_> {
         let listed = self.footprint(member);
         let known: Vec<_> = known.into_iter().chain(listed.shares().iter().map(|(uuid, _)| *uuid)).collect();
         let uses = |gpu: &Gpu| {
-            known.iter().any(|uuid| gpus::find(&self.gpus, *uuid).is_some_and(|own| own.uuid == gpu.uuid))
+            known.iter().any(|uuid| gpus::find(self.gpus, *uuid).is_some_and(|own| own.uuid == gpu.uuid))
         };
 
         // Under MIG, NVML may list no process at all.
@@ -87,7 +87,7 @@ impl Checks<'_> {
             )));
         }
         let is_client =
-            |gpu: &&Gpu| gpu.mps_clients().into_iter().any(|client| client == member.pid || uses(gpu));
+            |gpu: &&Gpu| gpu.mps_clients().iter().any(|client| *client == member.pid || uses(gpu));
         match self.gpus.iter().find(is_client) {
             Some(gpu) => Err(refused(format!(
                 "{member} is on {gpu}, which is shared through MPS, where the driver cannot checkpoint; stop the MPS daemon and start it again"

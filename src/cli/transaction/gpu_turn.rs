@@ -74,7 +74,7 @@ impl Turn {
             Some(file) if !lock(&file, deadline) => Err(taken(gpu)),
             file => Ok(file),
         };
-        let device = gpus::all().unwrap_or_default().into_iter().find(|found| found.uuid == gpu);
+        let device = gpus::all().unwrap_or_default().iter().find(|found| found.uuid == gpu);
         let _device = locked(device.and_then(|device| File::open(device.device_file()?).ok()))?;
         let path = runtime_dir::prepare(settings).ok().map(|dir| dir.join(format!("{gpu}.lock")));
         // Reading is enough for a lock, should another user have made the file.
