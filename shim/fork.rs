@@ -1,25 +1,24 @@
-//! A child that is forked after CUDA starts has no crew, pool or socket, and the shim is inert in it.
+//! A forked child gets none of its parent's crew, pool, page or socket.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-static IS_CHILD: AtomicBool = AtomicBool::new(false);
+static IS_WATCHED: AtomicBool = AtomicBool::new(false);
 /// The `identity` of each descriptor of ours; 0 is a free place.
 static DESCRIPTORS: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 pub fn watch() {
-    // SAFETY: the handler makes only async-signal-safe calls, and the shim is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-}
-
-pub fn is_child() -> bool {
-    IS_CHILD.load(Relaxed)
+    // A child inherits the handler.
+    if !IS_WATCHED.swap(true, SeqCst) {
+        // SAFETY: the handler makes only async-signal-safe calls, and the shim is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
 }
 
 extern "C" fn in_child() {
-    IS_CHILD.store(true, Relaxed);
+    super::Shim::forget();
     super::sys::shielded(|| {
         for place in &DESCRIPTORS {
             if let Some(descriptor) = still_ours(place.swap(0, SeqCst)) {

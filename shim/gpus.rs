@@ -16,7 +16,7 @@ static LIST_WRITER: Mutex<()> = Mutex::new(());
 /// Called before the context is made, so that no checkpoint finds a context that the page lacks.
 pub fn context_wanted(device: c_int) {
     WANTED.fetch_or(1u64.checked_shl(device as u32).unwrap_or(0), SeqCst);
-    Shim::get().inspect(|shim| catch_up(shim));
+    Shim::get().filter(|shim| shim.engine.get().is_some()).inspect(|shim| catch_up(shim));
 }
 
 /// Also for contexts that were made while the shim was starting.
@@ -35,8 +35,8 @@ fn record(shim: &Shim, device: c_int) {
         shim.status.set_gpus(shim.status.gpus().into_iter().chain([uuid]));
     }
     // A process that only calls cuInit, such as an API server, has no image and needs no pool.
-    if let (0, Some(pool)) = (seen, &shim.pool) {
-        pool.preallocate_near(numa_node(&bus_id));
+    if let (0, Some(engine)) = (seen, shim.engine()) {
+        engine.pool.preallocate_near(numa_node(&bus_id));
     }
 }
 

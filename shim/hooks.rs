@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_POPULATE, MAP_PRIVATE};
 use once_cell::sync::OnceCell;
 
+use super::engine::Engine;
 use super::log::note;
 use super::pool::Pool;
 use super::rebind::{self, Import};
@@ -42,10 +43,15 @@ fn all_in_place() -> bool {
     REBOUND.get().is_some_and(|hooks| hooks.iter().all(|(import, hook)| import.target() == *hook))
 }
 
+#[inline]
+fn running() -> Option<(&'static Shim, &'static Engine)> {
+    Shim::get().and_then(|shim| Some((shim, shim.engine()?)))
+}
+
 /// Runs `work` only if an open staging buffer overlaps one of these addresses.
 #[inline]
 fn if_staged(addresses: &[usize], length: usize, work: impl FnOnce(&Pool) -> bool) -> bool {
-    let Some(shim @ Shim { pool: Some(pool), .. }) = Shim::get() else { return false };
+    let Some((shim, Engine { pool, .. })) = running() else { return false };
     if pool.is_idle() || addresses.iter().all(|address| pool.overlapping(*address, length).is_none()) {
         return false;
     }
@@ -65,8 +71,8 @@ fn abandon(address: *mut c_void, length: usize) {
 /// # Safety
 /// As for `mmap`.
 unsafe fn serve_staging(address: usize, length: usize, flags: c_int) -> Option<usize> {
-    let shim = Shim::get().filter(|shim| shim.restore_thread == Some(sys::thread_id()))?;
-    let pool = shim.pool.as_ref()?;
+    let (shim, Engine { pool, .. }) =
+        running().filter(|(_, engine)| engine.restore_thread == sys::thread_id())?;
     if !all_in_place() {
         note(shim.status, Note::ImportsNotRebound);
         return None;

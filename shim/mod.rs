@@ -2,9 +2,9 @@
 //!
 //! One checkpoint, from end to end:
 //!
-//! 1. The program calls `cuInit`, which `watch` has wrapped. Until it succeeds, the shim does nothing.
-//! 2. `Shim::start` makes the status page, the crew and the control socket, and `hooks` points libcuda's
-//!    imports of `mmap`, `memcpy` and `munmap` at itself.
+//! 1. The program calls `cuInit`, which `watch` has wrapped. Until the driver is up, the shim does nothing.
+//! 2. `Shim::attach` makes the status page and the control socket. `Engine::start` makes the crew and the pool,
+//!    and `hooks` points libcuda's imports of `mmap`, `memcpy` and `munmap` at itself.
 //! 3. A checkpoint is asked for, over the socket (`control`) or by any other process through the driver.
 //! 4. The driver's restore thread maps its staging buffer, and gets it from the `pool`. It copies the GPU's
 //!    bytes there 2 MiB at a time, and the crew (`copy`) shares each copy.
@@ -12,6 +12,7 @@
 
 mod control;
 mod copy;
+mod engine;
 mod fork;
 mod gpus;
 mod hooks;
@@ -22,99 +23,112 @@ mod status;
 mod sys;
 mod watch;
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::time::{Duration, Instant};
 
 use libloading::os::unix::Library;
 use once_cell::sync::OnceCell;
 
-use self::copy::{Crew, Kernels};
-use self::log::{log, note};
-use self::pool::Pool;
-use crate::common::cpus;
+use self::control::Control;
+use self::engine::Engine;
+use self::log::log;
 use crate::common::cuda::CheckpointApi;
-use crate::common::page::{Field, Note, Page, Text};
-use crate::common::settings::{Engine, Pages, Settings};
+use crate::common::page::{Note, Page, Text};
+use crate::common::settings::{COMMAND_PID, Settings};
 
-static SHIM: OnceCell<Shim> = OnceCell::new();
+static SHIM: AtomicPtr<Shim> = AtomicPtr::new(std::ptr::null_mut());
+static ATTACHING: AtomicBool = AtomicBool::new(false);
+static STARTING: AtomicBool = AtomicBool::new(false);
 
 pub struct Shim {
-    settings: Settings,
     status: &'static Page,
     libcuda: &'static Library,
     api: Option<CheckpointApi>,
-    restore_thread: Option<i32>,
-    /// `None` if the driver is left to copy alone.
-    pool: Option<Pool>,
+    control: Control,
+    /// Set once CUDA has started. It holds `None` if the driver is left to copy alone.
+    engine: OnceCell<Option<Engine>>,
 }
 
 impl Shim {
-    /// `None` before CUDA starts, and in a forked child.
+    /// `None` until the driver is up, and in a forked child.
     fn get() -> Option<&'static Self> {
-        SHIM.get().filter(|_| !fork::is_child())
+        // SAFETY: the pointer is null, or from a box that is never freed.
+        unsafe { SHIM.load(Acquire).as_ref() }
+    }
+
+    fn engine(&self) -> Option<&Engine> {
+        self.engine.get()?.as_ref()
+    }
+
+    /// NVML starts the driver's restore thread too, so such a process is locked and checkpointed with the rest.
+    /// It gets a page and a socket, in silence, but has nothing to copy.
+    fn nvml_started() {
+        let is_our_command =
+            || std::env::var(COMMAND_PID).is_ok_and(|pid| pid == std::process::id().to_string());
+        let has_restore_thread =
+            || CheckpointApi::find(watch::libcuda()?)?.restore_thread(std::process::id() as i32).ok();
+        if !ATTACHING.load(SeqCst) && !is_our_command() && has_restore_thread().is_some() {
+            Self::attach();
+        }
     }
 
     /// Called after every `cuInit` that succeeds.
-    fn start() {
-        static STARTING: AtomicBool = AtomicBool::new(false);
-        if STARTING.swap(true, SeqCst) {
-            // Not for ever: this thread may hold the loader's lock, which the starting one needs.
-            let deadline = Instant::now() + Duration::from_millis(500);
-            while SHIM.get().is_none() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
-            }
+    fn cuda_started() {
+        let Some(shim) = Self::attach() else { return };
+        if !goes_first(&STARTING, || shim.engine.get().is_some()) {
             return;
         }
-        let Some(libcuda) = watch::libcuda() else { return };
-        let shim = SHIM.get_or_init(|| Self::new(libcuda));
-        gpus::catch_up(shim);
-        watch::report_unwatched();
-        if let Some(Err(error)) = shim.api.map(|api| control::listen(shim, api)) {
-            shim.status.note(Note::NoSocket);
-            log!(Warn, "no control socket: {error}");
-        }
-    }
-
-    fn new(libcuda: &'static Library) -> Self {
+        // Read afresh, since a program may set them at any time before it starts CUDA.
         let (settings, bad_values) = Settings::from_env();
         log::set_level(settings.log);
         for bad in bad_values {
             log!(Warn, "{bad}; using the default");
         }
+        shim.status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
+        shim.control.warn_if_unreachable();
+        let _ = shim.engine.set(Engine::start(shim, &settings));
+        gpus::catch_up(shim);
+        watch::report_unwatched();
+    }
+
+    fn attach() -> Option<&'static Self> {
+        if !goes_first(&ATTACHING, || Self::get().is_some()) {
+            return Self::get();
+        }
+        let libcuda = watch::libcuda()?;
+        let settings = Settings::from_env().0;
         fork::watch();
-        let status = status::create(&settings);
-        let api = CheckpointApi::find(libcuda);
-        let restore_thread = api.and_then(|api| api.restore_thread(std::process::id() as i32).ok());
-        let mut shim = Self { settings, status, libcuda, api, restore_thread, pool: None };
-        if api.is_none() {
-            note(status, Note::NoCheckpointApi);
-        } else if shim.settings.engine == Engine::Off {
-            status.note(Note::EngineOff);
-        } else if restore_thread.is_none() {
-            note(status, Note::StagingNotSeen);
-        } else if hooks::install() {
-            shim.pool = Some(shim.start_pool());
-        } else {
-            note(status, Note::ImportsNotRebound);
+        let (status, api) = (status::create(&settings), CheckpointApi::find(libcuda));
+        let shim: &'static Self = Box::leak(Box::new(Self {
+            status,
+            libcuda,
+            api,
+            control: Control::default(),
+            engine: OnceCell::new(),
+        }));
+        match api {
+            Some(api) => control::listen(shim, api, &settings),
+            None => _ = status.note(Note::NoCheckpointApi),
         }
-        shim
+        SHIM.store(std::ptr::from_ref(shim).cast_mut(), Release);
+        Some(shim)
     }
 
-    fn start_pool(&self) -> Pool {
-        let kernels = Kernels::new(self.settings.copy, self.settings.cache);
-        let pool = Pool::new(&self.settings, Crew::start(self.crew_size(1), kernels), self.status);
-        if let Err(error) = pool.start_janitor() {
-            log!(Warn, "the pool cannot be preallocated or released in the background: {error}");
-        }
-        self.status.set(Field::Threads, pool.crew().size() as u64);
-        self.status
-            .set(Field::TakesHugetlb, matches!(self.settings.pages, Pages::Auto | Pages::Hugetlb).into());
-        self.status.set_text(Text::Kernel, &kernels.name());
-        log!(Info, "ready: {} threads, {}", pool.crew().size(), kernels.name());
-        pool
+    /// In a forked child. It may start afresh, as the driver lets it, if its parent had only used NVML.
+    fn forget() {
+        SHIM.store(std::ptr::null_mut(), Release);
+        ATTACHING.store(STARTING.load(SeqCst), SeqCst);
     }
+}
 
-    fn crew_size(&self, cpu_sharers: usize) -> usize {
-        self.settings.threads.unwrap_or_else(|| cpus::crew_size(cpus::usable(), cpu_sharers))
+/// True for one caller. The others wait for it, but not for ever: one of them may hold the loader's lock, which
+/// the first one needs.
+fn goes_first(taken: &AtomicBool, is_done: impl Fn() -> bool) -> bool {
+    let is_first = !taken.swap(true, SeqCst);
+    let since = Instant::now();
+    while !is_first && !is_done() && since.elapsed() < Duration::from_millis(500) {
+        std::thread::sleep(Duration::from_millis(1));
     }
+    is_first
 }

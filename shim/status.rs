@@ -6,16 +6,17 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::PermissionsExt;
 
 use super::fork;
-use super::log::log;
 use crate::common::page::{self, Field, MappedPage, Page, Text};
 use crate::common::settings::Settings;
 
 pub fn create(settings: &Settings) -> &'static Page {
     let status: &'static Page = match in_memfd() {
         Ok(mapped) => Box::leak(Box::new(mapped)),
-        Err(error) => {
-            log!(Warn, "no status page, so cuwake will treat this process as one without the shim: {error}");
-            Box::leak(Box::new(Page::blank()))
+        // The command then asks for the page over the socket.
+        Err(_) => {
+            let page = Box::leak(Box::new(Page::blank()));
+            page.set(Field::Magic, page::MAGIC);
+            page
         }
     };
     let job_file = std::env::var_os(crate::common::cuda::JOB_VARIABLE);

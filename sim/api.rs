@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::Once;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::config::{CONFIG, GPU_NAME, uuid_of};
@@ -34,16 +34,26 @@ macro_rules! gated_calls {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: c_uint) -> Code {
-    static START: Once = Once::new();
     if CONFIG.gpus == 0 {
         return CudaError::NO_DEVICE.code();
     }
-    START.call_once(|| {
-        if restore_thread::start().is_ok() {
-            INITIALISED_IN.store(std::process::id(), SeqCst);
-        }
-    });
+    // This fails, as it should, in a child that was forked after cuInit.
+    if INITIALISED_IN.load(SeqCst) == 0 && cuSimStartRestoreThread() == 0 {
+        INITIALISED_IN.store(std::process::id(), SeqCst);
+    }
     code_of(gated(|| Ok(())))
+}
+
+/// Stands for the private table through which the real NVML does this.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuSimStartRestoreThread() -> Code {
+    static STARTED_IN: Mutex<u32> = Mutex::new(0);
+    let Ok(mut started_in) = STARTED_IN.lock() else { return CudaError::UNKNOWN.code() };
+    if *started_in != std::process::id() && restore_thread::start().is_err() {
+        return CudaError::OPERATING_SYSTEM.code();
+    }
+    *started_in = std::process::id();
+    0
 }
 
 #[unsafe(no_mangle)]

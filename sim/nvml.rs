@@ -30,7 +30,13 @@ pub struct ProcessInfo {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> c_int {
-    0
+    // By name, since this may be a second copy of the library.
+    // SAFETY: the function is our own, with this type, and the library is never unloaded.
+    let start = || unsafe {
+        let libcuda = libloading::Library::new(crate::common::cuda::LIBRARY).ok()?;
+        Some(libcuda.get::<extern "C" fn() -> c_int>(b"cuSimStartRestoreThread").ok()?())
+    };
+    start().map_or(UNKNOWN, |_| 0)
 }
 
 #[unsafe(no_mangle)]

@@ -23,23 +23,43 @@ use super::{Shim, sys};
 use crate::common::cuda::CheckpointApi;
 use crate::common::page::{Note, Text};
 use crate::common::runtime_dir::{self, peer_of, user_id};
+use crate::common::settings::Settings;
 
 const MOST_CLIENTS: usize = 32;
 
-static SOCKET_PATH: OnceCell<CString> = OnceCell::new();
-/// Every connection that has a thread, oldest first.
-static CLIENTS: Mutex<Vec<Client>> = Mutex::new(Vec::new());
+#[derive(Default)]
+pub struct Control {
+    path: OnceCell<CString>,
+    failure: OnceCell<io::Error>,
+    /// Every connection that has a thread, oldest first.
+    clients: Mutex<Vec<Client>>,
+    /// Held by the session that has the lease.
+    turn: Mutex<()>,
+}
+
+impl Control {
+    pub fn warn_if_unreachable(&self) {
+        self.failure.get().inspect(|error| log!(Warn, "no control socket: {error}"));
+    }
+}
 
 struct Client {
     stream: Arc<UnixStream>,
     holds_lease: bool,
 }
 
-pub fn listen(shim: &'static Shim, api: CheckpointApi) -> io::Result<()> {
+pub fn listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) {
+    if let Err(error) = try_listen(shim, api, settings) {
+        shim.status.note(Note::NoSocket);
+        let _ = shim.control.failure.set(error);
+    }
+}
+
+fn try_listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) -> io::Result<()> {
     let name = runtime_dir::socket_name(std::process::id(), RandomState::new().hash_one(0));
-    let path = runtime_dir::prepare(&shim.settings)?.join(name);
+    let path = runtime_dir::prepare(settings)?.join(name);
     let listener = UnixListener::bind(&path)?;
-    let _ = SOCKET_PATH.set(CString::new(path.as_os_str().as_bytes())?);
+    let _ = shim.control.path.set(CString::new(path.as_os_str().as_bytes())?);
     // SAFETY: the handler is a plain function, and the shim is never unloaded.
     unsafe { libc::atexit(remove_socket) };
     fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
@@ -61,7 +81,7 @@ pub fn listen(shim: &'static Shim, api: CheckpointApi) -> io::Result<()> {
 }
 
 extern "C" fn remove_socket() {
-    if let (Some(path), Some(_)) = (SOCKET_PATH.get(), Shim::get()) {
+    if let Some(path) = Shim::get().and_then(|shim| shim.control.path.get()) {
         // SAFETY: the path is a C string.
         unsafe { libc::unlink(path.as_ptr()) };
     }
@@ -74,7 +94,7 @@ fn admit(shim: &'static Shim, api: CheckpointApi, stream: UnixStream) {
     }
     let stream = Arc::new(stream);
     {
-        let mut clients = CLIENTS.lock();
+        let mut clients = shim.control.clients.lock();
         if clients.len() >= 2 * MOST_CLIENTS {
             return;
         }
@@ -83,7 +103,8 @@ fn admit(shim: &'static Shim, api: CheckpointApi, stream: UnixStream) {
         clients.iter().filter(|client| !client.holds_lease).take(surplus).for_each(Client::hang_up);
         clients.push(Client { stream: stream.clone(), holds_lease: false });
     }
-    let seat = Seat { _descriptor: CloseInChild::new(stream.as_raw_fd()), stream };
+    let seat =
+        Seat { _descriptor: CloseInChild::new(stream.as_raw_fd()), stream, clients: &shim.control.clients };
     let _ = sys::spawn("cuwake-client", move || Session::new(shim, api, &seat).serve());
 }
 
@@ -93,9 +114,10 @@ impl Client {
     }
 }
 
-/// A connection's place among the `CLIENTS`.
+/// A connection's place among the clients.
 struct Seat {
     _descriptor: CloseInChild,
+    clients: &'static Mutex<Vec<Client>>,
     stream: Arc<UnixStream>,
 }
 
@@ -105,7 +127,7 @@ impl Seat {
     }
 
     fn took_lease(&self) {
-        CLIENTS
+        self.clients
             .lock()
             .iter_mut()
             .filter(|client| self.is(client))
@@ -116,7 +138,7 @@ impl Seat {
     fn drop_others(&self) {
         let is_other = |client: &&Client| !client.holds_lease && !self.is(client);
         for _ in 0..200 {
-            if CLIENTS.lock().iter().filter(is_other).inspect(|client| client.hang_up()).count() == 0 {
+            if self.clients.lock().iter().filter(is_other).inspect(|client| client.hang_up()).count() == 0 {
                 return;
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -126,6 +148,6 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        CLIENTS.lock().retain(|client| !self.is(client));
+        self.clients.lock().retain(|client| !self.is(client));
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::Seat;
 use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
@@ -15,8 +15,6 @@ use crate::shim::log::{log, note};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
 const PATIENCE: Duration = Duration::from_millis(1000);
-
-static TURN: Mutex<()> = Mutex::new(());
 
 pub struct Session<'a> {
     shim: &'static Shim,
@@ -56,8 +54,10 @@ impl<'a> Session<'a> {
             }
             Request::Step { .. } => return Reply::Busy,
             Request::Begin { wait_ms, lease_ms } => {
-                self.turn =
-                    self.turn.take().or_else(|| TURN.try_lock_for(Duration::from_millis(wait_ms.into())));
+                self.turn = self
+                    .turn
+                    .take()
+                    .or_else(|| self.shim.control.turn.try_lock_for(Duration::from_millis(wait_ms.into())));
                 if self.turn.is_none() {
                     return Reply::Busy;
                 }
@@ -78,8 +78,8 @@ impl<'a> Session<'a> {
         let status = self.shim.status;
         let checkpoints = status.get(Field::Checkpoints);
         let copies = matches!(step, Step::Checkpoint | Step::Restore { .. });
-        let crew = self.shim.pool.as_ref().filter(|_| copies).map(|pool| pool.crew());
-        let share_cpus = |sharers| crew.inspect(|crew| crew.resize(self.shim.crew_size(sharers)));
+        let engine = self.shim.engine().filter(|_| copies);
+        let share_cpus = |sharers| engine.inspect(|engine| engine.share_cpus(sharers));
 
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());

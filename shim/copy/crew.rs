@@ -21,6 +21,8 @@ const SMALLEST_SHARED: usize = 64 << 10;
 const SPIN: Duration = Duration::from_millis(2);
 /// Slices for each thread. Threads that share a core run slower, so the others take their last ones.
 const GRAIN: usize = 4;
+/// Evicting bounce lines doubles what the link can do, and more than halves what a thread can. It pays from here.
+const FEWEST_TO_EVICT: usize = 6;
 const SMALL_PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -42,9 +44,14 @@ struct Job {
     to: usize,
     from: usize,
     length: usize,
+    evicts: bool,
 }
 
 impl Job {
+    fn new(task: Task, to: usize, from: usize, length: usize) -> Self {
+        Self { task, to, from, length, evicts: false }
+    }
+
     fn slice(self, index: usize, slices: usize) -> Range<usize> {
         let unit = if matches!(self.task, Task::Populate | Task::Touch) { HUGE_PAGE } else { SMALL_PAGE };
         let edge = |index: usize| (self.length.div_ceil(unit) * index / slices * unit).min(self.length);
@@ -60,15 +67,16 @@ impl Job {
         let to = || unsafe { slice::from_raw_parts_mut((self.to + part.start) as *mut u8, part.len()) };
         // SAFETY: as above.
         let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
+        let flush = || kernels.flush(if self.evicts { from() } else { &[] });
         match self.task {
             Task::Save => {
                 kernels.copy(to(), from());
-                kernels.flush(from());
+                flush();
             }
             Task::Load => kernels.copy(to(), from()),
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,
-            Task::Scan => kernels.flush(from()),
+            Task::Scan => flush(),
             Task::Populate => return !sys::populate(to()),
             Task::Touch => sys::touch(to()),
         }
@@ -77,7 +85,7 @@ impl Job {
 
     /// What is left to do for `part` once the poster no longer waits for it.
     fn tidy(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
-        if matches!(self.task, Task::Save | Task::Scan) && !flagged {
+        if matches!(self.task, Task::Save | Task::Scan) && self.evicts && !flagged {
             kernels.demote(self.from + part.start..self.from + part.end);
         }
     }
@@ -118,13 +126,21 @@ struct Notice {
     to: AtomicUsize,
     from: AtomicUsize,
     length: AtomicUsize,
+    evicts: AtomicBool,
+}
+
+#[derive(Default)]
+struct Posting {
+    is_taken: AtomicBool,
+    /// The poster did so much of the last job that few threads can have helped: they may be frozen.
+    is_short_handed: AtomicBool,
 }
 
 struct Board {
     notice: Alone<Notice>,
     marks: [Alone<[AtomicU64; GRAIN]>; MAX_THREADS],
     kernels: Kernels,
-    posting: AtomicBool,
+    posting: Alone<Posting>,
     active: AtomicUsize,
     someone_sleeps: AtomicBool,
     work: Bell,
@@ -143,6 +159,7 @@ impl Board {
             to: notice.to.load(Relaxed),
             from: notice.from.load(Relaxed),
             length: notice.length.load(Relaxed),
+            evicts: notice.evicts.load(Relaxed),
         };
         let part = job.slice(index, ticket.slices());
         // SAFETY: the poster waits for this slice, and the claim makes it ours alone.
@@ -153,15 +170,14 @@ impl Board {
     }
 
     /// Takes its own slices first, which it may have prefetched, and then the others' from the back.
-    fn help(&self, ticket: Ticket, own: usize) -> Option<Job> {
-        let job =
-            (0..GRAIN).filter_map(|part| self.try_slice(ticket, own * GRAIN + part)).reduce(|job, _| job);
-        for part in (0..GRAIN).rev() {
-            for other in (own + 1..ticket.threads()).chain(0..own) {
-                self.try_slice(ticket, other * GRAIN + part);
-            }
-        }
-        job
+    /// Returns the job if it got a slice, and how many it got.
+    fn help(&self, ticket: Ticket, own: usize) -> (Option<Job>, usize) {
+        let others =
+            move |part| (own + 1..ticket.threads()).chain(0..own).map(move |other| other * GRAIN + part);
+        let order = (own * GRAIN..(own + 1) * GRAIN).chain((0..GRAIN).rev().flat_map(others));
+        order
+            .filter_map(|index| self.try_slice(ticket, index))
+            .fold((None, 0), |(_, taken), job| (Some(job), taken + 1))
     }
 
     fn ticket(&self) -> Ticket {
@@ -180,7 +196,7 @@ impl Board {
                     let Some(ticket) = self.wait_for_job(seen, std::mem::take(&mut spin)) else { continue };
                     (seen, spin) = (ticket, SPIN);
                     if own < ticket.threads()
-                        && let Some(job @ Job { task: Task::Load, .. }) = self.help(ticket, own)
+                        && let (Some(job @ Job { task: Task::Load, .. }), _) = self.help(ticket, own)
                     {
                         self.prefetch_next(job, ticket, own);
                     }
@@ -242,7 +258,7 @@ impl Crew {
             notice: Alone::default(),
             marks: std::array::from_fn(|_| Alone::default()),
             kernels,
-            posting: AtomicBool::new(false),
+            posting: Alone::default(),
             active: AtomicUsize::new(threads),
             someone_sleeps: AtomicBool::new(false),
             work: Bell::default(),
@@ -275,13 +291,13 @@ impl Crew {
 
     fn copy(&self, task: Task, to: &mut [u8], from: &[u8]) {
         assert_eq!(to.len(), from.len());
-        self.run(Job { task, to: to.as_mut_ptr() as usize, from: from.as_ptr() as usize, length: to.len() });
+        self.run(Job::new(task, to.as_mut_ptr() as usize, from.as_ptr() as usize, to.len()));
     }
 
     pub fn is_zero(&self, bytes: &[u8]) -> bool {
         // Most data shows in its first bytes, which spares it a job.
         bytes.iter().take(64).all(|byte| *byte == 0)
-            && !self.run(Job { task: Task::Scan, to: 0, from: bytes.as_ptr() as usize, length: bytes.len() })
+            && !self.run(Job::new(Task::Scan, 0, bytes.as_ptr() as usize, bytes.len()))
     }
 
     pub fn clear(&self, bytes: &mut [u8]) {
@@ -298,13 +314,15 @@ impl Crew {
     }
 
     fn run_on(&self, task: Task, bytes: &mut [u8]) -> bool {
-        self.run(Job { task, to: bytes.as_mut_ptr() as usize, from: 0, length: bytes.len() })
+        self.run(Job::new(task, bytes.as_mut_ptr() as usize, 0, bytes.len()))
     }
 
     fn run(&self, job: Job) -> bool {
         let board = &*self.board;
-        let threads = self.size();
-        if threads == 1 || job.length < SMALLEST_SHARED || board.posting.swap(true, Acquire) {
+        let (threads, posting) = (self.size(), &board.posting.0);
+        let has_hands = threads >= FEWEST_TO_EVICT && !posting.is_short_handed.load(Relaxed);
+        let job = Job { evicts: has_hands || board.kernels.always_evicts, ..job };
+        if threads == 1 || job.length < SMALLEST_SHARED || posting.is_taken.swap(true, Acquire) {
             // SAFETY: our callers borrow the job's memory until we return.
             let flagged = unsafe { job.run(0..job.length, board.kernels) };
             job.tidy(0..job.length, flagged, board.kernels);
@@ -316,14 +334,16 @@ impl Crew {
         notice.to.store(job.to, Relaxed);
         notice.from.store(job.from, Relaxed);
         notice.length.store(job.length, Relaxed);
+        notice.evicts.store(job.evicts, Relaxed);
         notice.ticket.store(ticket.0, SeqCst);
         if board.someone_sleeps.load(SeqCst) && board.someone_sleeps.swap(false, SeqCst) {
             board.work.ring();
         }
-        board.help(ticket, 0);
+        let (_, taken) = board.help(ticket, 0);
+        posting.is_short_handed.store(taken * (FEWEST_TO_EVICT - 2) > ticket.slices(), Relaxed);
         let marks = board.marks[..threads].iter().flat_map(|marks| &marks.0);
         let flagged = marks.filter(|mark| wait_until_done(mark, ticket)).count();
-        board.posting.store(false, Release);
+        posting.is_taken.store(false, Release);
         flagged > 0
     }
 }
@@ -358,7 +378,7 @@ mod tests {
     use super::*;
 
     fn kernels() -> Kernels {
-        Kernels::new(Default::default(), Default::default())
+        Kernels::new(Default::default(), crate::common::settings::CacheHint::Demote)
     }
 
     fn exercise(crew: &Crew, length: usize, shift: usize) {

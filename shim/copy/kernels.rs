@@ -8,6 +8,8 @@ use crate::common::settings::{CacheHint, CopyKernel};
 pub struct Kernels {
     kernel: CopyKernel,
     cache: CacheHint,
+    /// The user chose the hint, so it applies however few threads copy.
+    pub always_evicts: bool,
 }
 
 /// Calls the vector version of a loop, or evaluates the portable one.
@@ -31,6 +33,7 @@ impl Kernels {
         let kernels = [kernel, CopyKernel::Avx512, CopyKernel::Avx2];
         let caches = [cache, CacheHint::Demote, CacheHint::Flush];
         Self {
+            always_evicts: cache != CacheHint::Auto,
             kernel: kernels
                 .into_iter()
                 .find(|k| *k != CopyKernel::Auto && k.runs_here())

@@ -69,7 +69,9 @@ pub const MUST_BE_SEEN: &[&[u8]] = &[
 struct IpcHandle([u8; 64]);
 
 watch! {
-    cuInit(flags: c_uint) => |call| after(call(), Shim::start);
+    cuInit(flags: c_uint) => |call| after(call(), Shim::cuda_started);
+    nvmlInit_v2() => |call| after(call(), Shim::nvml_started);
+    nvmlInitWithFlags(flags: c_uint) => |call| after(call(), Shim::nvml_started);
     cuGetProcAddress(name: *const c_char, function: *mut usize, version: c_int, flags: u64) =>
         |call| resolved(call(), name, function);
     cuGetProcAddress_v2(name: *const c_char, function: *mut usize, version: c_int, flags: u64, found: *mut c_int) =>

@@ -21,7 +21,7 @@ use crate::common::page::Note;
 
 static UNWATCHED: AtomicBool = AtomicBool::new(false);
 
-/// One exported function of libcuda that we wrap.
+/// One exported function of the driver that we wrap.
 pub struct Entry {
     /// With a NUL at its end.
     symbol: &'static str,
@@ -40,12 +40,14 @@ impl Entry {
 
     fn named(name: &CStr) -> Option<&'static Self> {
         let name = name.to_bytes();
-        calls::ALL.iter().copied().find(|entry| name.starts_with(b"cu") && entry.name() == name)
+        let may_match = name.starts_with(b"cu") || name.starts_with(b"nvml");
+        calls::ALL.iter().copied().find(|entry| may_match && entry.name() == name)
     }
 
-    /// libcuda's own definition.
+    /// The driver's own definition.
     fn driver(&self) -> Option<usize> {
-        cached(&self.driver, || dlsym::quiet(loaded_libcuda()?, self.symbol))
+        let library = if self.symbol.starts_with("nvml") { &LIBNVML } else { &LIBCUDA };
+        cached(&self.driver, || dlsym::quiet(library.handle()?, self.symbol))
     }
 
     /// What a linked import would have bound to without us: another preload's wrapper, or the driver's.
@@ -69,17 +71,23 @@ fn cached(cell: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<us
     }
 }
 
-/// Never loads the driver, and keeps it loaded once the program has.
-fn loaded_libcuda() -> Option<*mut c_void> {
-    static HANDLE: AtomicUsize = AtomicUsize::new(0);
-    // SAFETY: with RTLD_NOLOAD no constructor runs.
-    let open = || unsafe { Library::open(Some(cuda::LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
-    cached(&HANDLE, || Some(open()?.into_raw() as usize)).map(|handle| handle as *mut c_void)
+struct DriverLibrary(&'static str, AtomicUsize);
+
+static LIBCUDA: DriverLibrary = DriverLibrary(cuda::LIBRARY, AtomicUsize::new(0));
+static LIBNVML: DriverLibrary = DriverLibrary(cuda::NVML_LIBRARY, AtomicUsize::new(0));
+
+impl DriverLibrary {
+    /// Never loads the library, and keeps it loaded once the program has.
+    fn handle(&self) -> Option<*mut c_void> {
+        // SAFETY: with RTLD_NOLOAD no constructor runs.
+        let open = || unsafe { Library::open(Some(self.0), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+        cached(&self.1, || Some(open()?.into_raw() as usize)).map(|handle| handle as *mut c_void)
+    }
 }
 
 pub fn libcuda() -> Option<&'static Library> {
     static LIBRARY: OnceBox<std::mem::ManuallyDrop<Library>> = OnceBox::new();
-    let handle = loaded_libcuda()?;
+    let handle = LIBCUDA.handle()?;
     // SAFETY: the handle came from dlopen, and is never closed.
     Some(LIBRARY.get_or_init(|| Box::new(std::mem::ManuallyDrop::new(unsafe { Library::from_raw(handle) }))))
 }

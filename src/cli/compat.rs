@@ -18,7 +18,7 @@ use super::transaction::{StepError, Transaction, lock_step};
 use super::{driver, gpus, output};
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
 use crate::common::protocol::Request;
-use crate::common::settings::Settings;
+use crate::common::settings::{COMMAND_PID, Settings};
 
 pub const NAME: &str = "cuda-checkpoint";
 /// `--force` for callers such as CRIU's plugin, whose flags are fixed.
@@ -185,6 +185,6 @@ fn launch_job(command: &[OsString]) -> anyhow::Result<()> {
     let nvidia = on_path(NAME).into_iter().find(|(path, is_us)| !is_us && !is_cuwake(path));
     let (nvidia, _) =
         nvidia.context("--launch-job needs NVIDIA's own cuda-checkpoint; put it on PATH, after this one")?;
-    Err(Command::new(&nvidia).arg("--launch-job").args(command).exec())
+    Err(Command::new(&nvidia).arg("--launch-job").args(command).env_remove(COMMAND_PID).exec())
         .with_context(|| format!("cannot run {}", nvidia.display()))
 }

@@ -22,7 +22,7 @@ pub fn shim() -> anyhow::Result<PathBuf> {
 
 /// A directory for `LD_LIBRARY_PATH`.
 pub fn simulated_driver() -> anyhow::Result<PathBuf> {
-    install(concat!("sim-", env!("CUWAKE_SIM_DIGEST")), &[cuda::LIBRARY, "libnvidia-ml.so.1"], SIM)
+    install(concat!("sim-", env!("CUWAKE_SIM_DIGEST")), &[cuda::LIBRARY, cuda::NVML_LIBRARY], SIM)
 }
 
 fn install(folder: &str, names: &[&str], library: &[u8]) -> anyhow::Result<PathBuf> {

@@ -24,9 +24,11 @@ use clap::Parser;
 
 use self::args::{Arguments, Command};
 use self::failure::Failure;
-use crate::common::settings::Settings;
+use crate::common::settings::{COMMAND_PID, Settings};
 
 pub fn main() -> ExitCode {
+    // SAFETY: no other thread has started.
+    unsafe { std::env::set_var(COMMAND_PID, std::process::id().to_string()) };
     let arguments: Vec<_> = std::env::args_os().collect();
     if compat::is_meant(&arguments) {
         return compat::main(arguments);

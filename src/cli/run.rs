@@ -10,7 +10,7 @@ use super::args::Run;
 use super::failure::{Failure, refused};
 use super::{compat, embedded, output, target};
 use crate::common::runtime_dir;
-use crate::common::settings::{Settings, VARIABLES};
+use crate::common::settings::{COMMAND_PID, Settings, VARIABLES};
 
 pub fn run(arguments: Run) -> anyhow::Result<()> {
     let flags = [
@@ -35,7 +35,12 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
 
     let preload = with_shim(&embedded::shim()?, &env::var_os("LD_PRELOAD").unwrap_or_default());
     let (program, rest) = (&arguments.command[0], &arguments.command[1..]);
-    let cause = process::Command::new(program).args(rest).envs(flags).env("LD_PRELOAD", preload).exec();
+    let cause = process::Command::new(program)
+        .args(rest)
+        .envs(flags)
+        .env_remove(COMMAND_PID)
+        .env("LD_PRELOAD", preload)
+        .exec();
     Err(Failure::CannotRun { program: program.display().to_string(), cause }.into())
 }
 

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use libloading::os::unix::Library;
 
 pub const LIBRARY: &str = "libcuda.so.1";
+pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 /// Set in the processes of a driver job, which `cuda-checkpoint --launch-job` starts.
 pub const JOB_VARIABLE: &str = "CUDA_CHECKPOINT_JOB_FILE";
 

@@ -11,6 +11,9 @@ pub const MAX_NAME: usize = 63;
 /// Leaves room for a socket's name in `sockaddr_un`'s 108 bytes.
 const MAX_RUNTIME_DIR: usize = 80;
 
+/// The command sets this in its own environment, so that a shim preloaded into it ignores its use of NVML.
+pub const COMMAND_PID: &str = "_CUWAKE_COMMAND_PID";
+
 pub const VARIABLES: [&str; 10] = [
     "CUWAKE_NAME",
     "CUWAKE_ENGINE",

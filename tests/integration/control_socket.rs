@@ -120,3 +120,37 @@ fn a_lock_is_undone_when_its_lease_runs_out() {
         subject.assert_intact();
     });
 }
+
+/// Well-framed messages with random contents, valid steps among them, which the lease must then make good.
+#[test]
+fn a_fuzzed_conversation_harms_nothing() {
+    on_simulator(|rig| {
+        let mut subject = rig.subject("model");
+        let mut random = 0xf022_u64;
+        let mut next = move |below: u64| {
+            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            (random >> 33) % below
+        };
+        let mut answered = 0;
+        for _ in 0..100 {
+            let mut stream = connect(rig);
+            for _ in 0..30 {
+                // No lengths of 36, 68 and so on: a made-up device map would rightly lose the process.
+                let length = [0, 4, 8, 8, next(32), 4096][next(6) as usize];
+                let mut message = [
+                    &b"CUWK"[..],
+                    &[1 + u8::from(next(20) == 0), 0, next(11) as u8, 0],
+                    &(length as u32).to_le_bytes(),
+                ]
+                .concat();
+                message.extend((0..length).map(|_| next(256) as u8));
+                answered +=
+                    usize::from(stream.write_all(&message).and_then(|()| Frame::read(&mut stream)).is_ok());
+            }
+        }
+        assert!(answered > 2500, "{answered}");
+        wait_until("it is not locked", || rig.state(&subject) != "locked");
+        rig.cuwake("restore model").success();
+        subject.assert_intact();
+    });
+}

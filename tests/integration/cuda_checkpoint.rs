@@ -49,6 +49,21 @@ fn each_flag_prints_what_nvidia_s_does_even_with_the_shim_preloaded_into_the_com
 }
 
 #[test]
+fn the_command_is_no_target_even_under_the_target_s_own_environment() {
+    on_each_driver(|rig| {
+        let subject = rig.subject("model");
+        rig.set("LD_PRELOAD", &*SHIM).set("CUWAKE_NAME", "model");
+        for command in ["checkpoint", "restore"] {
+            let report = rig.cuwake(&format!("{command} model --json")).json();
+            assert_eq!(
+                (report["processes"].as_array().unwrap().len(), &report["processes"][0]["pid"]),
+                (1, &subject.pid.into())
+            );
+        }
+    });
+}
+
+#[test]
 fn the_flags_work_under_any_name_and_act_on_one_pid() {
     on_simulator(|rig| {
         let [parent, child] = rig.ranks("model");

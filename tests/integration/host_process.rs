@@ -45,6 +45,33 @@ fn cuda_is_seen_to_start_by_every_route_and_in_a_child_forked_before_it() {
     });
 }
 
+/// As vLLM's API server does, and then its engine.
+#[test]
+fn a_process_that_only_uses_nvml_is_a_quiet_target_and_its_forked_child_gets_the_whole_shim() {
+    on_each_driver(|rig| {
+        let mut subject = rig.set("CUWAKE_LOG", "debug").launch("model");
+        subject.tell("nvml");
+        for command in ["checkpoint model", "restore model"] {
+            let done = rig.cuwake(command).success();
+            assert!(done.stdout.contains("0 B in") && done.stderr.is_empty(), "{done:?}");
+        }
+        assert!(
+            subject.stderr().is_empty() && subject.threads().iter().all(|(name, _)| name != "cuwake-crew")
+        );
+
+        let child: u32 = subject.ask("become-child").parse().unwrap();
+        let mut subject = subject.loaded();
+        let report = rig.cuwake("checkpoint model --json").json();
+        let sizes: Vec<_> =
+            [subject.pid, child].map(|pid| number(&rig.status_of(pid)["image_bytes"]) > 0).into();
+        assert_eq!((sizes, &report["unchecked"]), (vec![false, true], &serde_json::json!([])));
+        rig.cuwake("restore model").success();
+        subject.assert_intact();
+        subject.finish();
+        assert!(rig.files_left().is_empty());
+    });
+}
+
 #[test]
 fn another_allocator_may_be_preloaded_before_or_after_us() {
     for allocator in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"] {
@@ -189,14 +216,44 @@ fn hugetlb_is_used_if_it_can_be_faulted_in_and_falls_back_if_not() {
 }
 
 #[test]
-fn memory_policy_and_mremap_may_be_refused() {
-    for (restriction, quirks) in [("no-mempolicy", ""), ("no-mremap", ""), ("no-mremap", "fixed-mmap")] {
+fn mremap_may_be_refused() {
+    for quirks in ["", "fixed-mmap"] {
         on_simulator(|rig| {
-            let parked = restricted(
-                rig.set("CUWAKE_POOL", "24MiB").set("CUWAKE_PAGES", "thp").set("CUWAKE_SIM_QUIRKS", quirks),
+            rig.set("CUWAKE_POOL", "24MiB").set("CUWAKE_PAGES", "thp").set("CUWAKE_SIM_QUIRKS", quirks);
+            assert_eq!(restricted(rig, "no-mremap")["notes"], serde_json::json!([]));
+        });
+    }
+}
+
+#[test]
+fn the_gpu_s_numa_node_is_preferred_and_never_required() {
+    let show_node = "d=/sys/bus/pci/devices; mount -t tmpfs none $d && mkdir $d/ffff:00:00.0 && echo $0 >$d/ffff:00:00.0/numa_node && exec \"$@\"";
+    for (node, restriction, is_preferred) in [
+        ("0", "nothing", true),
+        ("0", "no-mempolicy", false),
+        ("-1", "nothing", false),
+        ("900", "nothing", false),
+    ] {
+        on_simulator(|rig| {
+            let Some(mut command) = rig.unshare(&["--mount"]) else { return };
+            command.args([
+                "sh",
+                "-c",
+                show_node,
+                node,
+                &program("restrict"),
                 restriction,
-            );
-            assert_eq!(parked["notes"], serde_json::json!([]));
+                &program("subject"),
+            ]);
+            let mut subject = Subject::start(command.env("LD_PRELOAD", &*SHIM)).loaded();
+            assert_eq!(rig.cycle(&mut subject)["notes"], serde_json::json!([]));
+            // A kernel without NUMA has no such file.
+            if let Ok(policies) = fs::read_to_string(format!("/proc/{}/numa_maps", subject.pid)) {
+                assert_eq!(
+                    (policies.contains(" prefer:0 "), policies.contains(" bind:")),
+                    (is_preferred, false)
+                );
+            }
         });
     }
 }

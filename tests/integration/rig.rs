@@ -290,6 +290,10 @@ impl Rig {
         status
     }
 
+    pub fn status_of(&self, pid: u32) -> Value {
+        self.statuses("").into_iter().find(|status| status["pid"] == pid).unwrap()
+    }
+
     /// The driver's own answers to these steps, asked for by a process that is not cuwake.
     pub fn outside(&self, pid: u32, steps: &str) -> String {
         let answers = finish(self.command(program("outside")).arg(pid.to_string()).args(steps.split(' ')));

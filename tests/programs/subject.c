@@ -148,6 +148,13 @@ static u64 fork_child(const char *fate) {
     exit(0);
 }
 
+// The child takes over the conversation, and the parent only waits.
+static u64 become_child(void) {
+    if (fork()) exit(wait(NULL) < 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return getpid();
+}
+
 // A child that runs this program on its own stdin and stdout, which are named pipes.
 static u64 spawn_child(char *self, const char *pipes) {
     int child = fork();
@@ -194,6 +201,8 @@ int main(int argc, char **argv) {
 #define ON(name) else if (!strcmp(verb, name))
         if (!strcmp(verb, "pid")) answer = getpid();
         ON("init") MUST(cuInit(0));
+        ON("nvml") MUST(((int (*)(void))dlsym(dlopen("libnvidia-ml.so.1", RTLD_NOW), "nvmlInit_v2"))());
+        ON("become-child") answer = become_child();
         ON("context") make_context(number);
         ON("random") add_block(number, next_seed++);
         ON("zeros") add_block(number, 0);

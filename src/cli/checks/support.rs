@@ -30,6 +30,9 @@ impl Checks<'_> {
         let page = member.page();
         let blind = match &page {
             None => Some("it runs without the shim"),
+            Some(_) if !member.may_have_context() && !self.footprint(member).shares().is_empty() => {
+                Some("the shim did not see it start CUDA")
+            }
             Some(page) => page
                 .notes()
                 .any(|note| note == Note::UnwatchedCalls)

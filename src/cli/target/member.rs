@@ -120,7 +120,7 @@ impl Member {
         Some(self.process.as_ref()?.command.clone())
     }
 
-    /// A process that has only called `cuInit` copies nothing and waits for no one.
+    /// A process that has only called `cuInit` or NVML copies nothing and waits for no one.
     pub fn may_have_context(&self) -> bool {
         self.page().is_none_or(|page| !page.gpus().is_empty() || page.get(Field::ImageBytes) > 0)
     }

@@ -1,0 +1,58 @@
+//! The staged engine: the hooks, the pool and its crew, started together when CUDA starts.
+
+use super::copy::{Crew, Kernels};
+use super::log::{log, note};
+use super::pool::Pool;
+use super::{Shim, hooks};
+use crate::common::cpus;
+use crate::common::page::{Field, Note, Text};
+use crate::common::settings::{self, Pages, Settings};
+
+pub struct Engine {
+    pub pool: Pool,
+    /// Only this thread's `mmap` can be the staging buffer.
+    pub restore_thread: i32,
+    threads: Option<usize>,
+}
+
+impl Engine {
+    /// `None` leaves the driver to copy alone, and the status page says why.
+    pub fn start(shim: &Shim, settings: &Settings) -> Option<Self> {
+        let status = shim.status;
+        let Some(api) = shim.api else {
+            log!(Warn, "{}", Note::NoCheckpointApi.explanation());
+            return None;
+        };
+        if settings.engine == settings::Engine::Off {
+            status.note(Note::EngineOff);
+            return None;
+        }
+        let restore_thread = api
+            .restore_thread(std::process::id() as i32)
+            .inspect_err(|_| note(status, Note::StagingNotSeen))
+            .ok()?;
+        if !hooks::install() {
+            note(status, Note::ImportsNotRebound);
+            return None;
+        }
+        let kernels = Kernels::new(settings.copy, settings.cache);
+        let pool = Pool::new(settings, Crew::start(crew_size(settings.threads, 1), kernels), status);
+        if let Err(error) = pool.start_janitor() {
+            log!(Warn, "the pool cannot be preallocated or released in the background: {error}");
+        }
+        status.set(Field::Threads, pool.crew().size() as u64);
+        status.set(Field::TakesHugetlb, matches!(settings.pages, Pages::Auto | Pages::Hugetlb).into());
+        status.set_text(Text::Kernel, &kernels.name());
+        log!(Info, "ready: {} threads, {}", pool.crew().size(), kernels.name());
+        Some(Self { pool, restore_thread, threads: settings.threads })
+    }
+
+    /// Sizes the crew for the CPUs as they are now, of which it gets one in `sharers`.
+    pub fn share_cpus(&self, sharers: usize) {
+        self.pool.crew().resize(crew_size(self.threads, sharers));
+    }
+}
+
+fn crew_size(chosen: Option<usize>, sharers: usize) -> usize {
+    chosen.unwrap_or_else(|| cpus::crew_size(cpus::usable(), sharers))
+}
