@@ -60,16 +60,18 @@ def measure(arguments: argparse.Namespace, launcher: list[str], command: Path, s
         program = subprocess.Popen(
             python, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True
         )
-    before = line_of(log, 1)
-    time.sleep(3)  # for the pool to be preallocated
-    dump = criu("dump", "--tree", str(program.pid))
-    program.wait()
-    restore = criu("restore", "--restore-detached")
-    os.kill(program.pid, signal.SIGUSR1)
-    intact = line_of(log, 2) == before
-    # Killing a restored process that holds the GPU is reported to freeze some hosts.
-    subprocess.run(["cuwake", "checkpoint", str(program.pid)], check=True)
-    os.kill(program.pid, signal.SIGKILL)
+    try:
+        before = line_of(log, 1)
+        time.sleep(3)  # for the pool to be preallocated
+        dump = criu("dump", "--tree", str(program.pid))
+        program.wait()
+        restore = criu("restore", "--restore-detached")
+        os.kill(program.pid, signal.SIGUSR1)
+        intact = line_of(log, 2) == before
+    finally:
+        # Killing a restored process that holds the GPU is reported to freeze some hosts.
+        subprocess.run(["cuwake", "checkpoint", str(program.pid)], check=True)
+        os.kill(program.pid, signal.SIGKILL)
     if not intact:
         sys.exit("the digest differs")
     print(
@@ -85,6 +87,7 @@ def main() -> None:
     parser.add_argument("nvidia", type=Path, help="NVIDIA's cuda-checkpoint")
     parser.add_argument("--gib", type=int, default=8, help="random data on the GPU; PyTorch adds 2 GiB")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     with tempfile.TemporaryDirectory() as links:
         link = Path(links, "cuda-checkpoint")
         link.symlink_to(os.path.abspath(shutil.which("cuwake") or sys.exit("cuwake is not on PATH")))

@@ -65,7 +65,15 @@ class Server:
         """The wall time of the two commands."""
         out = seconds(lambda: output_of("cuwake", "checkpoint", self.target))
         listed = output_of("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").split()
-        calls = [subprocess.Popen([command, "--toggle", "--pid", pid]) for pid in pids]
+        if any(str(process["pid"]) in listed for process in self.processes()):
+            sys.exit("a checkpointed process is still on the GPU")
+        return out, seconds(lambda: output_of("cuwake", "restore", self.target))
+
+    def cycle_from_outside(self, command: str) -> tuple[float, float]:
+        pids = [str(process["pid"]) for process in self.processes()]
+
+        def toggle_all() -> None:
+            calls = [subprocess.Popen([command, "--toggle", "--pid", pid]) for pid in pids]
             if any(call.wait() for call in calls):
                 sys.exit("the toggle failed")
 
