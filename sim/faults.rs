@@ -1,14 +1,7 @@
 //! Faults that tests ask for, and a log of the steps taken. Nothing here allocates.
 //!
-//! A file `fault-PID-PHASE` in the simulator's directory acts when that process reaches that phase:
-//!
-//! | It holds | Effect |
-//! |---|---|
-//! | `error CODE` | the step fails with that code, and the process stays as it was |
-//! | `once CODE` | the same, one time |
-//! | `lose CODE` | the step fails, and the process is lost for good |
-//! | `die` | the process is killed |
-//! | `hold` | the step waits until the file is removed or says something else |
+//! A file `fault-PID-PHASE` in the simulator's directory acts when that process reaches that phase.
+//! `docs/testing.md` lists what it may hold.
 
 use std::ffi::CStr;
 use std::fmt;

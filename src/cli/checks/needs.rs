@@ -150,3 +150,17 @@ impl Checks<'_> {
         record.gpus.iter().map(need).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A process may be checkpointed by one release and restored by the next.
+    #[test]
+    fn the_first_release_s_record_still_reads() {
+        let text = r#"{"checkpoints":3,"gpus":[{"uuid":"GPU-1","bytes":7,"free":9}]}"#;
+        let record: Record = serde_json::from_str(text).unwrap();
+        assert_eq!((record.checkpoints, record.gpus[0].bytes, record.gpus[0].free), (3, 7, 9));
+        assert_eq!(serde_json::to_string(&record).unwrap(), text);
+    }
+}
