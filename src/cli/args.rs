@@ -35,9 +35,14 @@ pub enum Command {
         simulate: bool,
     },
     /// Take a target off the GPU
-    Checkpoint(Checkpoint),
+    Checkpoint(Move),
     /// Bring a target back onto the GPU
-    Restore(Restore),
+    Restore {
+        #[command(flatten)]
+        arguments: Move,
+        #[command(flatten)]
+        arrival: Arrival,
+    },
     /// Take one target off the GPU and bring another on; if that fails, the first comes back
     Swap(Swap),
     /// Show a target, or every process that has the shim
@@ -109,7 +114,7 @@ fn parse_limit(text: &str) -> Result<Duration, String> {
 }
 
 #[derive(Args)]
-pub struct Checkpoint {
+pub struct Move {
     /// A name or a pid
     pub target: String,
     #[command(flatten)]
@@ -144,19 +149,6 @@ pub struct Swap {
     /// The target that comes onto it
     #[arg(value_name = "IN")]
     pub arriving: String,
-    #[command(flatten)]
-    pub arrival: Arrival,
-    #[command(flatten)]
-    pub options: Options,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct Restore {
-    /// A name or a pid
-    pub target: String,
     #[command(flatten)]
     pub arrival: Arrival,
     #[command(flatten)]

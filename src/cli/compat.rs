@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, anyhow, bail};
-use clap::{ArgGroup, Parser, ValueEnum};
+use clap::{ArgGroup, CommandFactory, Parser, ValueEnum};
 
 use super::args::{Arrival, Force, Options, parse_gpu_pair};
 use super::target::{Member, PROMPTLY, Process, Target};
@@ -66,14 +66,15 @@ enum Action {
     Unlock,
 }
 
-/// cuwake's own commands start with a word, so any flag but help and version belongs here.
+/// True under `cuda-checkpoint`'s name, and under any name if the first argument is one of its own flags.
 pub fn is_meant(arguments: &[OsString]) -> bool {
-    let is_ours = |flag: &str| ["-h", "--help", "-V", "--version", "--json"].contains(&flag);
-    match arguments.get(1).map(|first| first.to_string_lossy()) {
-        Some(first) if !first.starts_with('-') => false,
-        Some(first) if !is_ours(&first) => true,
-        _ => arguments.first().is_some_and(|name| Path::new(name).ends_with(NAME)),
-    }
+    let first = arguments.get(1).map(|first| first.to_string_lossy()).unwrap_or_default();
+    let is_first = |flag: &clap::Arg| {
+        flag.get_long().is_some_and(|long| first.split('=').next() == Some(&format!("--{long}")))
+            || flag.get_short().is_some_and(|short| first.starts_with(&format!("-{short}")))
+    };
+    arguments.first().is_some_and(|name| Path::new(name).ends_with(NAME))
+        || (first.starts_with('-') && Flags::command().get_arguments().any(is_first))
 }
 
 pub fn main(arguments: Vec<OsString>) -> ExitCode {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::args::{self, Arrival, Options};
+use super::args::{Arrival, Move, Options};
 use super::target::{Member, Target, registry};
 use super::transaction::{Handle, Transaction};
 use super::{gpus, output};
@@ -151,11 +151,10 @@ pub fn restore(
     })
 }
 
-pub fn checkpoint_command(arguments: args::Checkpoint) -> anyhow::Result<()> {
+pub fn checkpoint_command(arguments: Move) -> anyhow::Result<()> {
     checkpoint(&arguments.target, arguments.options, &super::settings()?)?.print(arguments.json)
 }
 
-pub fn restore_command(arguments: args::Restore) -> anyhow::Result<()> {
-    restore(&arguments.target, &arguments.arrival, arguments.options, &super::settings()?)?
-        .print(arguments.json)
+pub fn restore_command(arguments: Move, arrival: &Arrival) -> anyhow::Result<()> {
+    restore(&arguments.target, arrival, arguments.options, &super::settings()?)?.print(arguments.json)
 }

@@ -50,7 +50,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
             output::line(path.display())
         }
         Command::Checkpoint(arguments) => cycle::checkpoint_command(arguments),
-        Command::Restore(arguments) => cycle::restore_command(arguments),
+        Command::Restore { arguments, arrival } => cycle::restore_command(arguments, &arrival),
         Command::Swap(arguments) => swap::swap(arguments),
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),

@@ -69,6 +69,8 @@ fn the_flags_work_under_any_name_and_act_on_one_pid() {
         let [parent, child] = rig.ranks("model");
         rig.cuwake(&format!("-p {} -t 100 --action=lock", parent.pid)).success();
         assert_eq!([rig.state(&parent), rig.state(&child)], ["locked", "running"]);
+        rig.cuwake("--nope").exits(2, &["Usage: cuwake"]);
+        assert!(rig.cuwake("-h").success().stdout.contains("doctor"));
         // CRIU's plugin looks for this in the first 2,047 bytes.
         for help in [rig.cuwake("-h"), rig.cuda_checkpoint("-h"), rig.cuda_checkpoint("--help")] {
             assert!(help.success().stdout.find("--action").unwrap() < 2000);
@@ -89,6 +91,7 @@ fn every_failure_exits_1_and_changes_nothing() {
             "--toggle --get-state --pid 1",
             "--toggle --pid x",
             "--nope",
+            "status",
         ] {
             assert_eq!(rig.cuda_checkpoint(usage).exits(1, &["--"]).stdout, "", "{usage}");
         }
