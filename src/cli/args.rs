@@ -96,7 +96,6 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Force {
-    #[value(alias = "1")]
     All,
     /// For an image that fits because most of it is zeros
     HostMemory,
@@ -127,12 +126,16 @@ pub struct Move {
 #[derive(Args, Default)]
 pub struct Arrival {
     /// How long to wait for enough free GPU memory; 30s if no time is given
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_wait)]
     #[arg(default_value = "0s", default_missing_value = "30s", num_args = 0..=1)]
     pub wait: Duration,
     /// Come back on other GPUs, named by their UUIDs
     #[arg(long, value_name = "OLD=NEW,...", value_delimiter = ',', value_parser = parse_gpu_pair)]
     pub device_map: Vec<GpuPair>,
+}
+
+fn parse_wait(text: &str) -> Result<Duration, String> {
+    parse_duration(text).map_err(|why| format!("{why}; if this is the target, put it before --wait"))
 }
 
 pub fn parse_gpu_pair(text: &str) -> Result<GpuPair, String> {

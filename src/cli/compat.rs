@@ -97,21 +97,25 @@ impl Flags {
             return launch_job(&self.launch_job.unwrap_or_default());
         };
         let api = driver::api()?;
-        let process = Process::owning(pid).with_context(|| format!("pid {pid}: {}", StepError::Exited))?;
+        let process = Process::owning(pid)
+            .with_context(|| format!("there is no process {pid}: {}, or never ran", StepError::Exited))?;
         let explain = |error| match error {
             CudaError::NOT_INITIALIZED => anyhow!("pid {pid} has not started CUDA"),
             _ if !process.is_alive() => anyhow!("pid {pid}: {}", StepError::Exited),
             _ if process.is_off_limits() => anyhow!("pid {pid}: {}", StepError::NotPermitted),
             error => anyhow!("pid {pid}: {}", StepError::Driver(error)),
         };
-        let force = self.force.or_else(|| Force::from_str(env::var(FORCE_VARIABLE).ok()?.trim(), true).ok());
         let lock_timeout =
             Duration::from_millis(if self.timeout == 0 { u32::MAX } else { self.timeout }.into());
-        let options = Options { lock_timeout, force, ..Options::default() };
+        let options = Options { lock_timeout, ..Options::default() };
 
         let restore_thread = api.restore_thread(process.pid).map_err(explain)?;
         if self.get_restore_tid {
             return output::line(restore_thread);
+        }
+        // CRIU stops the other threads, and by ptrace. This one would never answer.
+        if Process::find(restore_thread).is_some_and(|thread| thread.is_stopped_by_signal()) {
+            bail!("pid {pid} is stopped; continue it with `kill -CONT {}`", process.pid);
         }
         if self.get_state {
             let state = driver::within(options.timeout, move || api.state(pid));
@@ -120,6 +124,7 @@ impl Flags {
             );
         }
 
+        let options = Options { force: self.force.or_else(force_from_env), ..options };
         let member =
             gpus::opened_during(|| Member::with_shim(&process)).unwrap_or_else(|| Member::bare(&process));
         let target = Target { label: format!("pid {}", process.pid), members: vec![member] };
@@ -137,6 +142,15 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+/// A bad value only warns, since failing an unlock would strand the process.
+fn force_from_env() -> Option<Force> {
+    let value = env::var(FORCE_VARIABLE).ok().filter(|value| !value.trim().is_empty())?;
+    let warn = |_: &String| {
+        output::remark(format_args!("warning: {FORCE_VARIABLE}={value:?}: expected all or host-memory"))
+    };
+    Force::from_str(value.trim(), true).inspect_err(warn).ok()
 }
 
 fn toggle(

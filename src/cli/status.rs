@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::gpus::{self, Gpu};
-use super::target::{Member, Process, Target, registry};
+use super::target::{self, Member, Process, Target};
 use super::{driver, output};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Hazard, Page, Text};
@@ -61,7 +61,7 @@ pub fn status(label: Option<&str>, json: bool) -> anyhow::Result<()> {
     let settings = super::settings()?;
     let members = match label {
         Some(label) => Target::find(label, &settings)?.members,
-        None => registry::members(&settings),
+        None => target::all_members(&settings),
     };
     let gpus = if members.is_empty() { &[] } else { gpus::all().unwrap_or_default() };
     let processes: Vec<_> = members.iter().map(|member| Status::of(member, gpus)).collect();
@@ -109,7 +109,7 @@ impl Status {
                 .map(|hazard| format!("it has {hazard}, which the driver may be unable to bring back")),
         );
         if member.is_stopped() {
-            notes.push("it is stopped, so this is the last state that the shim saw".to_owned());
+            notes.push("it is stopped, so the driver cannot be asked for its state".to_owned());
         }
         Self {
             name: member.name(),

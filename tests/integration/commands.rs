@@ -46,6 +46,7 @@ fn a_name_belongs_to_one_launch_at_a_time() {
             .exits(1, &["no target is named \"modle\"", "the names there are model"]);
         first.finish();
         rig.cuwake(&format!("run --name model {} run true", CUWAKE.display())).success();
+        rig.cuwake("restore --wait model").exits(2, &["put it before --wait"]);
         rig.cuwake("restore 99999999999").exits(1, &["there is no process"]);
     });
 }

@@ -100,6 +100,11 @@ fn every_failure_exits_1_and_changes_nothing() {
         for action in ["checkpoint", "restore", "unlock"] {
             rig.cuda_checkpoint(&format!("--action {action} --pid {pid}")).exits(1, &["it is running, not"]);
         }
+        subject.stop();
+        for flags in ["--get-state", "--toggle", "--action lock"] {
+            rig.cuda_checkpoint(&format!("{flags} --pid {pid}")).exits(1, &["is stopped", "kill -CONT"]);
+        }
+        subject.signal(Signal::CONT);
         subject.tell("spin 1000");
         rig.cuda_checkpoint(&format!("--action lock --pid {pid} --timeout 50")).exits(1, &["outlasted"]);
         answer(rig, "--action lock --timeout 0", pid);
@@ -156,6 +161,7 @@ fn everything_works_when_the_socket_is_gone_or_speaks_another_version() {
             assert_eq!(answer(rig, "--get-state", subject.pid), "running\n");
             answer(rig, "--get-restore-tid", subject.pid);
             answer(rig, "--toggle", subject.pid);
+            assert_eq!(rig.status("")["state"], "checkpointed");
             rig.cuwake("restore model").success();
             assert_eq!(rig.cycle(&mut subject)["path"], "staged");
         };

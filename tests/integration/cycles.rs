@@ -164,7 +164,7 @@ fn status_reads_a_frozen_process_and_one_in_the_middle_of_a_copy() {
         drop(fault);
         checkpoint.finish().success();
 
-        subject.signal(Signal::STOP);
+        subject.stop();
         let frozen = rig.status("model");
         assert!(frozen["state"] == "checkpointed" && number(&frozen["image_bytes"]) > 60 * MIB, "{frozen}");
         rig.cuwake("restore model").exits(3, &["is stopped", "kill -CONT"]);

@@ -206,8 +206,8 @@ fn hugetlb_is_used_if_it_can_be_faulted_in_and_falls_back_if_not() {
                     .to_string()
                     .contains("hugetlb pages could not be had")
             );
-            if cuwake::common::host_memory::meminfo("HugePages_Total").unwrap_or(0) < 512 {
-                return skip("512 pages in vm.nr_hugepages");
+            if cuwake::common::host_memory::free_hugetlb() < 256 * MIB {
+                return skip("128 free pages in vm.nr_hugepages");
             }
             // With transparent ones off, any huge page is hugetlb.
             assert!(restricted(rig, "no-thp")["pool"]["huge_share"].as_f64().unwrap() > 0.9);

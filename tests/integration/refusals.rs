@@ -151,7 +151,10 @@ fn force_overrides_the_checks() {
         rig.cuwake("checkpoint first").exits(1, &["is lost"]);
         second.tell("managed");
         rig.cuwake("checkpoint second --force=host-memory").exits(3, &["managed memory"]);
-        rig.set("CUWAKE_FORCE", "1")
+        rig.set("CUWAKE_FORCE", "yes please")
+            .cuda_checkpoint(&format!("--toggle --pid {}", second.pid))
+            .exits(1, &["expected all or host-memory", "managed memory"]);
+        rig.set("CUWAKE_FORCE", "all")
             .cuda_checkpoint(&format!("--action lock --pid {}", second.pid))
             .success();
     });

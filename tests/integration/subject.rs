@@ -110,6 +110,14 @@ impl Subject {
         rustix::process::kill_process(Pid::from_raw(self.pid as i32).unwrap(), signal).unwrap();
     }
 
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        let is_stopped = |task: &std::path::Path| {
+            fs::read_to_string(task.join("status")).map_or(true, |status| status.contains("(stopped)"))
+        };
+        wait_until("every thread has stopped", || self.threads().iter().all(|(_, task)| is_stopped(task)));
+    }
+
     /// Closes its stdin, and waits for it to exit by itself.
     pub fn finish(mut self) {
         self.requests = None;

@@ -86,17 +86,32 @@ fn has_shim(process: &Process) -> bool {
     process.variable("LD_PRELOAD").is_some_and(|list| list.contains("libcuwake"))
 }
 
-fn launched_as(name: &str) -> Vec<Process> {
-    // The same name in another runtime directory is another target.
+/// The processes that were started with the shim and our runtime directory.
+fn launched() -> impl Iterator<Item = Process> {
     let dir = std::env::var("CUWAKE_RUNTIME_DIR").ok();
-    let is_ours = |process: &Process| {
+    let is_ours = move |process: &Process| {
         process.variable("CUWAKE_RUNTIME_DIR") == dir
             && (dir.is_some() || process.user() == Some(runtime_dir::user_id()))
     };
-    Process::all()
-        .into_iter()
-        .filter(|process| has_name(process, name) && has_shim(process) && is_ours(process))
-        .collect()
+    Process::all().into_iter().filter(has_shim).filter(is_ours)
+}
+
+fn launched_as(name: &str) -> Vec<Process> {
+    launched().filter(|process| has_name(process, name)).collect()
+}
+
+/// Every process with the shim, even one whose socket a cleaner has removed.
+pub fn all_members(settings: &Settings) -> Vec<Member> {
+    let mut members = registry::members(settings);
+    let is_listed = |process: &Process| {
+        members.iter().any(|member| member.process.is_some() && member.pid == process.pid)
+    };
+    let unlisted: Vec<_> = launched()
+        .filter(|process| !is_listed(process))
+        .filter_map(|process| Member::with_shim(&process))
+        .collect();
+    members.extend(unlisted);
+    members
 }
 
 /// A process outside our own launch that already goes by this name.
@@ -116,6 +131,11 @@ fn unknown_name(name: &str, mut known: Vec<String>, settings: &Settings) -> anyh
     known.dedup();
     let dir = runtime_dir::path(settings);
     let advice = match &known[..] {
+        [] if std::fs::read_dir(&dir)
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) =>
+        {
+            "it belongs to another user, so run this as that user or as root".to_owned()
+        }
         [] => "start one with `cuwake run --name`, or give a pid".to_owned(),
         known => format!("the names there are {}", known.join(", ")),
     };

@@ -88,6 +88,10 @@ impl Process {
         live_stat(self.pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
     }
 
+    pub fn is_stopped_by_signal(&self) -> bool {
+        live_stat(self.pid).is_some_and(|stat| stat.state == 'T')
+    }
+
     /// The driver needs the same right in order to reach the process from outside.
     pub fn is_off_limits(&self) -> bool {
         fs::read_link(self.dir().join("exe"))

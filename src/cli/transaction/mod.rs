@@ -185,9 +185,8 @@ impl<'a> Transaction<'a> {
             }
             if Instant::now() >= give_up_at {
                 let despite = if leaving.is_empty() { "" } else { "even after the swap, " };
-                return Err(refused(format!(
-                    "{despite}{shortage}.\n  Free that memory, or give cuwake --wait to wait for it."
-                )));
+                let advice = if arrival.wait.is_zero() { "give cuwake --wait" } else { "wait longer" };
+                return Err(refused(format!("{despite}{shortage}.\n  Free that memory, or {advice}.")));
             }
             // Others may use the GPU meanwhile: one of them may be what frees it.
             drop(turns);

@@ -75,6 +75,9 @@ fn advice(step: &Step, error: StepError) -> &'static str {
         (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
             ", since the host has too little memory for the image"
         }
+        (Step::Restore { .. }, StepError::Driver(_)) => {
+            "; the driver may have lost it, which another restore will show"
+        }
         _ => "",
     }
 }
