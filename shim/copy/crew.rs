@@ -4,14 +4,14 @@
 //! thread tries its own slices and then the others', so the poster finishes alone if the rest are frozen. A
 //! claim proves that the job is unfinished, and only then does the claimer read the job's arguments.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
-use std::{hint, slice, thread};
+use std::{hint, thread};
 
 use super::Kernels;
+use super::job::{Job, TASKS, Task};
 use crate::common::settings::MAX_THREADS;
 use crate::shim::sys::{self, Bell};
 
@@ -23,73 +23,6 @@ const SPIN: Duration = Duration::from_millis(2);
 const GRAIN: usize = 4;
 /// Evicting bounce lines doubles what the link can do, and more than halves what a thread can. It pays from here.
 const FEWEST_TO_EVICT: usize = 6;
-const SMALL_PAGE: usize = 4096;
-const HUGE_PAGE: usize = 2 << 20;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Task {
-    Save,
-    Load,
-    Scan,
-    Clear,
-    Populate,
-    Touch,
-}
-
-const TASKS: [Task; 6] = [Task::Save, Task::Load, Task::Scan, Task::Clear, Task::Populate, Task::Touch];
-
-#[derive(Clone, Copy)]
-struct Job {
-    task: Task,
-    to: usize,
-    from: usize,
-    length: usize,
-    evicts: bool,
-}
-
-impl Job {
-    fn new(task: Task, to: usize, from: usize, length: usize) -> Self {
-        Self { task, to, from, length, evicts: false }
-    }
-
-    fn slice(self, index: usize, slices: usize) -> Range<usize> {
-        let unit = if matches!(self.task, Task::Populate | Task::Touch) { HUGE_PAGE } else { SMALL_PAGE };
-        let edge = |index: usize| (self.length.div_ceil(unit) * index / slices * unit).min(self.length);
-        edge(index)..edge(index + 1)
-    }
-
-    /// Returns true if a scan found data, or a page could not be faulted in.
-    ///
-    /// # Safety
-    /// The job's memory must still be lent by its poster, and no other thread may run the same `part`.
-    unsafe fn run(self, part: Range<usize>, kernels: Kernels) -> bool {
-        // SAFETY: each task makes only the slices that its poster passed in.
-        let to = || unsafe { slice::from_raw_parts_mut((self.to + part.start) as *mut u8, part.len()) };
-        // SAFETY: as above.
-        let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
-        let flush = || kernels.flush(if self.evicts { from() } else { &[] });
-        match self.task {
-            Task::Save => {
-                kernels.copy(to(), from());
-                flush();
-            }
-            Task::Load => kernels.copy(to(), from()),
-            Task::Clear => kernels.clear(to()),
-            Task::Scan if !kernels.is_zero(from()) => return true,
-            Task::Scan => flush(),
-            Task::Populate => return !sys::populate(to()),
-            Task::Touch => sys::touch(to()),
-        }
-        false
-    }
-
-    /// What is left to do for `part` once the poster no longer waits for it.
-    fn tidy(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
-        if matches!(self.task, Task::Save | Task::Scan) && self.evicts && !flagged {
-            kernels.demote(self.from + part.start..self.from + part.end);
-        }
-    }
-}
 
 /// A job's generation and its number of threads, in one word so that the two always match.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -400,10 +333,10 @@ mod tests {
     #[test]
     fn a_frozen_crew_costs_only_speed_and_does_no_harm_when_it_thaws() {
         let crew = Crew::unstaffed(12, kernels());
-        exercise(&crew, HUGE_PAGE, 63);
+        exercise(&crew, 2 << 20, 63);
         let stale = crew.board.ticket();
         crew.resize(3);
-        exercise(&crew, HUGE_PAGE, 1);
+        exercise(&crew, 2 << 20, 1);
         assert!((0..stale.slices()).all(|index| crew.board.try_slice(stale, index).is_none()));
     }
 

@@ -1,6 +1,7 @@
 //! Moving bytes between the driver's bounce buffers and the pool: the kernels, and the crew that runs them.
 
 mod crew;
+mod job;
 mod kernels;
 #[cfg(target_arch = "x86_64")]
 mod x86;

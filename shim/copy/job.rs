@@ -1,0 +1,75 @@
+//! One piece of work for the crew, and how a slice of it is done.
+
+use std::ops::Range;
+use std::slice;
+
+use super::Kernels;
+use crate::shim::sys;
+
+const SMALL_PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Save,
+    Load,
+    Scan,
+    Clear,
+    Populate,
+    Touch,
+}
+
+pub const TASKS: [Task; 6] = [Task::Save, Task::Load, Task::Scan, Task::Clear, Task::Populate, Task::Touch];
+
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub task: Task,
+    pub to: usize,
+    pub from: usize,
+    pub length: usize,
+    pub evicts: bool,
+}
+
+impl Job {
+    pub fn new(task: Task, to: usize, from: usize, length: usize) -> Self {
+        Self { task, to, from, length, evicts: false }
+    }
+
+    pub fn slice(self, index: usize, slices: usize) -> Range<usize> {
+        let unit = if matches!(self.task, Task::Populate | Task::Touch) { HUGE_PAGE } else { SMALL_PAGE };
+        let edge = |index: usize| (self.length.div_ceil(unit) * index / slices * unit).min(self.length);
+        edge(index)..edge(index + 1)
+    }
+
+    /// Returns true if a scan found data, or a page could not be faulted in.
+    ///
+    /// # Safety
+    /// The job's memory must still be lent by its poster, and no other thread may run the same `part`.
+    pub unsafe fn run(self, part: Range<usize>, kernels: Kernels) -> bool {
+        // SAFETY: each task makes only the slices that its poster passed in.
+        let to = || unsafe { slice::from_raw_parts_mut((self.to + part.start) as *mut u8, part.len()) };
+        // SAFETY: as above.
+        let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
+        let flush = || kernels.flush(if self.evicts { from() } else { &[] });
+        match self.task {
+            Task::Save => {
+                kernels.copy(to(), from());
+                flush();
+            }
+            Task::Load => kernels.copy(to(), from()),
+            Task::Clear => kernels.clear(to()),
+            Task::Scan if !kernels.is_zero(from()) => return true,
+            Task::Scan => flush(),
+            Task::Populate => return !sys::populate(to()),
+            Task::Touch => sys::touch(to()),
+        }
+        false
+    }
+
+    /// What is left to do for `part` once the poster no longer waits for it.
+    pub fn tidy(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
+        if matches!(self.task, Task::Save | Task::Scan) && self.evicts && !flagged {
+            kernels.demote(self.from + part.start..self.from + part.end);
+        }
+    }
+}
