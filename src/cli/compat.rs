@@ -118,7 +118,7 @@ impl Flags {
             bail!("pid {pid} is stopped; continue it with `kill -CONT {}`", process.pid);
         }
         if self.get_state {
-            let state = driver::within(options.timeout, move || api.state(pid));
+            let state = driver::state_within(api, pid, options.timeout);
             return output::line(
                 state.with_context(|| format!("pid {pid}: {}", StepError::NoAnswer))?.map_err(explain)?,
             );

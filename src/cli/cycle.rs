@@ -43,8 +43,7 @@ pub struct Moved {
 
 impl Moved {
     fn of(member: &Member, goal: State, copied: bool) -> Self {
-        let counted =
-            |field| (member.path() == "staged").then(|| if copied { member.field(field) } else { 0 });
+        let counted = |field| (member.is_staged()).then(|| if copied { member.field(field) } else { 0 });
         let nanos = if goal == State::Checkpointed { Field::OutNanos } else { Field::InNanos };
         Self {
             pid: member.pid,

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 use libloading::os::unix::Library;
 
 use super::failure::refused;
-use crate::common::cuda::{self, CheckpointApi};
+use crate::common::cuda::{self, CheckpointApi, CudaError, State};
 
 /// Loaded on first use, which takes longer than many a whole command.
 pub fn libcuda() -> anyhow::Result<&'static Library> {
@@ -29,4 +29,9 @@ pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Sen
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(call()));
     receiver.recv_timeout(limit).ok()
+}
+
+/// `None` if there is no answer in time. The driver gives none until a step that is under way has ended.
+pub fn state_within(api: CheckpointApi, pid: i32, limit: Duration) -> Option<Result<State, CudaError>> {
+    within(limit, move || api.state(pid))
 }

@@ -82,10 +82,9 @@ fn state_of(member: &Member) -> Option<State> {
     };
     let through_driver = || {
         let (api, pid) = (driver::api().ok()?, member.process.as_ref()?.pid);
-        driver::within(DRIVER_PATIENCE, move || api.state(pid))?.ok()
+        driver::state_within(api, pid, DRIVER_PATIENCE)?.ok()
     };
-    let is_frozen = member.is_stopped();
-    let from_driver = if is_frozen { None } else { through_shim().unwrap_or_else(through_driver) };
+    let from_driver = if member.is_stopped() { None } else { through_shim().unwrap_or_else(through_driver) };
     from_driver.or_else(|| Some(member.page()?.state()))
 }
 
@@ -95,7 +94,7 @@ impl Status {
         let state = state_of(member).map(|state| if is_lost(state) { State::Failed } else { state });
         let page = member.page();
         let page = page.as_deref();
-        let staged = page.filter(|_| member.path() == "staged");
+        let staged = page.filter(|_| member.is_staged());
         let held =
             member.process.as_ref().map(|process| gpus::held_by(gpus, process.pid)).unwrap_or_default();
         let used_gpus = page.map_or_else(|| held.iter().map(|(gpu, _)| *gpu).collect(), Page::gpus);

@@ -178,7 +178,7 @@ fn measure(
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
         let back = cycle::restore(&pid, &Arrival::default(), options, settings)?;
         worker.check_and_refill()?;
-        ensure!(method == Method::Driver || member.path() == "staged", "{}", member.notes().join("; "));
+        ensure!(method == Method::Driver || member.is_staged(), "{}", member.notes().join("; "));
         cycles.push(Cycle::of(&out, &back, pool_bytes));
     }
     let crew = member.page().and_then(|page| Some((page.get(Field::Threads), page.text(Text::Kernel)?)));

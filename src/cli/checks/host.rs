@@ -30,7 +30,7 @@ impl Checks<'_> {
                     continue;
                 }
             };
-            let staged = member.path() == "staged";
+            let staged = member.is_staged();
             let needed = on_gpu.saturating_sub(if staged { member.field(Field::PoolBytes) } else { 0 });
             if staged && member.field(Field::TakesHugetlb) != 0 && needed <= hugetlb {
                 hugetlb -= needed;

@@ -95,7 +95,9 @@ impl Checks<'_> {
             file.persist(path(process, self.settings))?;
             Ok(())
         };
-        if let (Err(error), "driver") = (write(), member.path()) {
+        if let Err(error) = write()
+            && !member.is_staged()
+        {
             self.cannot_check(format!("free GPU memory when {member} is restored: {error}"));
         }
     }
@@ -116,7 +118,7 @@ impl Checks<'_> {
 
     /// `None` if the member's size is unknown.
     pub(super) fn needs(&self, member: &Member) -> Option<Vec<Need>> {
-        let image = if member.path() == "staged" { member.field(Field::ImageBytes) } else { 0 };
+        let image = if member.is_staged() { member.field(Field::ImageBytes) } else { 0 };
         if let Some(mut needs) = self.recorded_needs(member) {
             // The shim's own count is exact, where NVML may have shown another container's pid.
             if let ([need], 1..) = (&mut needs[..], image) {

@@ -62,7 +62,7 @@ impl Checks<'_> {
                 ));
                 continue;
             };
-            let has_moved = self.has_followed(member, device_map);
+            let has_moved = is_only_on_destinations(&needs, device_map);
             for need in needs {
                 origins.extend(need.gpus.iter().filter(|_| !has_moved));
                 let destination = |uuid: &Uuid| Some(gpus::find(self.gpus, mapped(*uuid, device_map))?.uuid);
@@ -83,13 +83,8 @@ impl Checks<'_> {
 
     /// True if the member is only on GPUs that the map leads to, as after a restore that was rolled back.
     pub fn has_followed(&self, member: &Member, device_map: &[GpuPair]) -> bool {
-        let is_destination = |gpu: &Uuid| {
-            device_map.iter().any(|pair| pair.new == *gpu) && device_map.iter().all(|pair| pair.old != *gpu)
-        };
         !device_map.is_empty()
-            && self.needs(member).is_some_and(|needs| {
-                !needs.is_empty() && needs.iter().flat_map(|need| &need.gpus).all(is_destination)
-            })
+            && self.needs(member).is_some_and(|needs| is_only_on_destinations(&needs, device_map))
     }
 
     fn check_device_map(&self, device_map: &[GpuPair], origins: &BTreeSet<Uuid>) -> Result<(), String> {
@@ -121,8 +116,7 @@ impl Checks<'_> {
 
     /// What `room` lacks just now, if `leaving` were off the GPU.
     pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> Option<Shortage> {
-        let freed: Vec<_> =
-            leaving.iter().flat_map(|member| self.footprint(member).shares().to_vec()).collect();
+        let freed = self.shares_of(leaving);
         room.0.iter().find_map(|Need { gpus: uuids, .. }| {
             let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
             let Some(memories) = gpus.iter().map(|gpu| gpu.memory()).collect::<Option<Vec<_>>>() else {
@@ -150,10 +144,17 @@ impl Checks<'_> {
 
     /// The GPUs that these running members are on.
     pub fn gpus_of(&self, members: &[&Member]) -> BTreeSet<Uuid> {
-        members
-            .iter()
-            .flat_map(|member| self.footprint(member).shares().to_vec())
-            .map(|(uuid, _)| uuid)
-            .collect()
+        self.shares_of(members).into_iter().map(|(uuid, _)| uuid).collect()
     }
+
+    fn shares_of(&self, members: &[&Member]) -> Vec<(Uuid, u64)> {
+        members.iter().flat_map(|member| self.footprint(member).shares().to_vec()).collect()
+    }
+}
+
+fn is_only_on_destinations(needs: &[Need], device_map: &[GpuPair]) -> bool {
+    let is_destination = |gpu: &Uuid| {
+        device_map.iter().any(|pair| pair.new == *gpu) && device_map.iter().all(|pair| pair.old != *gpu)
+    };
+    !needs.is_empty() && needs.iter().flat_map(|need| &need.gpus).all(is_destination)
 }

@@ -144,13 +144,14 @@ impl Member {
         self.process.as_ref().map_or_else(|| self.connect().is_some(), Process::is_alive)
     }
 
-    /// `staged` if the pool and the crew serve this process, `driver` if the driver copies alone.
+    /// True if the pool and the crew serve this process, false if the driver copies alone.
+    pub fn is_staged(&self) -> bool {
+        self.page().is_some_and(|page| !page.notes().any(Note::bypasses_pool))
+    }
+
+    /// `is_staged` as reports show it.
     pub fn path(&self) -> &'static str {
-        if self.page().is_some_and(|page| !page.notes().any(Note::bypasses_pool)) {
-            "staged"
-        } else {
-            "driver"
-        }
+        if self.is_staged() { "staged" } else { "driver" }
     }
 
     pub fn notes(&self) -> Vec<String> {

@@ -104,16 +104,13 @@ fn name_of(process: &Process) -> String {
     format!("{} {} {}", process.pid, process.started, pid_namespace())
 }
 
-/// The driver answers only when the step that is under way has ended.
 fn wait_for_those_named(notice: &Path, deadline: Instant) -> anyhow::Result<()> {
     let named = |name: &str| {
         Process::find(name.split(' ').next()?.parse().ok()?).filter(|process| name_of(process) == name)
     };
     for Process { pid, .. } in fs::read_to_string(notice).unwrap_or_default().lines().filter_map(named) {
-        let api = driver::api()?;
-        if driver::within(deadline.saturating_duration_since(Instant::now()), move || api.state(pid))
-            .is_none()
-        {
+        let limit = deadline.saturating_duration_since(Instant::now());
+        if driver::state_within(driver::api()?, pid, limit).is_none() {
             return Err(taken(format_args!("pid {pid}")));
         }
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
-use super::turn;
+use super::{milliseconds, turn};
 use crate::cli::driver;
 use crate::cli::failure::refused;
 use crate::cli::target::{Connection, Member, PROMPTLY, Process};
@@ -78,7 +78,6 @@ impl<'a> Handle<'a> {
     pub fn open(member: &'a Member, deadline: Instant, lease: Option<Duration>) -> anyhow::Result<Self> {
         let turn = turn::on_process(member, deadline)?;
         let Some(lease) = lease else { return Self::through_driver(member, turn, deadline) };
-        let milliseconds = |time: Duration| u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
         let wait = deadline.saturating_duration_since(Instant::now());
         let begin = Request::Begin { wait_ms: milliseconds(wait), lease_ms: milliseconds(lease) };
         // A shim that is frozen or speaks another version shows it here, and not after the whole wait.

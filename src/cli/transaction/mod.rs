@@ -276,5 +276,9 @@ pub fn longest(target: &Target, options: Options) -> Duration {
 }
 
 pub fn lock_step(timeout: Duration) -> Step {
-    Step::Lock { timeout_ms: u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX).max(1) }
+    Step::Lock { timeout_ms: milliseconds(timeout).max(1) }
+}
+
+fn milliseconds(time: Duration) -> u32 {
+    u32::try_from(time.as_millis()).unwrap_or(u32::MAX)
 }
