@@ -14,7 +14,13 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     // Bound at load, since a lazy look-up inside a hook would take the loader's lock.
-    embed(&out, "shim", "-Wl,-soname,libcuwake.so,-z,now,-z,nodelete,-Bsymbolic");
+    // That lock is also taken by __cxa_thread_atexit_impl, which each new thread calls, and a thread of the program
+    // may wait for a restore with it. Renamed, the function is missing, and std uses pthread keys instead.
+    embed(
+        &out,
+        "shim",
+        "-Wl,-soname,libcuwake.so,-z,now,-z,nodelete,-Bsymbolic,--wrap=__cxa_thread_atexit_impl",
+    );
     // -Bsymbolic as in the real driver, whose own entry points cannot be interposed.
     embed(&out, "sim", "-Wl,-soname,libcuda.so.1,-z,nodelete,-Bsymbolic");
 }

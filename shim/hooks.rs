@@ -5,23 +5,24 @@ use std::ffi::{c_int, c_void};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_POPULATE, MAP_PRIVATE};
 use once_cell::sync::OnceCell;
 
+use super::elf::{Object, Slot};
 use super::engine::Engine;
 use super::log::note;
 use super::pool::Pool;
-use super::rebind::{self, Import};
 use super::{Shim, sys, watch};
 use crate::common::page::Note;
 
 /// A staging buffer holds at least a context, which is hundreds of MiB.
 const SMALLEST_STAGING: usize = 8 << 20;
 
-static REBOUND: OnceCell<Vec<(Import, usize)>> = OnceCell::new();
+static REBOUND: OnceCell<Vec<(Slot, usize)>> = OnceCell::new();
 
 /// Until the pool is in place, each hook passes its call straight on.
 pub fn install() -> bool {
     // SAFETY: the shim holds libcuda open for good.
-    let imports = watch::address_in_libcuda().and_then(|address| unsafe { rebind::imports(address) });
-    let hooks = imports.unwrap_or_default().into_iter().filter_map(|import| {
+    let libcuda = watch::address_in_libcuda().and_then(|address| unsafe { Object::containing(address) });
+    let imports = libcuda.into_iter().flat_map(Object::imports).filter(|import| !import.is_variable);
+    let hooks = imports.filter_map(|import| {
         let hook = match import.name.to_bytes() {
             b"mmap" | b"mmap64" => mmap as *const (),
             b"munmap" => munmap as *const (),
@@ -29,7 +30,7 @@ pub fn install() -> bool {
             b"memcpy" | b"memmove" => memmove as *const (),
             _ => return None,
         };
-        Some((import, hook as usize))
+        Some((import.slot, hook as usize))
     });
     let hooks = REBOUND.get_or_init(|| hooks.collect());
     let needed = [mmap as *const (), munmap as *const (), memmove as *const ()];

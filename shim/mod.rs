@@ -9,16 +9,20 @@
 //! 4. The driver's restore thread maps its staging buffer, and gets it from the `pool`. It copies the GPU's
 //!    bytes there 2 MiB at a time, and the crew (`copy`) shares each copy.
 //! 5. A restore copies them back and unmaps the buffer. The pool keeps the pages for the next cycle.
+//!
+//! With the `direct` engine, the large allocations leave before step 4 and return after step 5, behind the `gate`.
 
 mod control;
 mod copy;
+mod direct;
+mod elf;
 mod engine;
 mod fork;
+mod gate;
 mod gpus;
 mod hooks;
 mod log;
 mod pool;
-mod rebind;
 mod status;
 mod sys;
 mod watch;
@@ -31,6 +35,7 @@ use libloading::os::unix::Library;
 use once_cell::sync::OnceCell;
 
 use self::control::Control;
+use self::direct::Direct;
 use self::engine::Engine;
 use self::log::log;
 use crate::common::cuda::CheckpointApi;
@@ -48,6 +53,8 @@ pub struct Shim {
     control: Control,
     /// Set once CUDA has started. It holds `None` if the driver is left to copy alone.
     engine: OnceCell<Option<Engine>>,
+    /// Set last. It holds `None` unless that engine was chosen and can run.
+    direct: OnceCell<Option<&'static Direct>>,
 }
 
 impl Shim {
@@ -59,6 +66,10 @@ impl Shim {
 
     fn engine(&self) -> Option<&Engine> {
         self.engine.get()?.as_ref()
+    }
+
+    fn direct(&self) -> Option<&'static Direct> {
+        *self.direct.get()?
     }
 
     /// NVML starts the driver's restore thread too, so such a process is locked and checkpointed with the rest.
@@ -76,7 +87,7 @@ impl Shim {
     /// Called after every `cuInit` that succeeds.
     fn cuda_started() {
         let Some(shim) = Self::attach() else { return };
-        if !goes_first(&STARTING, || shim.engine.get().is_some()) {
+        if !goes_first(&STARTING, || shim.direct.get().is_some()) {
             return;
         }
         // Read afresh, since a program may set them at any time before it starts CUDA.
@@ -88,6 +99,7 @@ impl Shim {
         shim.status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
         shim.control.warn_if_unreachable();
         let _ = shim.engine.set(Engine::start(shim, &settings));
+        let _ = shim.direct.set(Direct::start(shim, &settings));
         gpus::catch_up(shim);
         watch::report_unwatched();
     }
@@ -106,6 +118,7 @@ impl Shim {
             api,
             control: Control::default(),
             engine: OnceCell::new(),
+            direct: OnceCell::new(),
         }));
         match api {
             Some(api) => control::listen(shim, api, &settings),
@@ -118,6 +131,7 @@ impl Shim {
     /// In a forked child. It may start afresh, as the driver lets it, if its parent had only used NVML.
     fn forget() {
         SHIM.store(std::ptr::null_mut(), Release);
+        gate::reset_in_child();
         ATTACHING.store(STARTING.load(SeqCst), SeqCst);
     }
 }

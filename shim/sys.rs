@@ -9,6 +9,10 @@ use std::thread::JoinHandle;
 pub struct Bell(AtomicU32);
 
 impl Bell {
+    pub const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
     /// Read this before looking for work, and pass it to `wait`: a ring in between is then not missed.
     pub fn rings(&self) -> u32 {
         self.0.load(SeqCst)

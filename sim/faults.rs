@@ -6,8 +6,9 @@
 use std::ffi::CStr;
 use std::fmt;
 use std::fs::File;
-use std::io::{Cursor, Read, Write};
+use std::io::{Cursor, Read, Seek, Write};
 use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
 
 use super::config::CONFIG;
 use crate::common::cuda::{CudaError, check};
@@ -40,8 +41,18 @@ pub fn record(phase: &str) {
     }
 }
 
+/// For one of the calls that the direct engine makes. There are many, so only one that is held is recorded.
+pub fn call(phase: &str) -> Result<(), CudaError> {
+    act(phase, false).map_err(|(Fault::Error(error) | Fault::Lose(error))| error)
+}
+
+/// For one of the restore thread's steps.
 pub fn reach(phase: &str) -> Result<(), Fault> {
     record(phase);
+    act(phase, true)
+}
+
+fn act(phase: &str, mut is_recorded: bool) -> Result<(), Fault> {
     let pid = std::process::id();
     let name = format_args!("fault-{pid}-{phase}");
     loop {
@@ -55,13 +66,29 @@ pub fn reach(phase: &str) -> Result<(), Fault> {
             Some("error") => return check(code).map_err(Fault::Error),
             Some("lose") => return check(code).map_err(Fault::Lose),
             Some("once") => {
+                if !is_due(name, words.next().and_then(|count| count.parse().ok()).unwrap_or(0)) {
+                    return Ok(());
+                }
                 // SAFETY: the path is a C string.
                 with_path(name, |path| unsafe { libc::unlink(path.as_ptr()) });
                 return check(code).map_err(Fault::Error);
             }
             // SAFETY: this takes no pointer.
             Some("die") => _ = unsafe { libc::kill(pid as i32, libc::SIGKILL) },
-            _ => std::thread::sleep(std::time::Duration::from_millis(2)),
+            _ => {
+                if !std::mem::replace(&mut is_recorded, true) {
+                    record(phase);
+                }
+                std::thread::sleep(std::time::Duration::from_millis(2));
+            }
         }
     }
+}
+
+/// True for one caller, after `spared` others. Each takes a number by adding a space to the file.
+fn is_due(name: fmt::Arguments, spared: u64) -> bool {
+    let Some(mut file) = open(name, libc::O_RDWR | libc::O_APPEND) else { return false };
+    let (mut text, end) = ([0; 64], file.write_all(b" ").and_then(|()| file.stream_position()));
+    let length = file.read_at(&mut text, 0).map_or(0, |length| text[..length].trim_ascii_end().len());
+    end.is_ok_and(|end| end == length as u64 + 1 + spared)
 }

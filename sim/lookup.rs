@@ -1,9 +1,14 @@
-//! `cuGetProcAddress`, with the real driver's answers for versions, stream flags and missing names.
+//! `cuGetProcAddress`, with the real driver's answers for versions, stream flags and missing names; and the
+//! functions that have no symbol.
 
 use std::ffi::{CStr, c_char, c_int};
 
 use super::api::*;
-use super::{Out, put};
+use super::contexts::*;
+use super::memory::*;
+use super::process::gated;
+use super::streams::{self, *};
+use super::{Out, kernels, put};
 use crate::common::cuda::{Code, CudaError, code_of};
 
 const PER_THREAD_STREAM: u64 = 2;
@@ -26,8 +31,39 @@ fn variants(name: &[u8], flags: u64) -> Vec<(c_int, usize)> {
         b"cuMemFreeAsync" if flags & PER_THREAD_STREAM != 0 => since!(11020 => cuMemFreeAsync_ptsz),
         b"cuMemFreeAsync" => since!(11020 => cuMemFreeAsync),
         b"cuIpcOpenMemHandle" => since!(11000 => cuIpcOpenMemHandle_v2),
+        b"cuLaunchKernel" => since!(4000 => cuLaunchKernel),
+        b"cuSimIncrement" => since!(2000 => increment),
         _ => Vec::new(),
     }
+}
+
+/// Reaches device memory without an exported name, as a private call of the real driver may.
+extern "C" fn increment(address: u64) -> Code {
+    code_of(gated(|| streams::launch(None, kernels::named(c"increment")?, &[address])))
+}
+
+/// Shows whether arguments on the stack and in vector registers arrive.
+extern "C" fn weigh(a: u64, b: u64, c: u64, d: u64, e: u64, f: u64, more: Words, scale: f64) -> f64 {
+    (1..).zip([a, b, c, d, e, f].into_iter().chain(more.0)).map(|(weight, word)| weight * word).sum::<u64>()
+        as f64
+        * scale
+}
+
+#[repr(C)]
+struct Words([u64; 16]);
+
+/// Like most of the real driver's, it is read-only and starts with its size.
+#[repr(C)]
+pub struct PrivateTable(
+    usize,
+    extern "C" fn(u64) -> Code,
+    extern "C" fn(u64, u64, u64, u64, u64, u64, Words, f64) -> f64,
+);
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuGetExportTable(out: Out<Option<&PrivateTable>>, _id: &[u8; 16]) -> Code {
+    static TABLE: PrivateTable = PrivateTable(size_of::<PrivateTable>(), increment, weigh);
+    code_of(put(out, Some(&TABLE)))
 }
 
 #[unsafe(no_mangle)]

@@ -6,16 +6,30 @@
 
 #![allow(non_snake_case, reason = "the exported names are the driver's")]
 
+/// Exports each function as a call that waits at the gate. Callers keep the contracts of `cuda.h`.
+macro_rules! gated_calls {
+    ($($name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(improper_ctypes_definitions, reason = "a kernel or a stream is an opaque handle to C")]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $crate::common::cuda::Code {
+            $crate::common::cuda::code_of($crate::sim::process::gated(|| $body))
+        }
+    )+};
+}
+
 mod api;
 mod client;
 mod config;
+mod contexts;
 mod faults;
 mod kernels;
 mod ledger;
 mod lookup;
+mod memory;
 mod nvml;
 mod process;
 mod restore_thread;
+mod streams;
 mod transfer;
 
 use std::ffi::c_char;

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::Outcome;
 use super::config::{CONFIG, MOST_GPUS};
+use super::contexts::Context;
 use super::ledger::{Ledger, Usage};
+use super::{Outcome, streams};
 use crate::common::cuda::CudaError;
 
 /// The pid that called `cuInit`. A forked child finds another's here.
@@ -15,7 +16,8 @@ pub static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);
 static GATE_SHUT: AtomicBool = AtomicBool::new(false);
 static CALLS_IN_FLIGHT: AtomicU32 = AtomicU32::new(0);
 static PROCESS: Mutex<Process> = Mutex::new(Process {
-    contexts: [false; MOST_GPUS],
+    contexts: [Context::NONE; MOST_GPUS],
+    last_id: 0,
     gpu_of: [0, 1, 2, 3, 4, 5, 6, 7],
     objects: Vec::new(),
     ledger: None,
@@ -26,6 +28,10 @@ const POLL: Duration = Duration::from_micros(200);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Device,
+    /// From the VMM API: memory that is not mapped yet, its mapping, and its handle after that.
+    Physical,
+    Mapping,
+    Spent,
     Pinned,
     Managed,
     IpcImport,
@@ -34,15 +40,25 @@ pub enum Kind {
 }
 
 /// An allocation or a handle. Its address is host memory that stands for the device's.
+#[derive(Clone, Copy)]
 pub struct Object {
     pub kind: Kind,
     pub address: usize,
     pub length: usize,
     pub device: usize,
+    pub id: u64,
+    /// The devices that may use a mapping.
+    pub access: [bool; MOST_GPUS],
+}
+
+impl Object {
+    pub const NONE: Self =
+        Self { kind: Kind::Spent, address: 0, length: 0, device: 0, id: 0, access: [false; MOST_GPUS] };
 }
 
 pub struct Process {
-    pub contexts: [bool; MOST_GPUS],
+    pub contexts: [Context; MOST_GPUS],
+    last_id: u64,
     /// The physical GPU behind each ordinal, which a device map changes.
     pub gpu_of: [usize; MOST_GPUS],
     pub objects: Vec<Object>,
@@ -59,13 +75,25 @@ impl Process {
         self.objects.iter().filter(move |object| object.kind == kind)
     }
 
+    /// What a checkpoint saves.
+    pub fn on_gpu(&self) -> impl Iterator<Item = &Object> {
+        self.objects
+            .iter()
+            .filter(|object| matches!(object.kind, Kind::Device | Kind::Physical | Kind::Mapping))
+    }
+
+    pub fn holding(&self, address: usize, length: usize) -> Option<&Object> {
+        self.objects
+            .iter()
+            .find(|object| address >= object.address && address + length <= object.address + object.length)
+    }
+
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
-        for device in (0..MOST_GPUS).filter(|device| self.contexts[*device]) {
+        for device in (0..MOST_GPUS).filter(|device| self.contexts[*device].users > 0) {
             usage[self.gpu_of[device]] += CONFIG.context_bytes as u64;
         }
-        self.of_kind(Kind::Device)
-            .for_each(|object| usage[self.gpu_of[object.device]] += object.length as u64);
+        self.on_gpu().for_each(|object| usage[self.gpu_of[object.device]] += object.length as u64);
         usage
     }
 
@@ -90,7 +118,8 @@ impl Process {
             // SAFETY: the mapping is new and ours.
             unsafe { libc::madvise(address as _, length, libc::MADV_HUGEPAGE) };
         }
-        self.objects.push(Object { kind, address, length, device });
+        self.last_id += 1;
+        self.objects.push(Object { kind, address, length, device, id: self.last_id, ..Object::NONE });
         self.claim_gpus().inspect_err(|_| _ = self.destroy(address)).map(|()| address)
     }
 
@@ -98,7 +127,7 @@ impl Process {
         let index = self
             .objects
             .iter()
-            .position(|object| object.address == address)
+            .position(|object| object.address == address && object.kind != Kind::Mapping)
             .ok_or(CudaError::INVALID_VALUE)?;
         // SAFETY: we mapped this, and the program has given it up.
         unsafe { libc::munmap(address as _, self.objects.remove(index).length) };
@@ -118,14 +147,18 @@ pub fn map(address: usize, length: usize, protection: i32, flags: i32) -> Outcom
     }
 }
 
-/// The bytes at a device address, which must lie in one allocation.
+/// The bytes at a device address, which must lie in one allocation that `device` may use.
 ///
 /// # Safety
 /// The caller must be inside the gate, and the program must not free or race on this range meanwhile.
-pub unsafe fn device_bytes<'a>(address: usize, length: usize) -> Outcome<&'a mut [u8]> {
-    let holds =
-        |object: &Object| address >= object.address && address + length <= object.address + object.length;
-    if !Process::get().objects.iter().any(holds) {
+pub unsafe fn device_bytes<'a>(address: usize, length: usize, device: usize) -> Outcome<&'a mut [u8]> {
+    let process = Process::get();
+    let may_use = |object: &Object| match object.kind {
+        Kind::Device => object.device == device || process.contexts[object.device].peers[device],
+        Kind::Mapping => object.access[device],
+        _ => true,
+    };
+    if !process.holding(address, length).is_some_and(may_use) {
         return Err(CudaError::ILLEGAL_ADDRESS);
     }
     // SAFETY: the range is mapped, and the rest is the caller's promise.
@@ -152,18 +185,18 @@ pub fn gated(call: impl FnOnce() -> Outcome) -> Outcome {
     outcome
 }
 
-/// A timeout of 0 waits for ever.
+/// Waits for the calls in flight and then for the GPU. A timeout of 0 waits for ever.
 pub fn shut_gate(timeout_ms: u32) -> Outcome {
-    let since = Instant::now();
+    let deadline = (timeout_ms != 0).then(|| Instant::now() + Duration::from_millis(timeout_ms.into()));
     GATE_SHUT.store(true, SeqCst);
     while CALLS_IN_FLIGHT.load(SeqCst) > 0 {
-        if timeout_ms != 0 && since.elapsed().as_millis() >= timeout_ms.into() {
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             open_gate();
             return Err(CudaError::NOT_READY);
         }
         std::thread::sleep(POLL);
     }
-    Ok(())
+    streams::drain(deadline).inspect_err(|_| open_gate())
 }
 
 pub fn open_gate() {

@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::config::CONFIG;
 use super::faults::{self, Fault};
-use super::process::{self, Kind, Process};
+use super::process::{self, Process};
 
 const CHUNK: usize = 2 << 20;
 const HEAD: usize = (4 << 20) + (128 << 10);
@@ -39,7 +39,7 @@ fn image_length(process: &Process) -> usize {
 }
 
 fn chunks(process: &Process) -> impl Iterator<Item = Chunk> {
-    let allocations = || process.of_kind(Kind::Device).map(|object| (object.length, Some(object.address)));
+    let allocations = || process.on_gpu().map(|object| (object.length, Some(object.address)));
     let zeros = image_length(process) - HEAD - STATE - allocations().map(|(length, _)| length).sum::<usize>();
     let parts = [(HEAD, None)].into_iter().chain(allocations()).chain([(zeros, None)]);
     let cut = |(length, device): (usize, Option<usize>)| {
@@ -95,7 +95,7 @@ impl Transfer {
                 staged_copy(index, staging.add(chunk.offset), bounce.as_ptr(), chunk.length);
             }
         }
-        for object in process.of_kind(Kind::Device) {
+        for object in process.on_gpu() {
             // SAFETY: the bytes are saved, and the gate is shut.
             unsafe { libc::madvise(object.address as _, object.length, libc::MADV_DONTNEED) };
         }

@@ -10,8 +10,9 @@ use super::Seat;
 use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::common::page::{Field, Note};
 use crate::common::protocol::{self, Frame, Reply, Request};
-use crate::shim::Shim;
+use crate::shim::direct::Setback;
 use crate::shim::log::{log, note};
+use crate::shim::{Shim, gate};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
 const PATIENCE: Duration = Duration::from_millis(1000);
@@ -24,14 +25,16 @@ pub struct Session<'a> {
     patience: Duration,
     /// This session's last step left the process locked.
     owes_unlock: bool,
+    allows_direct: bool,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn new(shim: &'static Shim, api: CheckpointApi, seat: &'a Seat) -> Self {
-        Self { shim, api, seat, turn: None, patience: PATIENCE, owes_unlock: false }
+        Self { shim, api, seat, turn: None, patience: PATIENCE, owes_unlock: false, allows_direct: false }
     }
 
     pub fn serve(mut self) {
+        gate::exempt_this_thread();
         let mut stream = &*self.seat.stream;
         let _ = stream.set_write_timeout(Some(PATIENCE));
         while let Ok(frame) = Frame::read(&mut Until { stream, deadline: Instant::now() + self.patience }) {
@@ -50,7 +53,11 @@ impl<'a> Session<'a> {
             Request::Page => return Reply::Page(self.shim.status.to_bytes()),
             Request::State => return Reply::State(self.state()),
             Request::Step { step, cpu_sharers } if self.turn.is_some() => {
-                return Reply::State(self.take(&step, cpu_sharers as usize));
+                return match self.take(&step, cpu_sharers as usize) {
+                    Ok(()) => Reply::State(Ok(step.leads_to())),
+                    Err(Setback::Driver(error)) => Reply::State(Err(error)),
+                    Err(Setback::Engine(error)) => Reply::DirectFailed(error),
+                };
             }
             Request::Step { .. } => return Reply::Busy,
             Request::Begin { wait_ms, lease_ms } => {
@@ -65,16 +72,20 @@ impl<'a> Session<'a> {
                 self.patience = Duration::from_millis(lease_ms.into());
             }
             Request::KeepLock => self.owes_unlock = false,
+            Request::AllowDirect => self.allows_direct = true,
             Request::DropClients => self.seat.drop_others(),
         }
         Reply::Done
     }
 
     fn state(&self) -> Result<State, CudaError> {
-        self.api.state(std::process::id() as i32).inspect(|state| self.shim.status.set_state(*state))
+        let state = self.api.state(std::process::id() as i32)?;
+        let state = self.shim.direct().map_or(state, |direct| direct.state_behind(state));
+        self.shim.status.set_state(state);
+        Ok(state)
     }
 
-    fn take(&mut self, step: &Step, cpu_sharers: usize) -> Result<State, CudaError> {
+    fn take(&mut self, step: &Step, cpu_sharers: usize) -> Result<(), Setback> {
         let status = self.shim.status;
         let checkpoints = status.get(Field::Checkpoints);
         let copies = matches!(step, Step::Checkpoint | Step::Restore { .. });
@@ -84,13 +95,21 @@ impl<'a> Session<'a> {
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());
         let started = Instant::now();
-        let result = self.api.take(step, std::process::id() as i32);
+        let result = match self.shim.direct() {
+            Some(direct) => direct.take(step, self.allows_direct),
+            None => self.api.take(step, std::process::id() as i32).map_err(Setback::Driver),
+        };
         let took = started.elapsed();
         status.set(Field::Restoring, 0);
         share_cpus(1);
         log!(Debug, "{}: {result:?} after {took:.1?}", step.word());
 
-        result.inspect_err(|_| _ = self.state())?;
+        if let Err(setback) = result {
+            // A restore by the direct engine can get halfway.
+            let is_locked = self.state() == Ok(State::Locked);
+            self.owes_unlock |= is_locked && matches!(setback, Setback::Engine(_));
+            return Err(setback);
+        }
         match step {
             Step::Checkpoint => {
                 if status.get(Field::Checkpoints) == checkpoints {
@@ -106,7 +125,7 @@ impl<'a> Session<'a> {
         }
         status.set_state(step.leads_to());
         self.owes_unlock = step.leads_to() == State::Locked;
-        Ok(step.leads_to())
+        Ok(())
     }
 
     fn pool_was_not_used(&self) {
@@ -123,6 +142,9 @@ impl<'a> Session<'a> {
 /// The lease: a command that dies or goes silent never leaves the process locked.
 impl Drop for Session<'_> {
     fn drop(&mut self) {
+        if let Some(direct) = self.shim.direct().filter(|_| self.turn.is_some()) {
+            direct.let_go();
+        }
         for attempt in 1..=5 {
             if !self.owes_unlock || self.state().is_ok_and(|state| state != State::Locked) {
                 return;
@@ -131,7 +153,9 @@ impl Drop for Session<'_> {
                 Ok(_) => {
                     log!(Warn, "the command went away while this process was locked, so it was unlocked")
                 }
-                Err(error) if attempt == 5 => log!(Error, "cannot unlock: {error}; try `cuwake restore`"),
+                Err(Setback::Driver(error)) if attempt == 5 => {
+                    log!(Error, "cannot unlock: {error}; try `cuwake restore`")
+                }
                 Err(_) => std::thread::sleep(Duration::from_millis(50 << attempt)),
             }
         }

@@ -212,6 +212,10 @@ impl Crew {
         self.board.active.load(Relaxed)
     }
 
+    pub fn kernels(&self) -> Kernels {
+        self.board.kernels
+    }
+
     /// Copies out of a bounce buffer.
     pub fn save(&self, to: &mut [u8], from: &[u8]) {
         self.copy(Task::Save, to, from);

@@ -36,7 +36,8 @@ struct Entry {
 pub struct Tools<'a> {
     pub crew: &'a Crew,
     pub janitor: &'a Janitor,
-    pub stock: &'a mut Stock,
+    /// `None` while another thread has it, which may be frozen.
+    pub stock: Option<&'a mut Stock>,
 }
 
 pub struct Image {
@@ -66,19 +67,25 @@ impl Image {
         &self.region
     }
 
+    pub fn is_resident(&self, page: usize) -> bool {
+        self.entries[page].resident
+    }
+
     pub fn is_too_fragmented(&self) -> bool {
         self.seams >= MOST_SEAMS
     }
 
     /// Makes `region` the image's addresses. The pages keep their offsets, and those past its end are freed.
-    pub fn relocate(&mut self, region: Region, janitor: &Janitor) {
+    /// Returns false if the kernel could not move some, which then read as zeros.
+    pub fn relocate(&mut self, region: Region, janitor: &Janitor) -> bool {
         let mut old = mem::replace(&mut self.region, region);
         let kept = old.pages().min(self.region.pages());
-        let mut at = 0;
+        let (mut at, mut all_moved) = (0, true);
         while at < kept {
             let end = (at + 1..kept).find(|page| self.entries[*page].seam).unwrap_or(kept);
             if !old.take_front(end - at).move_to(&mut self.region, at, janitor.placement()) {
                 self.write_off(at..end, janitor);
+                all_moved = false;
             }
             at = end;
         }
@@ -88,6 +95,7 @@ impl Image {
         self.entries.resize(self.region.pages(), Entry::default());
         self.mark_seams(0..kept);
         self.seams = self.entries.iter().filter(|entry| entry.seam).count();
+        all_moved
     }
 
     /// Gives up the addresses with their pages.
@@ -165,7 +173,7 @@ impl Image {
     }
 
     /// Takes the memory from behind a page, so that it reads as zeros.
-    fn evict(&mut self, page: usize, tools: &mut Tools) -> bool {
+    pub fn evict(&mut self, page: usize, tools: &mut Tools) -> bool {
         let pages = page..page + 1;
         if self.entries[page].hugetlb {
             // An empty hugetlb mapping could raise SIGBUS later, so an ordinary one takes its place.
@@ -176,9 +184,11 @@ impl Image {
             }
             self.mark_seams(pages.clone());
         } else {
-            if tools.stock.wants_a_page(tools.janitor) {
+            if let Some(stock) = &mut tools.stock
+                && stock.wants_a_page(tools.janitor)
+            {
                 tools.crew.clear(self.region.bytes(pages.clone()));
-                if tools.stock.keep(&mut self.region, page, tools.janitor) {
+                if stock.keep(&mut self.region, page, tools.janitor) {
                     self.entries[page].resident = false;
                     return true;
                 }
@@ -219,10 +229,25 @@ impl Image {
         self.book(ready..batch.end, tools.janitor);
     }
 
+    /// Books these untouched pages. Ordinary ones get their memory only as they are written.
+    pub fn furnish(&mut self, runs: &[Range<usize>], tools: &mut Tools) {
+        let missing = runs.iter().map(Range::len).sum();
+        self.use_hugetlb = missing > 0 && tools.janitor.wants_hugetlb(missing);
+        for run in runs {
+            if !(self.use_hugetlb && self.place_hugetlb(run.clone(), tools)) {
+                self.book(run.clone(), tools.janitor);
+            }
+        }
+    }
+
     /// Covers as many of these untouched pages as the stock can, and returns the first that it did not.
-    fn place_from_stock(&mut self, mut pages: Range<usize>, tools: &mut Tools) -> usize {
+    pub fn place_from_stock(&mut self, mut pages: Range<usize>, tools: &mut Tools) -> usize {
         while !pages.is_empty() && !self.is_too_fragmented() {
-            let Some((stocked, hugetlb)) = tools.stock.take(pages.len(), tools.janitor) else { break };
+            let Some((stocked, hugetlb)) =
+                tools.stock.as_mut().and_then(|stock| stock.take(pages.len(), tools.janitor))
+            else {
+                break;
+            };
             let count = stocked.pages();
             tools.janitor.status.subtract(Field::PoolBytes, (count * PAGE) as u64);
             if !self.place(stocked, pages.start, hugetlb, tools.janitor) {

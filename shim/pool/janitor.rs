@@ -54,6 +54,10 @@ impl Janitor {
         self.floor.load(SeqCst)
     }
 
+    pub fn is_over_floor(&self) -> bool {
+        self.status.get(Field::PoolBytes) > (self.floor() * PAGE) as u64
+    }
+
     pub fn placement(&self) -> Placement {
         let numa_node = Some(self.numa_node.load(SeqCst)).filter(|node| *node != NO_NODE);
         Placement { small_pages: self.pages == Pages::Small, numa_node }

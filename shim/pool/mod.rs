@@ -7,6 +7,7 @@ mod image;
 mod janitor;
 mod region;
 mod residency;
+mod shelf;
 mod stock;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::image::{Image, MOST_PAGES, Tools};
 use self::janitor::Janitor;
-use self::region::{PAGE, Region};
+use self::region::PAGE;
+pub use self::region::Region;
+pub use self::shelf::Shelf;
 use self::stock::Stock;
 use super::copy::Crew;
 use super::log::{log, note};
@@ -34,9 +37,10 @@ use crate::common::units::Bytes;
 
 /// Staging buffers that can be open at once. Driver 580 uses one.
 const SLOTS: usize = 8;
-/// The status page lists the images' ranges, then the stock's.
+/// The status page lists the images' ranges, then the stock's and the shelf's.
 const FRESH_RANGES: usize = SLOTS;
 const SPARES_RANGE: usize = SLOTS + 2;
+const SHELF_RANGE: usize = SLOTS + 3;
 
 /// Where an open staging buffer is, readable by any thread without a lock.
 #[derive(Default)]
@@ -70,7 +74,6 @@ fn span(range: Range<usize>) -> u64 {
 
 struct Books {
     slots: [Slot; SLOTS],
-    stock: Stock,
     first_write: Option<Instant>,
     first_read: Option<Instant>,
 }
@@ -79,6 +82,8 @@ pub struct Pool {
     windows: [Window; SLOTS],
     open_count: AtomicUsize,
     books: Mutex<Books>,
+    /// Shared with the shelf. The restore thread does without it rather than wait.
+    stock: Mutex<Stock>,
     crew: Crew,
     janitor: Arc<Janitor>,
     after_restore: AfterRestore,
@@ -88,16 +93,12 @@ pub struct Pool {
 impl Pool {
     pub fn new(settings: &Settings, crew: Crew, status: &'static Page) -> Self {
         let slot = |_| Slot { image: Image::new(), placed_by_driver: false, written: 0, was_read: false };
-        let books = Books {
-            slots: std::array::from_fn(slot),
-            stock: Stock::default(),
-            first_write: None,
-            first_read: None,
-        };
+        let books = Books { slots: std::array::from_fn(slot), first_write: None, first_read: None };
         Self {
             windows: Default::default(),
             open_count: AtomicUsize::new(0),
             books: Mutex::new(books),
+            stock: Mutex::default(),
             crew,
             janitor: Arc::new(Janitor::new(settings, status)),
             after_restore: settings.after_restore,
@@ -116,6 +117,15 @@ impl Pool {
 
     pub fn crew(&self) -> &Crew {
         &self.crew
+    }
+
+    /// Huge pages near the GPU, which are no part of any image.
+    pub fn map_apart(&self, pages: usize) -> Option<Region> {
+        Region::map(pages, self.janitor.placement())
+    }
+
+    fn tools(&self) -> Tools<'_> {
+        Tools { crew: &self.crew, janitor: &self.janitor, stock: None }
     }
 
     /// The one check that every other `memcpy` in libcuda pays for.
@@ -153,7 +163,7 @@ impl Pool {
     /// The arguments must be those of a private anonymous `mmap` that the caller may make.
     pub unsafe fn open(&self, address: usize, length: usize, flags: c_int) -> Option<usize> {
         let mut books = self.books();
-        let Books { slots, stock, first_write, first_read } = &mut *books;
+        let Books { slots, first_write, first_read } = &mut *books;
         let index = self.windows.iter().position(|window| window.get().is_empty())?;
         let image = &mut slots[index].image;
         let pages = Some(length.div_ceil(PAGE)).filter(|pages| (1..=MOST_PAGES).contains(pages))?;
@@ -175,7 +185,8 @@ impl Pool {
                 start
             }
         };
-        let mut tools = Tools { crew: &self.crew, janitor: &self.janitor, stock };
+        let mut stock = self.stock.try_lock();
+        let mut tools = Tools { stock: stock.as_deref_mut(), ..self.tools() };
         image.begin(pages.min(image.region().pages()), had == 0, &mut tools);
         self.status.set_pool_range(index, image.region().addresses());
         let slot = &mut slots[index];
@@ -219,12 +230,13 @@ impl Pool {
         let (to, from) =
             unsafe { (std::slice::from_raw_parts_mut(to, length), std::slice::from_raw_parts(from, length)) };
         let mut books = self.books();
-        let Books { slots, stock, first_write, first_read } = &mut *books;
+        let Books { slots, first_write, first_read } = &mut *books;
         let (slot, status) = (&mut slots[index], self.status);
         if saving {
             let since = *first_write.get_or_insert_with(Instant::now);
+            let mut stock = self.stock.try_lock();
             let zeros =
-                slot.image.write(to, from, &mut Tools { crew: &self.crew, janitor: &self.janitor, stock });
+                slot.image.write(to, from, &mut Tools { stock: stock.as_deref_mut(), ..self.tools() });
             slot.written = slot.written.wrapping_add(span(to_address..to_address + length));
             status.add(Field::OutBytes, length as u64);
             status.add(Field::OutZeroBytes, zeros as u64);
@@ -252,8 +264,7 @@ impl Pool {
             return false;
         }
         self.shut_window(index);
-        let Books { slots, stock, .. } = &mut *books;
-        let Slot { image, placed_by_driver, written, was_read } = &mut slots[index];
+        let Slot { image, placed_by_driver, written, was_read } = &mut books.slots[index];
         // The driver may count on the bytes that it leaves unwritten being zeros, as in a fresh mapping.
         let fully_rewritten = *written == span(buffer.clone());
         if !fully_rewritten && *was_read {
@@ -262,7 +273,7 @@ impl Pool {
         if *placed_by_driver {
             let inner = image.region().addresses();
             match Region::map(image.region().pages(), self.janitor.placement()) {
-                Some(home) => image.relocate(home, &self.janitor),
+                Some(home) => _ = image.relocate(home, &self.janitor),
                 None => drop(image.take_region(&self.janitor)),
             }
             // Only the ends: another thread may have been given the middle already.
@@ -275,7 +286,7 @@ impl Pool {
         if release || !fully_rewritten || image.is_too_fragmented() {
             self.janitor.retire(image.take_region(&self.janitor));
         }
-        if release {
+        if release && let Some(mut stock) = self.stock.try_lock() {
             stock.release(&self.janitor);
         }
         self.status.set_pool_range(index, image.region().addresses());

@@ -41,7 +41,7 @@ impl Stock {
 
     /// True while the pool is within `CUWAKE_POOL` and there is room for a spare.
     pub fn wants_a_page(&mut self, janitor: &Janitor) -> bool {
-        if self.is_broken || janitor.status.get(Field::PoolBytes) > (janitor.floor() * PAGE) as u64 {
+        if self.is_broken || janitor.is_over_floor() {
             return false;
         }
         if self.room.pages() == 0 && self.spares.pages() == 0 {

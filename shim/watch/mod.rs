@@ -15,6 +15,7 @@ use libloading::os::unix::Library;
 use once_cell::race::OnceBox;
 
 use super::Shim;
+use super::gate::routes;
 use super::log::note;
 use crate::common::cuda;
 use crate::common::page::Note;
@@ -40,8 +41,10 @@ impl Entry {
 
     fn named(name: &CStr) -> Option<&'static Self> {
         let name = name.to_bytes();
-        let may_match = name.starts_with(b"cu") || name.starts_with(b"nvml");
-        calls::ALL.iter().copied().find(|entry| may_match && entry.name() == name)
+        if !name.starts_with(b"cu") && !name.starts_with(b"nvml") {
+            return None;
+        }
+        calls::ALL.iter().copied().find(|entry| entry.name() == name)
     }
 
     /// The driver's own definition.
@@ -53,7 +56,8 @@ impl Entry {
     /// What a linked import would have bound to without us: another preload's wrapper, or the driver's.
     fn next(&self) -> Option<usize> {
         // The driver's is found first, which keeps libcuda loaded for as long as we remember its addresses.
-        let find = |driver| self.global().or(driver);
+        // Behind the gate, libcuda's own symbol is our wrapper.
+        let find = |driver| self.global().filter(|found| *found != (self.wrapper)()).or(driver);
         cached(&self.next, || find(self.driver()))
     }
 
@@ -93,12 +97,19 @@ pub fn libcuda() -> Option<&'static Library> {
 }
 
 pub fn address_in_libcuda() -> Option<usize> {
-    Entry::named(c"cuInit")?.driver()
+    routes::driver_function(c"cuInit").or_else(|| Entry::named(c"cuInit")?.driver())
+}
+
+/// What libcuda's symbol should be, now that `thunk` stands for the driver's own definition.
+pub fn in_front_of(name: &CStr, thunk: usize) -> usize {
+    let Some(entry) = Entry::named(name) else { return thunk };
+    entry.driver.store(thunk, Release);
+    (entry.wrapper)()
 }
 
 /// What to hand out for `function`, which `cuGetProcAddress` found for the unversioned `name`.
 fn substitute(name: &CStr, function: usize) -> usize {
-    let name = name.to_bytes();
+    let (function, name) = (routes::gated(name, function), name.to_bytes());
     let mut variants = calls::ALL.iter().filter(|entry| entry.name().starts_with(name));
     if let Some(entry) = variants.find(|entry| entry.driver() == Some(function)) {
         return (entry.wrapper)();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::bench::Method;
+use super::bench::{Method, Shape, Workload};
 use crate::common::cuda::GpuPair;
 use crate::common::units::{parse_duration, parse_size};
 
@@ -62,7 +62,7 @@ pub enum Command {
     /// Time the driver alone, cuwake and the link, side by side
     Bench(Bench),
     #[command(hide = true)]
-    BenchWorker { size: u64, zeros: u64 },
+    BenchWorker(Shape),
 }
 
 #[derive(Args)]
@@ -70,7 +70,7 @@ pub struct Run {
     /// A name for the target [env: CUWAKE_NAME]
     #[arg(long)]
     pub name: Option<String>,
-    /// staged, or off to leave the copying to the driver [env: CUWAKE_ENGINE]
+    /// staged, direct, or off to leave the copying to the driver [env: CUWAKE_ENGINE]
     #[arg(long)]
     pub engine: Option<String>,
     /// Host memory to preallocate, which speeds up the first checkpoint [env: CUWAKE_POOL]
@@ -92,6 +92,9 @@ pub struct Options {
     /// Skip the checks, or only one, at the risk of losing the process
     #[arg(long, value_name = "CHECK", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
     pub force: Option<Force>,
+    /// Keeps the direct engine out of a checkpoint.
+    #[arg(skip)]
+    pub staged_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -103,7 +106,12 @@ pub enum Force {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { lock_timeout: Duration::from_secs(10), timeout: Duration::from_secs(600), force: None }
+        Self {
+            lock_timeout: Duration::from_secs(10),
+            timeout: Duration::from_secs(600),
+            force: None,
+            staged_only: false,
+        }
     }
 }
 
@@ -163,12 +171,15 @@ pub struct Swap {
 
 #[derive(Args)]
 pub struct Bench {
-    /// Random data to put on the GPU [default: 4GiB, or 256MiB when simulated]
+    /// What is on the GPU, and what changes between cycles
+    #[arg(long, default_value = "changing")]
+    pub workload: Workload,
+    /// Random data to put on the GPU [default: 4GiB, or 15GiB for a server; less when simulated]
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
-    /// Zeros to put beside it, like a server's unused cache
-    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
-    pub zeros: u64,
+    /// Zeros to put beside it, or the size of a server's cache [default: 0, or 56GiB for a server]
+    #[arg(long, visible_alias = "cache", value_name = "SIZE", value_parser = parse_size)]
+    pub zeros: Option<u64>,
     /// Warm cycles after the first
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub cycles: u32,

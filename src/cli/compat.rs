@@ -107,7 +107,7 @@ impl Flags {
         };
         let lock_timeout =
             Duration::from_millis(if self.timeout == 0 { u32::MAX } else { self.timeout }.into());
-        let options = Options { lock_timeout, ..Options::default() };
+        let options = Options { lock_timeout, staged_only: true, ..Options::default() };
 
         let restore_thread = api.restore_thread(process.pid).map_err(explain)?;
         if self.get_restore_tid {

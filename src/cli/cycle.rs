@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::args::{Arrival, Move, Options};
+use super::tally::{Copying, Tally};
 use super::target::{Member, Target, registry};
 use super::transaction::{Handle, Transaction};
 use super::{gpus, output};
 use crate::common::cuda::State;
-use crate::common::page::Field;
+use crate::common::page::{Field, Page};
 use crate::common::settings::Settings;
 use crate::common::units::{Bytes, gb_per_second};
 
@@ -33,26 +34,32 @@ pub struct Moved {
     pid: i32,
     command: Option<String>,
     pub path: &'static str,
-    pub bytes: Option<u64>,
-    /// Of `bytes`, the zeros that take no host memory.
-    zero_bytes: Option<u64>,
-    /// From the driver's first copy to its last.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// From each engine's first copy to its last.
     pub copy_seconds: Option<f64>,
     pub notes: Vec<String>,
+    #[serde(skip)]
+    pub copy_gb_per_second: Option<f64>,
 }
 
 impl Moved {
     fn of(member: &Member, goal: State, copied: bool) -> Self {
-        let counted = |field| (member.is_staged()).then(|| if copied { member.field(field) } else { 0 });
-        let nanos = if goal == State::Checkpointed { Field::OutNanos } else { Field::InNanos };
+        let page = member.page();
+        let nothing = Page::blank();
+        let counted =
+            page.as_deref().filter(|_| member.is_staged()).map(|page| if copied { page } else { &nothing });
+        let way = if goal == State::Checkpointed { Copying::out } else { Copying::back };
+        let copying = counted.map(way);
         Self {
             pid: member.pid,
             command: member.command(),
-            path: member.path(),
-            bytes: counted(Field::ImageBytes),
-            zero_bytes: counted(Field::OutZeroBytes),
-            copy_seconds: counted(nanos).map(|nanos| nanos as f64 / 1e9),
+            path: member
+                .path(member.field(if copied { Field::DirectImageBytes } else { Field::DirectEngine }) > 0),
+            tally: counted.map(Tally::of).unwrap_or_default(),
+            copy_seconds: copying.as_ref().map(Copying::seconds),
             notes: member.notes(),
+            copy_gb_per_second: copying.and_then(|copying| copying.gb_per_second()),
         }
     }
 }
@@ -69,7 +76,7 @@ impl Report {
             )
         };
         let processes: Vec<_> = transaction.handles.iter().map(moved).collect();
-        let bytes = processes.iter().map(|process| process.bytes).sum::<Option<u64>>();
+        let bytes = processes.iter().map(|process| process.tally.bytes).sum::<Option<u64>>();
         Self {
             target: transaction.target.label.clone(),
             state: goal.word(),

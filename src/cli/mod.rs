@@ -15,6 +15,7 @@ mod progress;
 mod run;
 mod status;
 mod swap;
+mod tally;
 mod target;
 mod transaction;
 
@@ -55,7 +56,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),
-        Command::BenchWorker { size, zeros } => bench::worker::serve(size, zeros),
+        Command::BenchWorker(shape) => bench::worker::serve(shape),
     }
 }
 

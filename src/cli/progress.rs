@@ -9,30 +9,57 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::target::Member;
 use crate::common::page::Field;
 
-/// Runs `work`, and meanwhile shows how far `counter` has come in each of `members`.
-pub fn showing<T>(verb: &'static str, members: &[&Member], counter: Field, work: impl FnOnce() -> T) -> T {
+/// A way of copying, and what the status page says of it.
+pub struct Way {
+    verb: &'static str,
+    /// Until a checkpoint starts to copy, the page still has the figures of the one before.
+    starts_stale: bool,
+    done: [Field; 2],
+    /// Beside the driver's image, what the direct engine copies.
+    direct_total: &'static [Field],
+}
+
+pub const OUT: Way = Way {
+    verb: "checkpointing",
+    starts_stale: true,
+    done: [Field::OutBytes, Field::DirectOutBytes],
+    direct_total: &[Field::DirectOutBytes],
+};
+pub const IN: Way = Way {
+    verb: "restoring",
+    starts_stale: false,
+    done: [Field::InBytes, Field::DirectInBytes],
+    direct_total: &[Field::DirectOutBytes, Field::DirectUnchangedBytes],
+};
+
+/// Runs `work`, and meanwhile shows how far the copy has come in each of `members`.
+pub fn showing<T>(members: &[&Member], way: Way, work: impl FnOnce() -> T) -> T {
     if !std::io::stderr().is_terminal() {
         return work();
     }
-    // Until a checkpoint starts to copy, the page still has the figures of the one before.
     let cycle = |member: &Member| member.field(Field::Checkpoints);
-    let stale: Vec<_> =
-        members.iter().map(|member| matches!(counter, Field::OutBytes).then(|| cycle(member))).collect();
+    let stale: Vec<_> = members.iter().map(|member| way.starts_stale.then(|| cycle(member))).collect();
     let (done, is_done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let style = |template| {
                 ProgressStyle::with_template(template).expect("a valid template").progress_chars("=> ")
             };
-            let bar = ProgressBar::new(0).with_message(verb).with_style(style("{msg} {spinner} {elapsed}"));
+            let bar =
+                ProgressBar::new(0).with_message(way.verb).with_style(style("{msg} {spinner} {elapsed}"));
             while is_done.recv_timeout(Duration::from_millis(40)) == Err(RecvTimeoutError::Timeout) {
                 let current =
                     members.iter().zip(&stale).filter(|(member, stale)| **stale != Some(cycle(member)));
-                let sum = |field| current.clone().map(|(member, _)| member.field(field)).sum();
-                if sum(Field::ImageBytes) > 0 {
+                let sum = |fields: &[Field]| -> u64 {
+                    current
+                        .clone()
+                        .flat_map(|(member, _)| fields.iter().map(|field| member.field(*field)))
+                        .sum()
+                };
+                if sum(&[Field::ImageBytes]) > 0 {
                     bar.set_style(style("{msg} [{wide_bar}] {bytes}/{total_bytes}"));
-                    bar.set_length(sum(Field::ImageBytes));
-                    bar.set_position(sum(counter));
+                    bar.set_length(sum(&[Field::ImageBytes]) + sum(way.direct_total));
+                    bar.set_position(sum(&way.done));
                 }
                 bar.tick();
             }

@@ -5,12 +5,13 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::gpus::{self, Gpu};
+use super::tally::{Copying, Tally};
 use super::target::{self, Member, Process, Target};
 use super::{driver, output};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Hazard, Page, Text};
 use crate::common::protocol::{Reply, Request};
-use crate::common::units::{Bytes, gb_per_second};
+use crate::common::units::Bytes;
 
 /// The driver does not answer during a step, so after this the status page speaks for it.
 const DRIVER_PATIENCE: Duration = Duration::from_millis(300);
@@ -25,6 +26,8 @@ struct Status {
     gpus: Vec<String>,
     /// `None` where NVML cannot see the process.
     gpu_bytes: Option<u64>,
+    /// Of those, or of the image, the bytes in the direct engine's allocations.
+    direct_bytes: Option<u64>,
     /// The image that is held now: what a restore needs on the GPU.
     image_bytes: Option<u64>,
     pool: Option<Pool>,
@@ -48,8 +51,8 @@ struct Pool {
 #[derive(Serialize)]
 struct Cycle {
     number: u64,
-    bytes: u64,
-    zero_bytes: u64,
+    #[serde(flatten)]
+    tally: Tally,
     /// `None` for a step that was asked for from outside, or is still to come.
     checkpoint_seconds: Option<f64>,
     restore_seconds: Option<f64>,
@@ -91,7 +94,13 @@ fn state_of(member: &Member) -> Option<State> {
 impl Status {
     fn of(member: &Member, gpus: &[Gpu]) -> Self {
         let is_lost = |state| state == State::Checkpointed && member.field(Field::Lost) != 0;
-        let state = state_of(member).map(|state| if is_lost(state) { State::Failed } else { state });
+        let away = member.field(Field::DirectAway);
+        let state = state_of(member).map(|state| match state {
+            _ if is_lost(state) => State::Failed,
+            State::Running if away > 0 => State::Restoring,
+            state => state,
+        });
+        let is_direct = member.field(Field::DirectEngine) != 0;
         let page = member.page();
         let page = page.as_deref();
         let staged = page.filter(|_| member.is_staged());
@@ -115,10 +124,11 @@ impl Status {
             pid: member.pid,
             command: member.command(),
             state: state.map_or("busy", State::word),
-            path: member.path(),
+            path: member.path(is_direct),
             gpus: used_gpus.iter().map(ToString::to_string).collect(),
             gpu_bytes: (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum()),
-            image_bytes: staged.map(|page| if on_gpu { 0 } else { page.get(Field::ImageBytes) }),
+            direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
+            image_bytes: staged.map(|page| away + if on_gpu { 0 } else { page.get(Field::ImageBytes) }),
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),
             shim_version: page.and_then(|page| page.text(Text::ShimVersion)),
@@ -161,15 +171,13 @@ fn measure_pool(page: &Page, process: &Process) -> Option<(u64, u64)> {
 impl Cycle {
     fn of(page: &Page) -> Self {
         let seconds = |field| Some(page.get(field) as f64 / 1e9).filter(|seconds| *seconds > 0.0);
-        let rate = |bytes, nanos| seconds(nanos).map(|seconds| gb_per_second(page.get(bytes), seconds));
         Self {
             number: page.get(Field::Checkpoints),
-            bytes: page.get(Field::ImageBytes),
-            zero_bytes: page.get(Field::OutZeroBytes),
+            tally: Tally::of(page),
             checkpoint_seconds: seconds(Field::CheckpointNanos),
             restore_seconds: seconds(Field::RestoreNanos),
-            copy_out_gb_per_second: rate(Field::OutBytes, Field::OutNanos),
-            copy_in_gb_per_second: rate(Field::InBytes, Field::InNanos),
+            copy_out_gb_per_second: Copying::out(page).gb_per_second(),
+            copy_in_gb_per_second: Copying::back(page).gb_per_second(),
         }
     }
 
@@ -179,7 +187,7 @@ impl Cycle {
             None => Some(format!("{word} {:.1} GB/s", rate?)),
         };
         let parts = [
-            Some(Bytes(self.bytes).to_string()),
+            self.tally.bytes.map(|bytes| Bytes(bytes).to_string()),
             way("out", self.checkpoint_seconds, self.copy_out_gb_per_second),
             way("in", self.restore_seconds, self.copy_in_gb_per_second),
         ];
@@ -206,8 +214,13 @@ fn render(processes: &[Status]) -> String {
     };
     let rows: Vec<_> =
         [header.map(String::from).to_vec()].into_iter().chain(processes.iter().map(row)).collect();
-    let notes = processes
-        .iter()
-        .flat_map(|status| status.notes.iter().map(|note| format!("\npid {}: {note}", status.pid)));
+    let notes = processes.iter().flat_map(|status| {
+        let shares = status
+            .last_cycle
+            .as_ref()
+            .filter(|_| status.direct_bytes.is_some())
+            .map(|cycle| format!("last cycle: {}", cycle.tally));
+        shares.into_iter().chain(status.notes.clone()).map(|note| format!("\npid {}: {note}", status.pid))
+    });
     output::table(&rows, &[1, 4, 5, 6]) + &notes.collect::<String>()
 }

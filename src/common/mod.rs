@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod cpus;
 pub mod cuda;
+pub mod digest;
 pub mod host_memory;
 pub mod page;
 pub mod protocol;

@@ -54,6 +54,26 @@ pub enum Field {
     TakesHugetlb = 19,
     /// 1 once the command has seen a restore fail for good.
     Lost = 20,
+    /// 1 if the direct engine runs.
+    DirectEngine = 21,
+    /// The bytes of its allocations, and those of them that are off the GPU now.
+    DirectBytes = 22,
+    DirectAway = 23,
+    /// 1 while a command holds the gate shut, so that a checkpoint would be a direct one.
+    DirectHeld = 24,
+    /// The host memory that this checkpoint would add for those allocations.
+    DirectNeeds = 25,
+    /// Of `PoolBytes`, what the direct engine holds.
+    ShelfBytes = 26,
+    /// What the direct engine took off the GPU in the last checkpoint, on top of `ImageBytes`: all of it, the
+    /// zeros, what had a current copy, and what it has copied so far.
+    DirectImageBytes = 27,
+    DirectZeroBytes = 28,
+    DirectUnchangedBytes = 29,
+    DirectOutBytes = 30,
+    DirectOutNanos = 31,
+    DirectInBytes = 32,
+    DirectInNanos = 33,
 }
 
 /// Why something took a slower path, or went unwatched.
@@ -70,10 +90,15 @@ pub enum Note {
     NoSocket = 8,
     UnwatchedCalls = 9,
     InternalError = 10,
+    GateIncomplete = 11,
+    DirectUnavailable = 12,
+    DirectFellBack = 13,
+    IpcRefused = 14,
+    WaitsToReturn = 15,
 }
 
 impl Note {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 16] = [
         Self::EngineOff,
         Self::NoCheckpointApi,
         Self::ImportsNotRebound,
@@ -85,6 +110,11 @@ impl Note {
         Self::NoSocket,
         Self::UnwatchedCalls,
         Self::InternalError,
+        Self::GateIncomplete,
+        Self::DirectUnavailable,
+        Self::DirectFellBack,
+        Self::IpcRefused,
+        Self::WaitsToReturn,
     ];
 
     /// True if the driver did the copy alone.
@@ -122,6 +152,21 @@ impl Note {
             Self::InternalError => {
                 "the shim met an internal error and left a call to the driver; please report it"
             }
+            Self::GateIncomplete => {
+                "the staged engine stands in for the direct one, which could not gate every CUDA call; set CUWAKE_ENGINE before libcuda is loaded"
+            }
+            Self::DirectUnavailable => {
+                "the staged engine stands in for the direct one, which could not be set up on this GPU; CUWAKE_LOG=info says why"
+            }
+            Self::DirectFellBack => {
+                "the staged engine took the last checkpoint, because the direct one could not prepare it; CUWAKE_LOG=info says why"
+            }
+            Self::IpcRefused => {
+                "cuIpcGetMemHandle failed, because the direct engine's memory cannot be shared that way; set CUWAKE_ENGINE=staged"
+            }
+            Self::WaitsToReturn => {
+                "its memory could not be put back on the GPU yet, so its CUDA calls wait; free GPU memory, and it carries on by itself"
+            }
         }
     }
 }
@@ -133,13 +178,21 @@ pub enum Hazard {
     VmmImport = 1,
     Managed = 2,
     Multicast = 3,
+    /// An allocation of the direct engine's that a network card may hold.
+    Rdma = 4,
 }
 
 impl Hazard {
-    pub const ALL: [Self; 4] = [Self::IpcImport, Self::VmmImport, Self::Managed, Self::Multicast];
+    pub const ALL: [Self; 5] = [Self::IpcImport, Self::VmmImport, Self::Managed, Self::Multicast, Self::Rdma];
 
     pub fn description(self) -> &'static str {
-        ["imported IPC memory", "imported VMM memory", "managed memory", "multicast memory"][self as usize]
+        [
+            "imported IPC memory",
+            "imported VMM memory",
+            "managed memory",
+            "multicast memory",
+            "memory exported for RDMA",
+        ][self as usize]
     }
 }
 
@@ -203,7 +256,7 @@ impl Page {
         self.0[field as usize].fetch_sub(amount, Relaxed);
     }
 
-    /// Forgets the last cycle's figures.
+    /// Forgets the last cycle's figures. The direct engine's stay while its memory is away, as part of this one.
     pub fn clear_cycle(&self) {
         use Field::*;
         for field in
@@ -211,6 +264,15 @@ impl Page {
         {
             self.set(field, 0);
         }
+        if self.get(DirectAway) == 0 {
+            self.clear_direct_cycle();
+        }
+    }
+
+    pub fn clear_direct_cycle(&self) {
+        self.0[Field::DirectImageBytes as usize..=Field::DirectInNanos as usize]
+            .iter()
+            .for_each(|word| word.store(0, Relaxed));
     }
 
     pub fn stamp_checkpoint(&self) {

@@ -35,6 +35,8 @@ pub enum Request {
     KeepLock,
     /// Closes every connection that holds no lease, since CRIU cannot dump one.
     DropClients,
+    /// From here on, a lock readies a checkpoint by the direct engine, if the process has it.
+    AllowDirect,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +45,8 @@ pub enum Reply {
     Page(Vec<u8>),
     /// The driver's answer: the state that the process is now in.
     State(Result<State, CudaError>),
+    /// The direct engine's part of a step failed. Unlike some of the driver's errors, this loses nothing.
+    DirectFailed(CudaError),
     /// Another connection holds the lease, or this one holds none.
     Busy,
     Unsupported {
@@ -107,6 +111,7 @@ impl Request {
             Self::Step { step: Step::Unlock, cpu_sharers } => Frame::new(7, &[cpu_sharers]),
             Self::KeepLock => Frame::new(8, &[]),
             Self::DropClients => Frame::new(9, &[]),
+            Self::AllowDirect => Frame::new(10, &[]),
         }
     }
 
@@ -136,6 +141,7 @@ impl Request {
             7 => frame.words().map(|[cpu_sharers]| Self::Step { step: Step::Unlock, cpu_sharers }),
             8 => frame.words().map(|[]| Self::KeepLock),
             9 => frame.words().map(|[]| Self::DropClients),
+            10 => frame.words().map(|[]| Self::AllowDirect),
             _ => None,
         }
     }
@@ -150,6 +156,7 @@ impl Reply {
                 Frame::new(130, &[code_of(*result) as u32, result.map_or(0, |state| state as u32)])
             }
             Self::Busy => Frame::new(131, &[]),
+            Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
             }
@@ -167,6 +174,9 @@ impl Reply {
                 Some(Self::State(check(code as Code).map(|()| state)))
             }
             (VERSION, 131) => Some(Self::Busy),
+            (VERSION, 132) => {
+                frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
+            }
             _ => None,
         }
     }
@@ -198,7 +208,8 @@ mod tests {
                 Request::Page,
                 Request::State,
                 Request::KeepLock,
-                Request::DropClients
+                Request::DropClients,
+                Request::AllowDirect
             ]),
             any::<(u32, u32)>().prop_map(|(wait_ms, lease_ms)| Request::Begin { wait_ms, lease_ms }),
             (step, any::<u32>()).prop_map(|(step, cpu_sharers)| Request::Step { step, cpu_sharers }),
@@ -222,6 +233,7 @@ mod tests {
             Reply::Page(vec![7; 4096]),
             failure,
             Reply::Busy,
+            Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
             Reply::Unsupported { newest_version: 9 },
         ] {
             assert_eq!(Reply::decode(Frame::read(&mut &wire(reply.encode())[..]).unwrap()), Some(reply));

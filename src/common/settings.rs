@@ -48,7 +48,7 @@ macro_rules! choice {
     };
 }
 
-choice!(Engine { #[default] Staged = "staged", Off = "off" });
+choice!(Engine { #[default] Staged = "staged", Direct = "direct", Off = "off" });
 choice!(Pages { #[default] Auto = "auto", Hugetlb = "hugetlb", Thp = "thp", Small = "small" });
 choice!(AfterRestore { #[default] Keep = "keep", Release = "release" });
 choice!(CopyKernel { #[default] Auto = "auto", Avx512 = "avx512", Avx2 = "avx2", Portable = "portable" });

@@ -25,7 +25,7 @@ fn run_becomes_the_program_and_keeps_other_preloads() {
 fn run_refuses_bad_settings_before_it_starts_anything() {
     on_simulator(|rig| {
         rig.cuwake("run --pool 16 -- true").exits(2, &["CUWAKE_POOL=\"16\": add a unit, as in 16GiB"]);
-        rig.cuwake("run --engine turbo -- true").exits(2, &["expected one of staged, off"]);
+        rig.cuwake("run --engine turbo -- true").exits(2, &["expected one of staged, direct, off"]);
         rig.cuwake("run --name 42 -- true").exits(2, &["taken for a pid"]);
         rig.cuwake("run -- no-such-program").exits(127, &["cannot run no-such-program"]);
         rig.cuwake("run").exits(2, &["<COMMAND>"]);
@@ -132,11 +132,29 @@ fn bench_times_every_method_and_says_whether_it_was_simulated() {
         let rows = report["rows"].as_array().unwrap();
         assert_eq!(
             rows.iter().map(|row| &row["method"]).collect::<Vec<_>>(),
-            ["driver", "pool", "crew", "preallocated"]
+            ["driver", "pool", "crew", "preallocated", "direct", "direct-preallocated"]
         );
         assert_eq!((&rows[0]["warm"]["speedup"], &rows[1]["threads"]), (&1.0.into(), &1.into()));
         assert!(number(&rows[2]["warm"]["pool_bytes"]) + 64 * MIB < number(&report["image_bytes"]));
         assert!(rig.files_left().is_empty());
+    });
+}
+
+#[test]
+fn bench_shows_what_the_direct_engine_skips_in_a_server() {
+    on_each_driver(|rig| {
+        let bench = |workload| {
+            let flags = format!("--workload {workload} --size 24MiB --cache 32MiB --only direct --cycles 1");
+            rig.cuwake(&format!("bench {flags} --json")).json()["rows"][0].clone()
+        };
+        let bytes = |row: &serde_json::Value, cycle: &str, field: &str| number(&row[cycle][field]);
+        let [changing, unused, filled] = ["changing", "server", "server-filled"].map(bench);
+        assert_eq!(bytes(&unused, "first", "unchanged_bytes"), 0);
+        assert_eq!(
+            [&changing, &unused, &filled].map(|row| bytes(row, "warm", "unchanged_bytes") / MIB),
+            [0, 24, 54]
+        );
+        assert!(bytes(&unused, "warm", "zero_bytes") >= bytes(&filled, "warm", "zero_bytes") + 26 * MIB);
     });
 }
 

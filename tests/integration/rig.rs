@@ -238,6 +238,13 @@ impl Rig {
         self.launch(name).loaded()
     }
 
+    /// The same under the direct engine, with two more blocks of data that are large enough for it.
+    pub fn direct_subject(&self, name: &str) -> Subject {
+        let mut subject = self.set("CUWAKE_ENGINE", "direct").subject(name);
+        subject.tell(&format!("random {}", 20 * MIB + 4104)).tell(&format!("random {}", 16 * MIB));
+        subject
+    }
+
     /// A target whose ranks are the children of the first, each on its own GPU.
     pub fn ranks<const N: usize>(&self, name: &str) -> [Subject; N] {
         let mut ranks = vec![self.set("CUWAKE_SIM_GPUS", N.to_string()).subject(name)];
@@ -336,6 +343,11 @@ pub struct Fault<'a> {
 }
 
 impl Fault<'_> {
+    /// For `once`.
+    pub fn is_spent(&self) -> bool {
+        !self.path.exists()
+    }
+
     #[track_caller]
     pub fn wait_until_reached(&self) {
         wait_until(&self.event, || self.rig.events().contains(&self.event));

@@ -10,12 +10,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "driver.h"
+#include "kernels.h"
 
-#define MIB ((u64)1 << 20)
 enum { MOST = 16 };
 
-static void *context, *fill, *count_wrong, *increment, *spin;
+static void *stream, *graph;
 static struct { u64 address, bytes, seed; } blocks[MOST];
 static int block_count;
 static u64 scratch, next_seed = 1, shared, mapped_at;
@@ -25,17 +24,6 @@ static atomic_int stopping;
 static struct Worker { pthread_t thread; u64 counter, done; } workers[MOST];
 static int worker_count;
 
-static void launch(void *kernel, unsigned grid, unsigned threads, u64 a, u64 b, u64 c, u64 d) {
-    void *arguments[] = {&a, &b, &c, &d};
-    MUST(cuLaunchKernel(kernel, grid, 1, 1, threads, 1, 1, 0, NULL, arguments, NULL));
-}
-
-static u64 read_word(u64 address) {
-    u64 word;
-    MUST(cuMemcpyDtoH_v2(&word, address, 8));
-    return word;
-}
-
 static u64 zeroed_word(void) {
     u64 address;
     MUST(cuMemAlloc_v2(&address, 8));
@@ -44,18 +32,7 @@ static u64 zeroed_word(void) {
 }
 
 static void make_context(int device) {
-    static char ptx[1 << 16];
-    FILE *file = fopen(KERNELS, "r");
-    MUST(!file || !fread(ptx, 1, sizeof ptx - 1, file) || fclose(file));
-    void *module;
-    MUST(cuInit(0));
-    MUST(cuDevicePrimaryCtxRetain(&context, device));
-    MUST(cuCtxSetCurrent(context));
-    MUST(cuModuleLoadData(&module, ptx));
-    MUST(cuModuleGetFunction(&fill, module, "fill"));
-    MUST(cuModuleGetFunction(&count_wrong, module, "count_wrong"));
-    MUST(cuModuleGetFunction(&increment, module, "increment"));
-    MUST(cuModuleGetFunction(&spin, module, "spin"));
+    open_device(device);
     scratch = zeroed_word();
 }
 
@@ -68,6 +45,51 @@ static void fill_block(int index, u64 seed) {
 static void add_block(u64 bytes, u64 seed) {
     MUST(cuMemAlloc_v2(&blocks[block_count].address, blocks[block_count].bytes = bytes));
     fill_block(block_count++, seed);
+}
+
+// As PyTorch's expandable segments do it.
+static void add_vmm_block(u64 bytes) {
+    u64 address, handle;
+    MUST(cuMemAddressReserve(&address, bytes, 0, 0, 0) || cuMemCreate(&handle, bytes, (int[8]){1, 0, 1}, 0));
+    MUST(cuMemMap(address, bytes, 0, handle, 0) || cuMemSetAccess(address, bytes, (int[3]){1, 0, 3}, 1));
+    blocks[block_count].address = address;
+    blocks[block_count].bytes = bytes;
+    fill_block(block_count++, next_seed++);
+}
+
+static u64 last_block(void) { return blocks[block_count - 1].address; }
+
+static void toggle_bit(u64 bit) {
+    u64 address = last_block() + bit / 64 * 8, word = read_word(address) ^ (u64)1 << bit % 64;
+    MUST(cuMemcpyHtoD_v2(address, &word, 8));
+}
+
+// Behind a long kernel, the last block gets new data.
+static void queue_spin(u64 milliseconds) {
+    u64 address = last_block(), words = blocks[block_count - 1].bytes / 8;
+    blocks[block_count - 1].seed = next_seed++;
+    MUST(launch_on(stream = new_stream(), spin, milliseconds * 1000000));
+    void *arguments[] = {&address, &words, &blocks[block_count - 1].seed};
+    MUST(cuLaunchKernel(fill, 256, 1, 1, 256, 1, 1, 0, stream, arguments, NULL));
+}
+
+static void *wait_for_stream(void *unused) {
+    MUST(cuCtxSetCurrent(context) || cuStreamSynchronize(stream));
+    return unused;
+}
+
+static void *load_library(void *path) { return dlopen(path, RTLD_NOW); }
+
+static void begin_capture(void) {
+    MUST(cuStreamBeginCapture_v2(stream = new_stream(), 2));
+    MUST(cuMemAlloc_v2(&shared, 16 * MIB) || launch_on(stream, increment, shared));
+}
+
+static u64 replay(void) {
+    launch(fill, 1, 1, shared, 1, 0, 0);
+    MUST(cuGraphInstantiateWithFlags(&graph, graph, 0));
+    MUST(cuCtxSynchronize() || cuGraphLaunch(graph, stream) || cuStreamSynchronize(stream));
+    return read_word(shared);
 }
 
 static u64 wrong_words(void) {
@@ -141,10 +163,11 @@ static void *run_long_kernel(void *milliseconds) {
 // A child that does not exec, as a data loader's worker.
 static u64 fork_child(const char *fate) {
     int child = fork();
-    if (child && !strcmp(fate, "exits")) waitpid(child, NULL, 0);
+    if (child && strcmp(fate, "stays") && strcmp(fate, "zombie")) waitpid(child, NULL, 0);
     if (child) return child;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (!strcmp(fate, "stays")) pause();
+    if (!strcmp(fate, "calls")) cuCtxSynchronize();
     exit(0);
 }
 
@@ -209,6 +232,9 @@ int main(int argc, char **argv) {
         ON("free") MUST(cuMemFree_v2(blocks[--block_count].address));
         ON("refill") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? next_seed++ : 0);
         ON("flip") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? 0 : next_seed++);
+        ON("refill-last") fill_block(block_count - 1, next_seed++);
+        ON("toggle-bit") toggle_bit(number);
+        ON("own-vmm") add_vmm_block(number);
         ON("check") answer = wrong_words();
         ON("pin") { MUST(cuMemAllocHost_v2((void **)&pinned, 16 * MIB)); memset(pinned, 7, 16 * MIB); }
         ON("leave") { MUST(cuMemGetInfo_v2(&free_bytes, &total)); MUST(cuMemAlloc_v2(&shared, free_bytes - number)); }
@@ -216,10 +242,21 @@ int main(int argc, char **argv) {
         ON("churn") { start_worker(churn); start_worker(churn); start_worker(reserve); }
         ON("stop") answer = stop_workers();
         ON("spin") MUST(pthread_create(&thread, NULL, run_long_kernel, (void *)number) || usleep(100000));
+        ON("queue-spin") queue_spin(number);
+        ON("wait-for-spin") { queue_spin(number); MUST(pthread_create(&thread, NULL, wait_for_stream, NULL) || usleep(100000)); }
+        ON("sync") MUST(cuCtxSynchronize());
+        ON("begin-capture") begin_capture();
+        ON("capture-more") MUST(launch_on(stream, increment, shared));
+        ON("end-capture") MUST(cuStreamEndCapture(stream, &graph));
+        ON("replay") answer = replay();
+        ON("load") MUST(pthread_create(&thread, NULL, load_library, strdup(word)) || usleep(200000));
+        ON("choose") MUST(setenv("CUWAKE_ENGINE", word, 1));
         ON("fork") answer = fork_child(word);
         ON("spawn") answer = spawn_child(argv[0], word);
         ON("hold-malloc") MUST(pthread_create(&thread, NULL, dlsym(RTLD_DEFAULT, "hold_malloc"), NULL) || usleep(50000));
         ON("export") { print_ipc_handle(); puts(""); continue; }
+        ON("export-last") answer = cuIpcGetMemHandle(&(IpcHandle){0}, last_block());
+        ON("rdma") MUST(cuMemGetHandleForAddressRange(&(int){0}, last_block(), 2 * MIB, 1, 0));
         ON("import-ipc") import_ipc(word);
         ON("close-ipc") MUST(cuIpcCloseMemHandle(shared));
         ON("import-vmm") import_vmm();

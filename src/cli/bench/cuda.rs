@@ -39,6 +39,14 @@ pub struct Block {
     pub bytes: u64,
 }
 
+impl Block {
+    /// The first `bytes` or fewer, and the rest.
+    pub fn split_at(self, bytes: u64) -> (Self, Self) {
+        let bytes = bytes.min(self.bytes);
+        (Self { bytes, ..self }, Self { address: self.address + bytes, bytes: self.bytes - bytes })
+    }
+}
+
 /// Pinned host memory, which lives as long as the process.
 pub struct Pinned {
     address: *mut u8,

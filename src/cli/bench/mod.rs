@@ -15,14 +15,16 @@ use anyhow::{Context, ensure};
 use clap::ValueEnum;
 
 use self::report::{Cycle, Report, Row};
+pub use self::worker::Shape;
 use self::worker::Worker;
 use super::args::{Arrival, Bench, Force, Options};
 use super::failure::{Failure, refused};
+use super::tally::Tally;
 use super::target::Target;
 use super::{cycle, driver, embedded, gpus, output, run};
 use crate::common::cuda::CudaError;
 use crate::common::page::{Field, Text};
-use crate::common::settings::Settings;
+use crate::common::settings::{Engine, Settings};
 use crate::common::units::{Bytes, GIB, MIB};
 use crate::common::{cpus, host_memory};
 
@@ -30,7 +32,7 @@ use crate::common::{cpus, host_memory};
 const CONTEXT_ROOM: u64 = GIB;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Method {
     /// The driver alone, with no shim
     Driver,
@@ -40,6 +42,21 @@ pub enum Method {
     Crew,
     /// The pool and the crew, with CUWAKE_POOL set
     Preallocated,
+    /// The direct engine, with the default settings
+    Direct,
+    /// The direct engine, with CUWAKE_POOL set
+    DirectPreallocated,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    /// Every byte of the data changes before each cycle
+    Changing,
+    /// Weights that never change, and a cache that is unused but for a few blocks
+    Server,
+    /// The same, with the cache full of data
+    ServerFilled,
 }
 
 impl Method {
@@ -49,7 +66,13 @@ impl Method {
             Self::Pool => "pool only, preallocated",
             Self::Crew => "pool + crew",
             Self::Preallocated => "pool + crew, preallocated",
+            Self::Direct => "direct",
+            Self::DirectPreallocated => "direct, preallocated",
         }
+    }
+
+    fn is_direct(self) -> bool {
+        matches!(self, Self::Direct | Self::DirectPreallocated)
     }
 
     /// The variables that tune the crew and the pages are left as the user has set them.
@@ -62,8 +85,11 @@ impl Method {
             Self::Driver => command.env("LD_PRELOAD", run::other_preloads(&preloads).join(OsStr::new(":"))),
             _ => command.env("LD_PRELOAD", run::with_shim(shim, &preloads)),
         };
-        if matches!(self, Self::Pool | Self::Preallocated) {
+        if matches!(self, Self::Pool | Self::Preallocated | Self::DirectPreallocated) {
             command.env("CUWAKE_POOL", (size + CONTEXT_ROOM).to_string());
+        }
+        if self.is_direct() {
+            command.env("CUWAKE_ENGINE", Engine::Direct.word());
         }
         if self == Self::Pool {
             command.envs([("CUWAKE_THREADS", "1"), ("CUWAKE_COPY", "portable"), ("CUWAKE_CACHE", "keep")]);
@@ -79,15 +105,12 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
     let gpu = open_gpu(arguments.simulate)?;
     driver::api()?;
     let simulated = gpu.starts_with("Simulated");
-    let size = arguments.size.unwrap_or(if simulated { 256 * MIB } else { 4 * GIB });
-    if size < MIB {
-        return Err(Failure::Usage("--size must be at least 1MiB".to_owned()).into());
-    }
+    let shape = shape_of(&arguments, simulated)?;
     let methods = Method::value_variants()
         .iter()
         .filter(|method| arguments.only.is_empty() || arguments.only.contains(method));
     let methods: Vec<_> = methods.copied().collect();
-    let image = size + arguments.zeros;
+    let (image, size) = (shape.size + shape.cache + shape.zeros, shape.size + shape.cache);
     let kept = if methods.contains(&Method::Driver) { image } else { size };
     let (needed, free) =
         (kept + CONTEXT_ROOM + if simulated { image } else { 0 }, host_memory::own_headroom());
@@ -100,7 +123,9 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
     }
 
     let shim = embedded::shim()?;
-    let mut link = Worker::start(size.min(GIB), 0, |command| Method::Driver.set_up(command, &shim, 0))?;
+    let mut link = Worker::start(Shape { size: size.min(GIB), ..Shape::default() }, |command| {
+        Method::Driver.set_up(command, &shim, 0)
+    })?;
     let [link_out, link_in] = link.link_rates()?;
     link.finish()?;
     let mut report = Report {
@@ -109,7 +134,8 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
         simulated,
         cpus: cpus::usable(),
         random_bytes: size,
-        zero_bytes: arguments.zeros,
+        zero_bytes: shape.zeros,
+        workload: arguments.workload,
         image_bytes: None,
         gpu_held_open: true,
         link_out_gb_per_second: link_out,
@@ -120,10 +146,26 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
         if !arguments.json {
             output::remark(format_args!("timing {}", method.title()));
         }
-        let worker = Worker::start(size, arguments.zeros, |command| method.set_up(command, &shim, size))?;
-        report.add(measure(method, worker, &arguments, &settings).context(method.title())?);
+        let worker = Worker::start(shape, |command| method.set_up(command, &shim, size))?;
+        report.add(measure(method, worker, arguments.cycles, shape, &settings).context(method.title())?);
     }
     if arguments.json { output::json(&report) } else { output::line(report) }
+}
+
+fn shape_of(arguments: &Bench, simulated: bool) -> anyhow::Result<Shape> {
+    let is_server = arguments.workload != Workload::Changing;
+    let defaults = match (is_server, simulated) {
+        (false, false) => [4 * GIB, 0],
+        (false, true) => [256 * MIB, 0],
+        (true, false) => [15 * GIB, 56 * GIB],
+        (true, true) => [120 * MIB, 448 * MIB],
+    };
+    let (size, beside) = (arguments.size.unwrap_or(defaults[0]), arguments.zeros.unwrap_or(defaults[1]));
+    if size < MIB {
+        return Err(Failure::Usage("--size must be at least 1MiB".to_owned()).into());
+    }
+    let cache = if arguments.workload == Workload::ServerFilled { beside } else { 0 };
+    Ok(Shape { size, cache, zeros: beside - cache, is_server })
 }
 
 /// Holds the GPU open from now on, for every row alike. Starts over on the simulated driver if need be.
@@ -159,7 +201,8 @@ fn open_gpu(simulate: bool) -> anyhow::Result<String> {
 fn measure(
     method: Method,
     mut worker: Worker,
-    arguments: &Bench,
+    warm_cycles: u32,
+    shape: Shape,
     settings: &Settings,
 ) -> anyhow::Result<Row> {
     let pid = worker.pid().to_string();
@@ -171,18 +214,27 @@ fn measure(
         thread::sleep(Duration::from_millis(10));
     }
     // The check of host memory cannot know that the zeros will take none.
-    let options = Options { force: (arguments.zeros > 0).then_some(Force::HostMemory), ..Options::default() };
+    let options = Options {
+        force: (shape.zeros > 0 && !method.is_direct()).then_some(Force::HostMemory),
+        ..Options::default()
+    };
     let mut cycles = Vec::new();
-    for _ in 0..=arguments.cycles {
+    for _ in 0..=warm_cycles {
         let out = cycle::checkpoint(&pid, options, settings)?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
         let back = cycle::restore(&pid, &Arrival::default(), options, settings)?;
         worker.check_and_refill()?;
         ensure!(method == Method::Driver || member.is_staged(), "{}", member.notes().join("; "));
+        let is_direct = out.processes[0].path == "direct";
+        ensure!(
+            is_direct || !method.is_direct() || member.notes().is_empty(),
+            "{}",
+            member.notes().join("; ")
+        );
         cycles.push(Cycle::of(&out, &back, pool_bytes));
     }
     let crew = member.page().and_then(|page| Some((page.get(Field::Threads), page.text(Text::Kernel)?)));
-    let image_bytes = member.page().map(|page| page.get(Field::ImageBytes));
+    let image_bytes = member.page().and_then(|page| Tally::of(&page).bytes);
     worker.finish()?;
     Ok(Row::new(method, cycles, crew, image_bytes))
 }

@@ -4,9 +4,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Method;
+use super::{Method, Workload};
+use crate::cli::tally::Tally;
 use crate::cli::{cycle, output};
-use crate::common::units::{Bytes, gb_per_second};
+use crate::common::units::Bytes;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Cycle {
@@ -15,20 +16,22 @@ pub struct Cycle {
     copy_out_gb_per_second: Option<f64>,
     copy_in_gb_per_second: Option<f64>,
     pool_bytes: Option<u64>,
+    #[serde(flatten)]
+    tally: Tally,
     /// Against the driver alone's warm cycle in the same run.
     speedup: Option<f64>,
 }
 
 impl Cycle {
     pub fn of(out: &cycle::Report, back: &cycle::Report, pool_bytes: Option<u64>) -> Self {
-        let rate =
-            |report: &cycle::Report| Some(gb_per_second(report.bytes?, report.processes[0].copy_seconds?));
+        let rate = |report: &cycle::Report| report.processes[0].copy_gb_per_second;
         Self {
             checkpoint_seconds: out.seconds,
             restore_seconds: back.seconds,
             copy_out_gb_per_second: rate(out),
             copy_in_gb_per_second: rate(back),
             pool_bytes,
+            tally: out.processes[0].tally,
             speedup: None,
         }
     }
@@ -75,6 +78,7 @@ pub struct Report {
     pub driver: Option<String>,
     pub simulated: bool,
     pub cpus: usize,
+    pub workload: Workload,
     pub random_bytes: u64,
     pub zero_bytes: u64,
     /// With the context.
@@ -111,15 +115,28 @@ impl Report {
         };
         let (link_out, link_in) = (self.link_out_gb_per_second, self.link_in_gb_per_second);
 
-        let header =
-            ["checkpoint + restore", "first cycle", "", "warm cycle", "", "GB/s out", "GB/s in", "pool"];
+        let header = [
+            "checkpoint + restore",
+            "first cycle",
+            "",
+            "warm cycle",
+            "",
+            "GB/s out",
+            "GB/s in",
+            "pool",
+            "zeros",
+            "unchanged",
+            "copied",
+        ];
         let mut rows = vec![header.map(String::from).to_vec()];
         for Row { method, first, warm, .. } in &self.rows {
             let copying =
                 [rate(warm.copy_out_gb_per_second, link_out), rate(warm.copy_in_gb_per_second, link_in)];
-            let pool = or_dash(warm.pool_bytes.map(|bytes| Bytes(bytes).to_string()));
+            let Tally { zero_bytes, unchanged_bytes, copied_bytes, .. } = warm.tally;
+            let sizes = [warm.pool_bytes, zero_bytes, unchanged_bytes, copied_bytes]
+                .map(|bytes| or_dash(bytes.map(|bytes| Bytes(bytes).to_string())));
             rows.push(
-                [&[method.title().to_owned()][..], &timing(first), &timing(warm), &copying, &[pool]].concat(),
+                [&[method.title().to_owned()][..], &timing(first), &timing(warm), &copying, &sizes].concat(),
             );
         }
         let gigabytes = self.image_bytes.unwrap_or(self.random_bytes + self.zero_bytes) as f64 / 1e9;
@@ -134,7 +151,7 @@ impl Report {
             &rate(Some(link_in), link_in),
         ];
         rows.push(link.map(String::from).to_vec());
-        output::table(&rows, &[1, 2, 3, 4, 5, 6, 7])
+        output::table(&rows, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10])
     }
 }
 
@@ -164,6 +181,9 @@ impl fmt::Display for Report {
         }
         if let Some(image) = self.image_bytes {
             write!(f, ", {} with the context", Bytes(image))?;
+        }
+        if self.workload != Workload::Changing {
+            write!(f, "; as in a server, only a few blocks change between cycles")?;
         }
         writeln!(f, "\n\n{}\n", self.table())?;
         let warm_cycles = self.rows.first().map_or(0, |row| row.warm_cycles.len());

@@ -10,63 +10,96 @@ use super::cuda::{Block, Gpu};
 use crate::cli::output;
 use crate::common::units::{Bytes, GIB, gb_per_second};
 
-/// Random blocks, then blocks of zeros.
+/// What a server's requests change between two cycles, at the front of each GiB of its cache.
+const USED_BY_REQUESTS: u64 = 4096;
+
+/// The bytes of each kind that the worker puts on the GPU.
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct Shape {
+    pub size: u64,
+    /// A cache that is filled, and one that is not.
+    pub cache: u64,
+    pub zeros: u64,
+    #[arg(long)]
+    pub is_server: bool,
+}
+
+/// A run of words, and the seed of what they hold.
+struct Part {
+    block: Block,
+    seed: u64,
+    changes: bool,
+}
+
 struct Workload {
     gpu: Gpu,
-    random: Vec<Block>,
-    zeros: Vec<Block>,
+    parts: Vec<Part>,
     scratch: Block,
-    round: u64,
+    last_seed: u64,
 }
 
 impl Workload {
-    fn blocks_and_seeds(&self) -> impl Iterator<Item = (Block, u64)> {
-        let random = self.random.iter().copied().zip(self.round * 65_536 + 1..);
-        random.chain(self.zeros.iter().map(|block| (*block, 0)))
+    fn new(Shape { size, cache, zeros, is_server }: Shape) -> anyhow::Result<Self> {
+        let gpu = Gpu::start()?;
+        let mut workload = Self { scratch: gpu.allocate(8)?, gpu, parts: Vec::new(), last_seed: 0 };
+        for (total, has_data, is_cache) in [(size, true, false), (cache, true, true), (zeros, false, true)] {
+            for at in (0..total).step_by(GIB as usize) {
+                let block =
+                    workload.gpu.allocate(GIB.min(total - at).next_multiple_of(8)).with_context(|| {
+                        format!(
+                            "cannot put {} on the GPU; lower --size or --zeros",
+                            Bytes(size + cache + zeros)
+                        )
+                    })?;
+                let (used, rest) = block.split_at(if is_server && is_cache { USED_BY_REQUESTS } else { 0 });
+                workload.add(used, true, true)?;
+                workload.add(rest, has_data, has_data && !is_server)?;
+            }
+        }
+        Ok(workload)
+    }
+
+    fn add(&mut self, block: Block, has_data: bool, changes: bool) -> anyhow::Result<()> {
+        if block.bytes == 0 {
+            return Ok(());
+        }
+        self.last_seed += 1;
+        let seed = if has_data { self.last_seed } else { 0 };
+        self.parts.push(Part { block, seed, changes });
+        self.gpu.fill(block, seed)
     }
 
     /// New data for each cycle, so that bytes left over from the last one cannot pass for right.
     fn refill(&mut self) -> anyhow::Result<()> {
-        self.round += 1;
-        self.blocks_and_seeds().try_for_each(|(block, seed)| self.gpu.fill(block, seed))
+        for part in self.parts.iter_mut().filter(|part| part.changes) {
+            self.last_seed += 1;
+            part.seed = self.last_seed;
+            self.gpu.fill(part.block, part.seed)?;
+        }
+        Ok(())
     }
 
     fn wrong_words(&self) -> anyhow::Result<u64> {
-        self.blocks_and_seeds().map(|(block, seed)| self.gpu.count_wrong(block, seed, self.scratch)).sum()
+        self.parts.iter().map(|part| self.gpu.count_wrong(part.block, part.seed, self.scratch)).sum()
     }
 
     /// The best of a few plain copies with pinned memory, out and then in.
     fn link_rates(&self) -> anyhow::Result<[f64; 2]> {
-        let mut host = self.gpu.pin(self.random[0].bytes)?;
+        let mut host = self.gpu.pin(self.parts[0].block.bytes)?;
         let mut best = [0f64; 2];
         for way in [0, 1].repeat(5) {
             let started = Instant::now();
-            let bytes = self.gpu.copy(self.random[0], &mut host, way == 0)?;
+            let bytes = self.gpu.copy(self.parts[0].block, &mut host, way == 0)?;
             best[way] = best[way].max(gb_per_second(bytes, started.elapsed().as_secs_f64()));
         }
         Ok(best)
     }
 }
 
-pub fn serve(size: u64, zeros: u64) -> anyhow::Result<()> {
+pub fn serve(shape: Shape) -> anyhow::Result<()> {
     // A worker that is checkpointed when the benchmark dies would otherwise hold its image for ever.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let gpu = Gpu::start()?;
-    let allocate = |total: u64| {
-        let blocks =
-            (0..total).step_by(GIB as usize).map(|at| gpu.allocate(GIB.min(total - at).next_multiple_of(8)));
-        let blocks = blocks.collect::<anyhow::Result<Vec<_>>>();
-        blocks.with_context(|| {
-            format!("cannot put {} on the GPU; lower --size or --zeros", Bytes(size + zeros))
-        })
-    };
-    let mut workload = Workload {
-        random: allocate(size)?,
-        zeros: allocate(zeros)?,
-        scratch: gpu.allocate(8)?,
-        round: 0,
-        gpu,
-    };
+    let mut workload = Workload::new(shape)?;
     for request in std::io::stdin().lines() {
         let answer = match request?.as_str() {
             "refill" => workload.refill().map(|()| String::new())?,
@@ -85,10 +118,12 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(size: u64, zeros: u64, set_up: impl FnOnce(&mut Command)) -> anyhow::Result<Self> {
+    pub fn start(shape: Shape, set_up: impl FnOnce(&mut Command)) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args(["bench-worker", &size.to_string(), &zeros.to_string()])
+            .arg("bench-worker")
+            .args([shape.size, shape.cache, shape.zeros].map(|bytes| bytes.to_string()))
+            .args(shape.is_server.then_some("--is-server"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         set_up(&mut command);

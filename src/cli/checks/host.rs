@@ -14,7 +14,7 @@ use crate::common::units::{Bytes, MIB};
 const UNCOUNTED: u64 = 16 * MIB;
 
 impl Checks<'_> {
-    pub(super) fn host_has_room(&self, members: &[&Member]) -> anyhow::Result<()> {
+    pub(super) fn host_has_room(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         let mut hugetlb = free_hugetlb();
         let mut counted_whole = BTreeSet::new();
         // For each limit: the room under it, and what the processes under it need.
@@ -31,7 +31,15 @@ impl Checks<'_> {
                 }
             };
             let staged = member.is_staged();
-            let needed = on_gpu.saturating_sub(if staged { member.field(Field::PoolBytes) } else { 0 });
+            let pool = member.field(Field::PoolBytes).saturating_sub(member.field(Field::ShelfBytes));
+            let (direct, for_direct) = if member.field(Field::DirectHeld) != 0 {
+                (member.field(Field::DirectBytes), member.field(Field::DirectNeeds))
+            } else if going_direct.iter().any(|other| std::ptr::eq(*other, *member)) {
+                (member.field(Field::DirectBytes), 0)
+            } else {
+                (0, 0)
+            };
+            let needed = on_gpu.saturating_sub(direct + if staged { pool } else { 0 }) + for_direct;
             if staged && member.field(Field::TakesHugetlb) != 0 && needed <= hugetlb {
                 hugetlb -= needed;
                 continue;

@@ -30,11 +30,16 @@ impl<'a> Checks<'a> {
 
     /// Made before the lock, and again after it, when nothing can change any more.
     pub fn before_checkpoint(&self, members: &[&Member]) -> anyhow::Result<()> {
+        self.before_lock(members, &[])
+    }
+
+    /// The lock will show how much host memory the direct engine needs in `going_direct`, so none is counted yet.
+    pub fn before_lock(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         if self.are_skipped() || members.is_empty() {
             return Ok(());
         }
         self.driver_supports(members)?;
-        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members) }
+        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members, going_direct) }
     }
 
     pub fn are_skipped(&self) -> bool {

@@ -118,7 +118,11 @@ impl Checks<'_> {
 
     /// `None` if the member's size is unknown.
     pub(super) fn needs(&self, member: &Member) -> Option<Vec<Need>> {
-        let image = if member.is_staged() { member.field(Field::ImageBytes) } else { 0 };
+        let image = if member.is_staged() {
+            member.field(Field::ImageBytes) + member.field(Field::DirectAway)
+        } else {
+            0
+        };
         if let Some(mut needs) = self.recorded_needs(member) {
             // The shim's own count is exact, where NVML may have shown another container's pid.
             if let ([need], 1..) = (&mut needs[..], image) {

@@ -53,7 +53,10 @@ impl Checks<'_> {
         if hazards.contains(&Hazard::Managed) {
             reason += "\n  Have it free that memory, or use cudaMalloc in place of cudaMallocManaged.";
         }
-        if hazards != [Hazard::Managed] {
+        if hazards.contains(&Hazard::Rdma) {
+            reason += "\n  A network card would keep using the old pages. Have it free that memory, or run it without RDMA.";
+        }
+        if hazards.iter().any(|hazard| !matches!(hazard, Hazard::Managed | Hazard::Rdma)) {
             reason = format!("{reason}\n  {WITHOUT_SHARING}");
         }
         if hazards == [Hazard::IpcImport] {

@@ -149,9 +149,17 @@ impl Member {
         self.page().is_some_and(|page| !page.notes().any(Note::bypasses_pool))
     }
 
-    /// `is_staged` as reports show it.
-    pub fn path(&self) -> &'static str {
-        if self.is_staged() { "staged" } else { "driver" }
+    /// What moves its bytes, as reports show it. `is_direct` says whether the direct engine moves any.
+    pub fn path(&self, is_direct: bool) -> &'static str {
+        match (is_direct, self.is_staged()) {
+            (true, _) => "direct",
+            (false, true) => "staged",
+            (false, false) => "driver",
+        }
+    }
+
+    pub fn has_note(&self, wanted: Note) -> bool {
+        self.page().is_some_and(|page| page.notes().any(|note| note == wanted))
     }
 
     pub fn notes(&self) -> Vec<String> {

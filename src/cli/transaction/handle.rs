@@ -24,6 +24,8 @@ pub enum StepError {
     Driver(CudaError),
     /// The driver has given the process up.
     Lost(CudaError),
+    /// The direct engine's part of the step failed, which loses nothing.
+    Direct(CudaError),
     Exited,
     NotPermitted,
     NoAnswer,
@@ -45,6 +47,7 @@ impl fmt::Display for StepError {
             Self::Lost(error) => {
                 write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
             }
+            Self::Direct(error) => write!(f, "the direct engine could not move its memory: {error}"),
             Self::Exited => f.write_str("target exited"),
             Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
             Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
@@ -69,6 +72,8 @@ pub struct Handle<'a> {
     pub ignores_device_map: bool,
     /// This transaction has sent it through a device map, which no rollback undoes.
     pub has_moved: bool,
+    /// Its next lock readies a checkpoint by the direct engine.
+    pub may_go_direct: bool,
     link: Link,
     _turn: Option<File>,
 }
@@ -94,7 +99,7 @@ impl<'a> Handle<'a> {
     }
 
     fn through_driver(member: &'a Member, turn: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
-        if member.page().is_some_and(|page| page.notes().any(|note| note == Note::NoCheckpointApi)) {
+        if member.has_note(Note::NoCheckpointApi) {
             return Err(refused(format!("{member}: {}", Note::NoCheckpointApi.explanation())));
         }
         if member.process.is_none() {
@@ -110,14 +115,33 @@ impl<'a> Handle<'a> {
             standing: Ok(State::Running),
             ignores_device_map: false,
             has_moved: false,
+            may_go_direct: false,
             link,
             _turn: turn,
         };
         // The driver answers only when a step that is under way has ended.
-        let state = handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);
+        let mut ask = || handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);
+        let mut state = ask();
+        // After a restore from outside, the direct engine's memory follows by itself.
+        while matches!(state, Ok(State::Checkpointing | State::Restoring)) && Instant::now() < deadline {
+            if member.has_note(Note::WaitsToReturn) {
+                return Err(refused(format!("{member}: {}", Note::WaitsToReturn.explanation())));
+            }
+            sleep(Duration::from_millis(10));
+            state = ask();
+        }
         handle.initial = state.map_err(|error| anyhow!("{member}: {error}"))?;
         handle.standing = state;
         Ok(handle)
+    }
+
+    pub fn allow_direct(&mut self) {
+        if let (Link::Inside(connection), 1..) = (&mut self.link, self.member.field(Field::DirectEngine)) {
+            match connection.call(&Request::AllowDirect, PROMPTLY, || self.member.is_alive()) {
+                Ok(reply) => self.may_go_direct = reply == Reply::Done,
+                Err(_) => self.link = Link::Broken,
+            }
+        }
     }
 
     pub fn is(&self, state: State) -> bool {
@@ -144,6 +168,13 @@ impl<'a> Handle<'a> {
                     return Ok(());
                 }
                 Err(StepError::Driver(error)) => error,
+                Err(error @ StepError::Direct(_)) => {
+                    if let Step::Restore { device_map } = step {
+                        self.note_arrival(device_map);
+                    }
+                    self.standing = self.call(None, PROMPTLY);
+                    return Err(error);
+                }
                 Err(other) => return self.give_up(other),
             };
             self.standing = self.call(None, PROMPTLY);
@@ -192,6 +223,7 @@ impl<'a> Handle<'a> {
                 });
                 match connection.call(&request, limit, || member.is_alive()) {
                     Ok(Reply::State(answer)) => Some(answer),
+                    Ok(Reply::DirectFailed(error)) => return Err(StepError::Direct(error)),
                     Err(error) if error.kind() != ErrorKind::TimedOut && exits_soon(member) => {
                         return Err(StepError::Exited);
                     }

@@ -105,7 +105,11 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn checkpoint(&mut self) -> anyhow::Result<()> {
-        self.checks.before_checkpoint(&self.on_gpu())?;
+        if !self.options.staged_only {
+            self.handles.iter_mut().for_each(Handle::allow_direct);
+        }
+        let hopefuls = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
+        self.checks.before_lock(&self.on_gpu(), &hopefuls)?;
         let _signals = self.guard_locks();
         if !self.lock_all() {
             return Err(self.fail("checkpoint"));

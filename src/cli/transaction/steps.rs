@@ -26,9 +26,9 @@ impl<'a> Transaction<'a> {
         let failures = match step {
             Step::Checkpoint => {
                 members.iter().for_each(|member| self.checks.record_needs(member));
-                progress::showing("checkpointing", &members, Field::OutBytes, take)
+                progress::showing(&members, progress::OUT, take)
             }
-            Step::Restore { .. } => progress::showing("restoring", &members, Field::InBytes, take),
+            Step::Restore { .. } => progress::showing(&members, progress::IN, take),
             Step::Lock { .. } | Step::Unlock => take(),
         };
         self.on_gpu().into_iter().for_each(|member| self.checks.forget_needs(member));
@@ -70,10 +70,13 @@ fn in_order<'a>(mut handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration)
 fn advice(step: &Step, error: StepError) -> &'static str {
     match (step, error) {
         (Step::Lock { .. }, StepError::Driver(CudaError::NOT_READY)) => {
-            ", since its GPU work outlasted the lock's timeout; let it go idle, or raise the timeout"
+            ", since its GPU work or a graph capture outlasted the lock's timeout; let it go idle, or raise the timeout"
         }
         (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
             ", since the host has too little memory for the image"
+        }
+        (Step::Restore { .. } | Step::Unlock, StepError::Direct(_)) => {
+            "; nothing is lost, so make sure that the GPU has room and try again"
         }
         (Step::Restore { .. }, StepError::Driver(_)) => {
             "; the driver may have lost it, which another restore will show"

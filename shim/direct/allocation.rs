@@ -1,0 +1,99 @@
+//! One large allocation: addresses that never change, the GPU memory behind them while it is home, and what is
+//! known of each block.
+
+use std::ffi::c_int;
+
+use super::driver::{Driver, Outcome, made};
+use crate::common::cuda::{Access, Location, MemoryProperties};
+use crate::common::digest::{BLOCK, Digest};
+
+#[derive(Clone, Default)]
+pub struct Block {
+    /// What the last survey saw on the GPU; `None` is zeros.
+    pub found: Option<Digest>,
+    /// Its place on the shelf. After a survey, exactly the blocks that are not zeros have one.
+    pub page: Option<usize>,
+    /// What that page holds. It is cleared before a copy there starts, and set once the copy has landed.
+    pub saved: Option<Digest>,
+}
+
+impl Block {
+    /// True if taking the GPU's memory away would lose its bytes.
+    pub fn is_unsaved(&self) -> bool {
+        self.found.is_some() && self.found != self.saved
+    }
+}
+
+/// How the allocations of one context are backed.
+pub struct Backing {
+    pub properties: MemoryProperties,
+    /// Their own device and its peers.
+    pub devices: Vec<c_int>,
+}
+
+pub struct Allocation {
+    pub address: u64,
+    pub blocks: Vec<Block>,
+    /// Memory is behind the addresses.
+    pub is_mapped: bool,
+    /// That memory holds the program's bytes.
+    pub is_home: bool,
+    pub is_exported: bool,
+}
+
+impl Allocation {
+    /// `length` is a whole number of blocks.
+    pub fn new(driver: &Driver, length: usize, backing: &Backing) -> Outcome<Self> {
+        let address = made(|address| driver.cuMemAddressReserve(address, length, BLOCK, 0, 0))?;
+        let mut is_mapped = false;
+        if let Err(error) = map(driver, address, length, backing, &mut is_mapped) {
+            let _ = is_mapped.then(|| driver.cuMemUnmap(address, length));
+            let _ = driver.cuMemAddressFree(address, length);
+            return Err(error);
+        }
+        let blocks = vec![Block::default(); length / BLOCK];
+        Ok(Self { address, blocks, is_mapped, is_home: true, is_exported: false })
+    }
+
+    pub fn length(&self) -> usize {
+        self.blocks.len() * BLOCK
+    }
+
+    pub fn address_of(&self, block: usize) -> u64 {
+        self.address + (block * BLOCK) as u64
+    }
+
+    /// Puts memory behind it, which is not home until it has been filled.
+    pub fn map(&mut self, driver: &Driver, backing: &Backing) -> Outcome {
+        map(driver, self.address, self.length(), backing, &mut self.is_mapped)
+    }
+
+    pub fn unmap(&mut self, driver: &Driver) -> Outcome {
+        if self.is_mapped {
+            driver.cuMemUnmap(self.address, self.length())?;
+        }
+        (self.is_mapped, self.is_home) = (false, false);
+        Ok(())
+    }
+
+    pub fn set_rights(&self, driver: &Driver, device: c_int, rights: c_int) -> Outcome {
+        driver.set_access(self.address, self.length(), &[Access { location: Location::of(device), rights }])
+    }
+
+    pub fn free(mut self, driver: &Driver) -> Outcome {
+        self.unmap(driver)?;
+        driver.cuMemAddressFree(self.address, self.length())
+    }
+}
+
+fn map(driver: &Driver, address: u64, length: usize, backing: &Backing, is_mapped: &mut bool) -> Outcome {
+    if !*is_mapped {
+        let handle = made(|handle| driver.cuMemCreate(handle, length, &backing.properties, 0))?;
+        let mapped = driver.cuMemMap(address, length, 0, handle, 0);
+        *is_mapped = mapped.is_ok();
+        // From here on the mapping alone keeps the memory.
+        mapped.and(driver.cuMemRelease(handle))?;
+    }
+    let access = |device: &c_int| Access { location: Location::of(*device), rights: Access::READ_WRITE };
+    driver.set_access(address, length, &backing.devices.iter().map(access).collect::<Vec<_>>())
+}

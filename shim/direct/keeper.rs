@@ -1,0 +1,189 @@
+//! The thread that moves the heap, and the one place that decides when the gate opens: when no command holds it
+//! and all memory is home.
+//!
+//! A lock from outside can stop any of the engine's CUDA calls for good, so no control thread makes them. And since
+//! a restore may come from outside too, the keeper brings the memory back unasked as soon as the driver lets it.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Direct;
+use super::driver::Outcome;
+use crate::common::cuda::{CudaError, State};
+use crate::common::page::{Field, Note};
+use crate::shim::log::{log, note};
+use crate::shim::{gate, sys};
+
+/// How often a waiting command makes sure that no one else has locked the process.
+const LOOK_AROUND: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    Survey,
+    Leave,
+    ComeBack,
+}
+
+#[derive(Default)]
+struct Desk {
+    is_shut: bool,
+    is_held: bool,
+    is_away: bool,
+    /// Since the gate was shut.
+    has_left: bool,
+    asked: Option<Job>,
+    running: Option<Job>,
+    answer: Option<Outcome>,
+}
+
+#[derive(Default)]
+pub struct Keeper {
+    desk: Mutex<Desk>,
+    changed: Condvar,
+}
+
+impl Direct {
+    /// Shuts the open gate and holds it, or gives up at the deadline. Returns false if it was shut already.
+    pub(super) fn shut_and_hold(&self, deadline: Instant) -> Outcome<bool> {
+        let mut desk = self.keeper.desk.lock();
+        // An earlier command may have left a job behind.
+        let is_ending = |desk: &mut Desk| desk.running.is_some();
+        self.keeper.changed.wait_while_until(&mut desk, is_ending, deadline);
+        if desk.is_shut {
+            return Ok(false);
+        }
+        if !MutexGuard::unlocked(&mut desk, || gate::shut(deadline)) {
+            return Err(CudaError::NOT_READY);
+        }
+        desk.is_shut = true;
+        self.set_held(&mut desk, true);
+        Ok(true)
+    }
+
+    /// Keeps the keeper from acting by itself. Returns false if there is nothing for it to do.
+    pub(super) fn hold_if_away(&self) -> bool {
+        let mut desk = self.keeper.desk.lock();
+        let is_away = desk.is_away;
+        if is_away {
+            self.set_held(&mut desk, true);
+        }
+        is_away
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.keeper.desk.lock().is_held
+    }
+
+    pub fn let_go(&self) {
+        let mut desk = self.keeper.desk.lock();
+        desk.asked = None;
+        self.set_held(&mut desk, false);
+        self.settle(&mut desk);
+    }
+
+    fn set_held(&self, desk: &mut Desk, is_held: bool) {
+        desk.is_held = is_held;
+        self.status.set(Field::DirectHeld, is_held.into());
+    }
+
+    fn settle(&self, desk: &mut Desk) {
+        if desk.is_shut && !desk.is_held && !desk.is_away && desk.running.is_none() {
+            if std::mem::take(&mut desk.has_left) {
+                self.heap.lock().settle_in();
+            }
+            desk.is_shut = false;
+            gate::open();
+        }
+        self.keeper.changed.notify_all();
+    }
+
+    /// For the command that holds the gate, while the driver is unlocked. If someone else locks it meanwhile, the
+    /// keeper is left to finish.
+    pub(super) fn have_done(&self, job: Job) -> Outcome {
+        let mut desk = self.keeper.desk.lock();
+        desk.asked = Some(job);
+        self.keeper.changed.notify_all();
+        loop {
+            let is_pending = |desk: &mut Desk| desk.asked.is_some() || desk.running.is_some();
+            self.keeper.changed.wait_while_for(&mut desk, is_pending, LOOK_AROUND);
+            if !is_pending(&mut desk) {
+                return desk.answer.take().unwrap_or(Err(CudaError::UNKNOWN));
+            }
+            if !MutexGuard::unlocked(&mut desk, || self.driver_runs()) {
+                desk.asked = None;
+                return Err(CudaError::ILLEGAL_STATE);
+            }
+        }
+    }
+
+    /// What the process is in truth, when the driver calls it `state`.
+    pub fn state_behind(&self, state: State) -> State {
+        let desk = self.keeper.desk.lock();
+        match state {
+            State::Running if desk.running == Some(Job::Leave) => State::Checkpointing,
+            State::Running if desk.is_away || desk.running == Some(Job::ComeBack) => State::Restoring,
+            state => state,
+        }
+    }
+
+    fn driver_runs(&self) -> bool {
+        self.api.state(std::process::id() as i32) == Ok(State::Running)
+    }
+
+    pub(super) fn keep(&self) {
+        gate::exempt_this_thread();
+        let mut desk = self.keeper.desk.lock();
+        loop {
+            let is_left_alone = |desk: &Desk| desk.is_away && !desk.is_held;
+            if let Some(job) = desk.asked.take() {
+                desk.answer = Some(self.run(job, &mut desk));
+            } else if !is_left_alone(&desk) {
+                self.keeper.changed.wait(&mut desk);
+            } else if !MutexGuard::unlocked(&mut desk, || self.wait_for_driver()) {
+                self.keeper.changed.wait_while_for(&mut desk, |desk| is_left_alone(desk), RETRY);
+            } else if is_left_alone(&desk) && self.run(Job::ComeBack, &mut desk).is_err() {
+                note(self.status, Note::WaitsToReturn);
+                self.keeper.changed.wait_while_for(&mut desk, |desk| is_left_alone(desk), RETRY);
+            }
+        }
+    }
+
+    /// Uses the time off the GPU to tidy the shelf, then waits in a call that the driver holds while it is locked.
+    fn wait_for_driver(&self) -> bool {
+        let context = sys::shielded(|| {
+            let mut heap = self.heap.lock();
+            heap.shelf.trim();
+            heap.contexts.keys().next().copied()
+        });
+        let ask = |context| self.driver.within(context, || self.driver.cuMemGetInfo_v2(&mut 0, &mut 0));
+        context.flatten().map(ask);
+        self.driver_runs()
+    }
+
+    fn run(&self, job: Job, desk: &mut MutexGuard<Desk>) -> Outcome {
+        desk.running = Some(job);
+        desk.has_left |= job == Job::Leave;
+        let marks_arrival = job == Job::ComeBack && !desk.is_held;
+        let started = Instant::now();
+        let (outcome, is_away) = MutexGuard::unlocked(desk, || {
+            let mut heap = self.heap.lock();
+            marks_arrival.then(|| self.status.set(Field::Restoring, 1));
+            let outcome = sys::shielded(|| match job {
+                Job::Survey => heap.survey(),
+                Job::Leave => heap.leave(),
+                Job::ComeBack => heap.come_back(),
+            });
+            marks_arrival.then(|| self.status.set(Field::Restoring, 0));
+            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_away())
+        });
+        log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
+        (desk.running, desk.is_away) = (None, is_away);
+        if !is_away {
+            self.status.withdraw(Note::WaitsToReturn);
+        }
+        self.settle(desk);
+        outcome
+    }
+}

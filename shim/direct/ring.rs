@@ -1,0 +1,185 @@
+//! Moves blocks between the GPU and the shelf, through the kit's pinned ring.
+//!
+//! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
+//! other. The thread that started the transfer maps or unmaps allocations meanwhile.
+
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::thread;
+use std::time::Duration;
+
+use super::driver::{Driver, Handle, Outcome};
+use super::kit::{Kit, SLOTS_A_LANE};
+use crate::common::cuda::{CudaError, check};
+use crate::common::digest::BLOCK;
+use crate::common::page::{Field, Page};
+use crate::shim::copy::Crew;
+use crate::shim::{gate, sys};
+
+const POLL: Duration = Duration::from_micros(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Out,
+    In,
+}
+
+pub struct Move {
+    pub device: u64,
+    pub host: usize,
+    /// The host page has no memory behind it yet.
+    pub is_bare: bool,
+}
+
+pub struct Ring<'a> {
+    pub driver: &'a Driver,
+    pub context: Handle,
+    pub kit: &'a Kit,
+    pub crew: &'a Crew,
+    pub status: &'a Page,
+}
+
+/// A transfer under way.
+pub struct Flow<'a> {
+    ring: &'a Ring<'a>,
+    way: Way,
+    moves: &'a [Move],
+    landed: Vec<AtomicBool>,
+    claimed: AtomicUsize,
+    allowed: AtomicUsize,
+    failure: AtomicI32,
+}
+
+impl Ring<'_> {
+    /// Makes the moves that `alongside` allows, which must come to all of them unless it fails.
+    ///
+    /// # Safety
+    /// Each move's host page must be a block that nothing else uses until this returns.
+    pub unsafe fn transfer(
+        &self,
+        way: Way,
+        moves: &[Move],
+        alongside: impl FnOnce(&Flow) -> Outcome,
+    ) -> Outcome {
+        let flow = &Flow {
+            ring: self,
+            way,
+            moves,
+            landed: moves.iter().map(|_| AtomicBool::new(false)).collect(),
+            claimed: AtomicUsize::new(0),
+            allowed: AtomicUsize::new(0),
+            failure: AtomicI32::new(0),
+        };
+        let lanes = self.crew.size().min(self.kit.events.len() / SLOTS_A_LANE).min(moves.len());
+        let synchronize = || self.kit.wait_until_idle(self.driver);
+        self.driver.within(self.context, || {
+            synchronize()?;
+            thread::scope(|scope| {
+                let start = |lane: &usize| {
+                    let (lane, builder) = (*lane, thread::Builder::new().name("cuwake-lane".to_owned()));
+                    builder.spawn_scoped(scope, move || flow.run_lane(lane)).is_ok()
+                };
+                let has_no_lane = (0..lanes).take_while(start).count() == 0 && lanes > 0;
+                flow.attempt(|| if has_no_lane { Err(CudaError::OPERATING_SYSTEM) } else { alongside(flow) });
+            });
+            flow.attempt(synchronize);
+            flow.outcome()
+        })
+    }
+}
+
+impl Flow<'_> {
+    /// Lets the lanes make this many more moves.
+    pub fn allow(&self, count: usize) {
+        self.allowed.fetch_add(count, Release);
+    }
+
+    /// Returns when the move's bytes are all at their destination.
+    pub fn wait_for(&self, index: usize) -> Outcome {
+        self.wait_until(|| self.landed[index].load(Acquire))
+    }
+
+    fn wait_until(&self, is_so: impl Fn() -> bool) -> Outcome {
+        while self.outcome().map(|()| !is_so())? {
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    fn outcome(&self) -> Outcome {
+        check(self.failure.load(SeqCst))
+    }
+
+    /// The first failure, or panic, stops everyone.
+    fn attempt(&self, work: impl FnOnce() -> Outcome) {
+        if let Err(error) = sys::shielded(work).unwrap_or(Err(CudaError::UNKNOWN)) {
+            let _ = self.failure.compare_exchange(0, error.code(), SeqCst, SeqCst);
+        }
+    }
+
+    fn run_lane(&self, lane: usize) {
+        gate::exempt_this_thread();
+        self.attempt(|| {
+            self.ring.driver.within(self.ring.context, || {
+                let mut on_link = [None; SLOTS_A_LANE];
+                loop {
+                    for (slot, on_link) in (lane * SLOTS_A_LANE..).zip(&mut on_link) {
+                        on_link.take().map_or(Ok(()), |index| self.finish(index, slot))?;
+                        *on_link = Some(self.claimed.fetch_add(1, Relaxed))
+                            .filter(|index| *index < self.moves.len());
+                        on_link.map_or(Ok(()), |index| self.begin(index, slot))?;
+                    }
+                    if on_link == [None; SLOTS_A_LANE] {
+                        return Ok(());
+                    }
+                }
+            })
+        });
+    }
+
+    fn begin(&self, index: usize, slot: usize) -> Outcome {
+        let (Ring { driver, kit, crew, .. }, Move { device, host, .. }) = (self.ring, &self.moves[index]);
+        self.wait_until(|| index < self.allowed.load(Acquire))?;
+        // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host page ours.
+        unsafe {
+            match self.way {
+                Way::Out => driver.cuMemcpyDtoHAsync_v2(kit.slot(slot), *device, BLOCK, kit.copy_stream)?,
+                Way::In => {
+                    crew.kernels().copy(block(kit.slot(slot)), block(*host));
+                    driver.cuMemcpyHtoDAsync_v2(*device, kit.slot(slot), BLOCK, kit.copy_stream)?;
+                }
+            }
+        }
+        driver.cuEventRecord(kit.events[slot], kit.copy_stream)
+    }
+
+    fn finish(&self, index: usize, slot: usize) -> Outcome {
+        let (Ring { driver, kit, crew, status, .. }, Move { host, is_bare, .. }) =
+            (self.ring, &self.moves[index]);
+        // SAFETY: the claim makes the host page ours.
+        let page = unsafe { block(*host) };
+        if *is_bare {
+            // Where this is refused, the copy's own stores fault the page in.
+            sys::populate(page);
+        }
+        driver.cuEventSynchronize(kit.events[slot])?;
+        if self.way == Way::Out {
+            // SAFETY: the slot is this lane's, and the link is done with it.
+            crew.kernels().copy(page, unsafe { block(kit.slot(slot)) });
+        }
+        self.landed[index].store(true, Release);
+        status.add(
+            if self.way == Way::Out { Field::DirectOutBytes } else { Field::DirectInBytes },
+            BLOCK as u64,
+        );
+        Ok(())
+    }
+}
+
+/// # Safety
+/// The caller must have the block at `address` to itself.
+unsafe fn block<'a>(address: usize) -> &'a mut [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts_mut(address as *mut u8, BLOCK) }
+}

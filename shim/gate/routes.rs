@@ -1,0 +1,153 @@
+//! Makes every way into libcuda lead through the gate, when the direct engine is chosen.
+//!
+//! | Route | Closed by |
+//! |---|---|
+//! | `dlsym`, `dlvsym`, lazy imports, libraries loaded later | libcuda's symbol table, which now names thunks |
+//! | Imports that the loader has bound already | rebinding them, before any of their code runs |
+//! | `cuGetProcAddress` | `gated`, from `watch` |
+//! | `cuGetExportTable` | `gate_table`, which rebinds the table's entries |
+
+use std::arch::naked_asm;
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use once_cell::race::OnceBox;
+
+use super::thunk::{self, Role};
+use crate::common::cuda;
+use crate::common::settings::Engine;
+use crate::shim::elf::Object;
+use crate::shim::{direct, sys, watch};
+
+/// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.
+const HANDSHAKE_TABLE: [u8; 4] = [0xd4, 0x08, 0x20, 0x55];
+/// A table's first word is its size in bytes, or else its first function.
+const LARGEST_TABLE: usize = 1 << 16;
+
+struct Driver {
+    object: Object,
+    code: Range<usize>,
+    functions: BTreeMap<&'static CStr, usize>,
+}
+
+static DRIVER: OnceBox<Driver> = OnceBox::new();
+static LEAKS: AtomicBool = AtomicBool::new(false);
+
+/// Every library calls this profiling hook, if anyone defines it, first thing in its initialisation. So libcuda
+/// gets here once the loader has bound everything, and before a library that needs it has run.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __gmon_start__() {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("mov rdi, [rsp]", "jmp {next}", next = sym library_starts);
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("mov x0, x30", "b {next}", next = sym library_starts);
+}
+
+/// The library may be the allocator, so this allocates only for libcuda.
+extern "C" fn library_starts(caller: usize) {
+    // SAFETY: the name is a C string, and so is the answer.
+    let engine = unsafe { libc::getenv(c"CUWAKE_ENGINE".as_ptr()).as_ref().map(|text| CStr::from_ptr(text)) };
+    let is_direct =
+        |text: &CStr| text.to_bytes().trim_ascii().eq_ignore_ascii_case(Engine::Direct.word().as_bytes());
+    if !engine.is_some_and(is_direct) || DRIVER.get().is_some() {
+        return;
+    }
+    // SAFETY: it is being loaded, and `close_routes` keeps it for good.
+    let object = unsafe { Object::containing(caller) };
+    let is_libcuda =
+        |object: &Object| object.soname().is_some_and(|name| name.to_bytes() == cuda::LIBRARY.as_bytes());
+    if let Some(libcuda) = object.filter(is_libcuda)
+        && sys::shielded(|| close_routes(libcuda)).flatten().is_none()
+    {
+        LEAKS.store(true, SeqCst);
+    }
+}
+
+fn close_routes(libcuda: Object) -> Option<()> {
+    watch::libcuda()?;
+    let is_api = |name: &CStr| matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..]);
+    let exports: Vec<_> = libcuda.exports().filter(|(name, _)| is_api(name)).collect();
+    let functions = exports.iter().map(|(name, slot)| (*name, slot.target())).collect();
+    let driver = DRIVER.get_or_init(|| Box::new(Driver { object: libcuda, code: libcuda.code(), functions }));
+
+    let mut doors = BTreeMap::new();
+    for (name, slot) in exports {
+        let original = slot.target();
+        let thunk = thunk::make(original, direct::wrap(name, original), Role::of(name))?;
+        let door = watch::in_front_of(name, thunk);
+        doors.insert(name, door);
+        // SAFETY: the door ends in the same function, with the same arguments.
+        unsafe { slot.rebind(door) }.then_some(())?;
+    }
+    let mut all_rebound = true;
+    let rebind_imports = |object: Object| {
+        for import in object.imports().filter(|import| object != libcuda && is_api(import.name)) {
+            if driver.functions.get(import.name) == Some(&import.slot.target()) {
+                // SAFETY: as above.
+                all_rebound &= unsafe { import.slot.rebind(doors[import.name]) };
+            }
+        }
+    };
+    // SAFETY: each object is used only while the loader shows it.
+    unsafe { Object::visit_all(rebind_imports) };
+    all_rebound.then_some(())
+}
+
+/// False if the engine was chosen after libcuda was loaded, or some function was handed out without a thunk.
+pub fn are_all_closed() -> bool {
+    DRIVER.get().is_some() && !LEAKS.load(SeqCst)
+}
+
+/// The function itself, which no gate holds.
+pub fn driver_function(name: &CStr) -> Option<usize> {
+    DRIVER.get()?.functions.get(name).copied()
+}
+
+pub(super) fn is_driver_code(address: usize) -> bool {
+    DRIVER.get().is_some_and(|driver| driver.code.contains(&address))
+}
+
+/// What to hand out for `function`, which the driver calls `name`.
+pub fn gated(name: &CStr, function: usize) -> usize {
+    if !is_driver_code(function) {
+        return function;
+    }
+    // The engine has no wrapper for a variant that libcuda does not export.
+    let unexported = || (!direct::must_see(name)).then(|| thunk::make(function, function, Role::of(name)))?;
+    thunk::existing(function).or_else(unexported).unwrap_or_else(|| {
+        leak();
+        function
+    })
+}
+
+/// Ends direct checkpoints, and waits for one that has begun.
+fn leak() {
+    LEAKS.store(true, SeqCst);
+    if super::enter() {
+        super::leave();
+    }
+}
+
+/// Gates a private table in place, since its users compare its address with the driver's.
+pub fn gate_table(id: &[u8; 16], table: usize) {
+    let Some(driver) = DRIVER.get().filter(|_| !id.starts_with(&HANDSHAKE_TABLE)) else { return };
+    let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return leak() };
+    let has_size = first < LARGEST_TABLE;
+    let words = (table..table + if has_size { first } else { LARGEST_TABLE }).step_by(8);
+    // Another thread may be gating the same table.
+    let is_function = |word| is_driver_code(word) || thunk::is_thunk(word);
+    for slot in words.map_while(|word| driver.object.slot(word)) {
+        let function = slot.target();
+        if !has_size && !is_function(function) {
+            break;
+        }
+        let door = gated(c"", function);
+        // SAFETY: a thunk ends in the same function, with the same arguments.
+        if door != function && !unsafe { slot.rebind(door) } {
+            leak();
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Contexts and peer access. A device has one context, whose handle is the device's ordinal plus one.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint};
+
+use super::api::ordinal;
+use super::config::MOST_GPUS;
+use super::process::{Kind, Process};
+use super::{Out, Outcome, put, streams};
+use crate::common::cuda::CudaError;
+
+thread_local! {
+    /// A byte for each context on the thread's stack, the current one lowest.
+    static STACK: Cell<u64> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub users: u32,
+    /// How many have ended on this device.
+    generation: u64,
+    /// The devices that may use its allocations.
+    pub peers: [bool; MOST_GPUS],
+}
+
+impl Context {
+    pub const NONE: Self = Self { users: 0, generation: 0, peers: [false; MOST_GPUS] };
+}
+
+fn device_of(context: usize) -> Outcome<usize> {
+    context.checked_sub(1).filter(|device| *device < MOST_GPUS).ok_or(CudaError::INVALID_CONTEXT)
+}
+
+fn live_device_of(context: usize) -> Outcome<usize> {
+    let device = device_of(context)?;
+    if Process::get().contexts[device].users > 0 { Ok(device) } else { Err(CudaError::CONTEXT_IS_DESTROYED) }
+}
+
+fn current() -> usize {
+    STACK.get() as u8 as usize
+}
+
+pub fn current_device() -> Outcome<usize> {
+    live_device_of(current())
+}
+
+fn push(context: usize) {
+    STACK.set(STACK.get() << 8 | context as u64);
+}
+
+fn retain(out: Out<usize>, device: c_int) -> Outcome {
+    let (device, mut process) = (ordinal(device)?, Process::get());
+    process.contexts[device].users += 1;
+    process.claim_gpus().inspect_err(|_| process.contexts[device].users -= 1)?;
+    put(out, device + 1)
+}
+
+/// Memory from the VMM API belongs to no context, and stays.
+fn end(device: usize) -> Outcome {
+    let _ = streams::finish_all();
+    let mut process = Process::get();
+    process.contexts[device] =
+        Context { generation: process.contexts[device].generation + 1, ..Context::NONE };
+    process.contexts.iter_mut().for_each(|context| context.peers[device] = false);
+    let own: Vec<_> = process
+        .of_kind(Kind::Device)
+        .filter(|object| object.device == device)
+        .map(|object| object.address)
+        .collect();
+    own.into_iter().try_for_each(|address| process.destroy(address)).and(process.claim_gpus())
+}
+
+fn set_peer(owner: usize, has_access: bool, already: CudaError) -> Outcome {
+    let (owner, peer) = (live_device_of(owner)?, current_device()?);
+    let had = std::mem::replace(&mut Process::get().contexts[owner].peers[peer], has_access);
+    if had == has_access { Err(already) } else { Ok(()) }
+}
+
+gated_calls! {
+    cuDevicePrimaryCtxRetain(out: Out<usize>, device: c_int) { retain(out, device) }
+    cuDevicePrimaryCtxRelease_v2(device: c_int) {
+        let device = live_device_of(ordinal(device)? + 1)?;
+        let users = Process::get().contexts[device].users;
+        Process::get().contexts[device].users = users - 1;
+        if users == 1 { end(device) } else { Ok(()) }
+    }
+    cuDevicePrimaryCtxReset_v2(device: c_int) { end(ordinal(device)?) }
+    cuCtxCreate_v2(out: Out<usize>, _flags: c_uint, device: c_int) { retain(out, device).map(|()| push(device as usize + 1)) }
+    cuCtxDestroy_v2(context: usize) {
+        STACK.set(STACK.get() >> if current() == context { 8 } else { 0 });
+        end(live_device_of(context)?)
+    }
+    cuCtxGetId(context: usize, out: Out<u64>) {
+        let device = live_device_of(context)?;
+        put(out, Process::get().contexts[device].generation << 8 | context as u64)
+    }
+
+    cuCtxGetCurrent(out: Out<usize>) { put(out, current()) }
+    cuCtxSetCurrent(context: usize) {
+        STACK.set(STACK.get() >> 8 << 8 | context as u64);
+        Ok(())
+    }
+    cuCtxPushCurrent_v2(context: usize) { device_of(context).map(|_| push(context)) }
+    cuCtxPopCurrent_v2(out: Out<usize>) { put(out, STACK.replace(STACK.get() >> 8) as u8 as usize) }
+    cuCtxGetDevice(out: Out<c_int>) { put(out, current_device()? as c_int) }
+    cuCtxSynchronize() { current_device().and_then(|_| streams::ruin_captures()).and_then(|()| streams::finish_all()) }
+
+    cuCtxEnablePeerAccess(owner: usize, _flags: c_uint) { set_peer(owner, true, CudaError::PEER_ACCESS_ALREADY_ENABLED) }
+    cuCtxDisablePeerAccess(owner: usize) { set_peer(owner, false, CudaError::PEER_ACCESS_NOT_ENABLED) }
+}

@@ -1,0 +1,194 @@
+//! Allocations, the VMM API, and questions about pointers. The answers are those of driver 580.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use super::api::ordinal;
+use super::config::CONFIG;
+use super::contexts::current_device;
+use super::ledger::Ledger;
+use super::process::{self, Kind, Object, Process};
+use super::{Out, Outcome, faults, put, streams};
+use crate::common::cuda::{Access, CudaError, MemoryProperties};
+
+const GRANULE: usize = 2 << 20;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle([usize; 8]);
+
+fn create(out: Out<usize>, kind: Kind, length: usize) -> Outcome {
+    let device = current_device()?;
+    put(out, Process::get().create(kind, length, device)?)
+}
+
+fn free(address: usize) -> Outcome {
+    let waited = streams::finish_all();
+    Process::get().destroy(address).and(waited)
+}
+
+fn object_at(address: usize) -> Option<Object> {
+    Process::get().holding(address, 1).copied()
+}
+
+fn is_mapping(address: usize) -> bool {
+    object_at(address).is_some_and(|object| object.kind == Kind::Mapping)
+}
+
+fn map(address: usize, length: usize, handle: usize) -> Outcome {
+    let mut process = Process::get();
+    if process.holding(address, 1).is_some() {
+        return Err(CudaError::INVALID_VALUE);
+    }
+    let source =
+        process.objects.iter_mut().find(|object| object.address == handle).ok_or(CudaError::INVALID_VALUE)?;
+    let mut mapping = Object { address, length, ..*source };
+    if source.kind == Kind::Physical {
+        // The mapping now counts for the memory, and the handle only needs releasing.
+        (mapping.kind, source.kind) = (Kind::Mapping, Kind::Spent);
+        process::map(
+            address,
+            length,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_FIXED | libc::MAP_NORESERVE,
+        )?;
+        // SAFETY: the range was just mapped. New memory need not be zeros, so none may be taken for granted.
+        unsafe {
+            libc::madvise(address as _, length, libc::MADV_HUGEPAGE);
+            (address..address + length).step_by(GRANULE).for_each(|block| *(block as *mut u8) = 0xDD);
+        }
+    }
+    process.objects.push(mapping);
+    Ok(())
+}
+
+/// It does not wait for the GPU.
+fn unmap(address: usize, length: usize) -> Outcome {
+    let mut process = Process::get();
+    let is_inside = |object: &mut Object| (address..address + length).contains(&object.address);
+    process.objects.extract_if(.., is_inside).last().ok_or(CudaError::INVALID_VALUE)?;
+    process::map(address, length, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE)?;
+    process.claim_gpus()
+}
+
+/// Writes one attribute. An unknown address has no object.
+///
+/// # Safety
+/// `out` must have room for it.
+unsafe fn write_attribute(
+    out: *mut u64,
+    attribute: c_int,
+    address: usize,
+    object: Option<Object>,
+) -> Outcome {
+    let Object { kind, address: start, length, device, id, .. } = object.unwrap_or(Object::NONE);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match attribute {
+            1 => *out = if kind == Kind::Device { device as u64 + 1 } else { 0 },
+            2 => *out.cast() = if object.is_some() { 2 } else { 0 },
+            3 | 4 => *out = if object.is_some() == (attribute == 3) { address as u64 } else { 0 },
+            6 | 13 | 15 => *out.cast() = c_int::from(object.is_some()),
+            7 | 20 => *out = id,
+            9 => *out.cast() = object.map_or(-2, |_| device as c_int),
+            10 | 21 => *out.cast() = c_int::from(kind == Kind::Device),
+            11 | 12 if object.is_none() => {}
+            11 => *out = start as u64,
+            12 => *out = length as u64,
+            _ => return Err(CudaError::INVALID_VALUE),
+        }
+    }
+    Ok(())
+}
+
+gated_calls! {
+    cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) {
+        let device = current_device()?;
+        let gpu = Process::get().gpu_of[device];
+        put(free, CONFIG.gpu_bytes - Ledger::open()?.used_by_others(gpu)).and(put(total, CONFIG.gpu_bytes))
+    }
+    cuMemAlloc_v2(out: Out<usize>, length: usize) { create(out, Kind::Device, length) }
+    cuMemAllocHost_v2(out: Out<usize>, length: usize) { create(out, Kind::Pinned, length) }
+    cuMemAllocManaged(out: Out<usize>, length: usize, _flags: c_uint) { create(out, Kind::Managed, length) }
+    cuMemFree_v2(address: usize) { free(address) }
+    cuMemFreeHost(address: usize) { Process::get().destroy(address) }
+    cuMemFreeAsync(address: usize, _stream: usize) { free(address) }
+    cuMemFreeAsync_ptsz(address: usize, stream: usize) {
+        // Differs from the function above, or the linker would make the two one.
+        std::hint::black_box(stream);
+        free(address)
+    }
+    cuMemHostRegister_v2(_host: usize, _length: usize, _flags: c_uint) { faults::call("register") }
+    cuMemHostUnregister(host: usize) { if host == 0 { Err(CudaError::INVALID_VALUE) } else { Ok(()) } }
+
+    cuMemGetAllocationGranularity(out: Out<usize>, _properties: &MemoryProperties, _option: c_int) { put(out, GRANULE) }
+    cuMemAddressReserve(out: Out<usize>, length: usize, _alignment: usize, address: usize, _flags: u64) {
+        faults::call("reserve")?;
+        let at = |address, flags| process::map(address, length, libc::PROT_NONE, flags | libc::MAP_NORESERVE);
+        let wished = (address != 0).then(|| at(address, libc::MAP_FIXED_NOREPLACE).ok()).flatten();
+        put(out, wished.map_or_else(|| at(0, 0), Ok)?)
+    }
+    cuMemAddressFree(address: usize, length: usize) {
+        // SAFETY: the caller reserved this range, and has nothing mapped there.
+        let is_freed = !is_mapping(address) && unsafe { libc::munmap(address as _, length) } == 0;
+        if is_freed { Ok(()) } else { Err(CudaError::INVALID_VALUE) }
+    }
+    cuMemCreate(out: Out<usize>, length: usize, properties: &MemoryProperties, _flags: u64) {
+        faults::call("create")?;
+        let length = Some(length).filter(|length| length.is_multiple_of(GRANULE)).ok_or(CudaError::INVALID_VALUE)?;
+        put(out, Process::get().create(Kind::Physical, length, ordinal(properties.location.device)?)?)
+    }
+    cuMemMap(address: usize, length: usize, _offset: usize, handle: usize, _flags: u64) {
+        faults::call("map").and_then(|()| map(address, length, handle))
+    }
+    cuMemSetAccess(address: usize, _length: usize, rights: *const Access, count: usize) {
+        faults::call("access")?;
+        let mut process = Process::get();
+        let mapping = process.objects.iter_mut().find(|object| object.address == address).ok_or(CudaError::INVALID_VALUE)?;
+        // SAFETY: the caller passes as many as it says.
+        for Access { location, rights } in unsafe { std::slice::from_raw_parts(rights, count) } {
+            mapping.access[ordinal(location.device)?] = *rights == Access::READ_WRITE;
+        }
+        Ok(())
+    }
+    cuMemUnmap(address: usize, length: usize) { faults::call("unmap").and_then(|()| unmap(address, length)) }
+    cuMemRelease(handle: usize) {
+        // A second release is a bug that the real driver may not catch.
+        let released = Process::get().destroy(handle);
+        released.inspect_err(|_| faults::record("bad-release"))
+    }
+    cuMemRetainAllocationHandle(out: Out<usize>, address: usize) {
+        if is_mapping(address) { create(out, Kind::Spent, 4096) } else { Err(CudaError::INVALID_VALUE) }
+    }
+
+    cuMemGetAddressRange_v2(start: Out<usize>, length: Out<usize>, address: usize) {
+        let object = object_at(address).ok_or(CudaError::NOT_FOUND)?;
+        let _ = (put(start, object.address), put(length, object.length));
+        Ok(())
+    }
+    cuPointerGetAttribute(out: *mut u64, attribute: c_int, address: usize) {
+        let object = object_at(address).filter(|_| attribute != 4).ok_or(CudaError::INVALID_VALUE)?;
+        // SAFETY: the caller has room for it.
+        unsafe { write_attribute(out, attribute, address, Some(object)) }
+    }
+    cuPointerGetAttributes(count: c_uint, attributes: *const c_int, outs: *const *mut u64, address: usize) {
+        // SAFETY: the caller passes as many as it says, with room for each.
+        (0..count as usize).try_for_each(|index| unsafe { write_attribute(*outs.add(index), *attributes.add(index), address, object_at(address)) })
+    }
+    cuPointerSetAttribute(_value: usize, _attribute: c_int, address: usize) {
+        if is_mapping(address) { Err(CudaError::NOT_SUPPORTED) } else { Ok(()) }
+    }
+    cuMemGetHandleForAddressRange(out: Out<c_int>, address: usize, _length: usize, _kind: c_int, _flags: u64) {
+        object_at(address).ok_or(CudaError::INVALID_VALUE).and_then(|_| put(out, -1))
+    }
+
+    // Imports share no bytes with their exporter. They exist to make a checkpoint fail as the real one does.
+    cuIpcGetMemHandle(out: Out<IpcHandle>, address: usize) {
+        if is_mapping(address) { Err(CudaError::INVALID_VALUE) } else { put(out, IpcHandle([address; 8])) }
+    }
+    cuIpcOpenMemHandle_v2(out: Out<usize>, handle: IpcHandle, _flags: c_uint) {
+        if handle.0 != [handle.0[0]; 8] { Err(CudaError::INVALID_VALUE) } else { create(out, Kind::IpcImport, 4096) }
+    }
+    cuIpcCloseMemHandle(address: usize) { current_device().and_then(|_| Process::get().destroy(address)) }
+    cuMemImportFromShareableHandle(out: Out<usize>, _handle: usize, _kind: c_uint) { create(out, Kind::VmmImport, 4096) }
+    cuMulticastCreate(out: Out<usize>, _properties: *const c_void) { create(out, Kind::Multicast, 4096) }
+}
