@@ -23,6 +23,9 @@ const TABLE_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { 
 /// A pointer in an initialised variable.
 const VARIABLE_KIND: u32 = if cfg!(target_arch = "x86_64") { 1 } else { 257 };
 
+/// A library's variable, which the loader has copied into the executable.
+const COPY_KIND: u32 = if cfg!(target_arch = "x86_64") { 5 } else { 1024 };
+
 #[repr(C)]
 struct Dynamic {
     tag: i64,
@@ -71,7 +74,8 @@ impl Slot {
 
 pub struct Import {
     pub name: &'static CStr,
-    pub slot: Slot,
+    /// `None` where it cannot be rebound: unaligned, or in a variable that each thread has a copy of.
+    pub slot: Option<Slot>,
     /// The library may write it too.
     pub is_variable: bool,
 }
@@ -112,10 +116,13 @@ impl Object {
         found
     }
 
-    fn segments(self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
+    fn headers(self) -> &'static [Elf64_Phdr] {
         // SAFETY: these are the loader's own, for an object that is still loaded.
-        let headers = unsafe { slice::from_raw_parts(self.headers.0 as *const Elf64_Phdr, self.headers.1) };
-        headers.iter().filter(move |header| header.p_type == kind).map(move |header| {
+        unsafe { slice::from_raw_parts(self.headers.0 as *const Elf64_Phdr, self.headers.1) }
+    }
+
+    fn segments(self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.headers().iter().filter(move |header| header.p_type == kind).map(move |header| {
             let start = self.base.wrapping_add(header.p_vaddr as usize);
             (start..start + header.p_memsz as usize, header.p_flags)
         })
@@ -165,30 +172,54 @@ impl Object {
     /// Gives a symbol and its name, for an index in the table.
     fn symbols(self) -> Option<impl Fn(usize) -> (*const Elf64_Sym, &'static CStr) + Copy> {
         let (symbols, strings) = (self.pointer(DT_SYMTAB)? as *const Elf64_Sym, self.pointer(DT_STRTAB)?);
-        // SAFETY: both callers take their indices from the object's own tables.
+        // SAFETY: its callers take their indices from the object's own tables.
         Some(move |index| unsafe {
             (symbols.add(index), CStr::from_ptr((strings + (*symbols.add(index)).st_name as usize) as _))
         })
     }
 
-    pub fn imports(self) -> impl Iterator<Item = Import> {
+    fn relocations(self) -> impl Iterator<Item = &'static Relocation> {
         let table = move |(table, size)| {
             let (start, count) = (self.pointer(table)?, self.value(size)? / size_of::<Relocation>());
             // SAFETY: the loader has walked the same table.
             Some(unsafe { slice::from_raw_parts(start as *const Relocation, count) })
         };
+        [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)].into_iter().filter_map(table).flatten()
+    }
+
+    pub fn imports(self) -> impl Iterator<Item = Import> {
+        let (symbols, per_thread) = (self.symbols(), self.per_thread_image());
+        let is_import = |entry: &&Relocation| {
+            (TABLE_KINDS.contains(&entry.kind) || entry.kind == VARIABLE_KIND) && entry.addend == 0
+        };
+        self.relocations().filter(is_import).filter_map(move |entry| {
+            let address = self.base + entry.offset;
+            let slot = self.slot(address).filter(|_| !per_thread.contains(&address));
+            Some(Import {
+                name: symbols?(entry.symbol as usize).1,
+                slot,
+                is_variable: entry.kind == VARIABLE_KIND,
+            })
+        })
+    }
+
+    /// What each thread's variables start as. The rest of that segment shares its addresses with other data.
+    fn per_thread_image(self) -> Range<usize> {
+        let image = self.headers().iter().find(|header| header.p_type == libc::PT_TLS);
+        image.map_or(0..0, |header| {
+            self.base + header.p_vaddr as usize..self.base + (header.p_vaddr + header.p_filesz) as usize
+        })
+    }
+
+    /// Every word of the variables that it has taken over from libraries. Any may be one of their imports.
+    pub fn copied_words(self) -> impl Iterator<Item = Slot> {
         let symbols = self.symbols();
-        [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)]
-            .into_iter()
-            .filter_map(table)
-            .flatten()
-            .filter(|entry| {
-                (TABLE_KINDS.contains(&entry.kind) || entry.kind == VARIABLE_KIND) && entry.addend == 0
-            })
-            .filter_map(move |entry| {
-                let (name, slot) = (symbols?(entry.symbol as usize).1, self.slot(self.base + entry.offset)?);
-                Some(Import { name, slot, is_variable: entry.kind == VARIABLE_KIND })
-            })
+        let variables = self.relocations().filter(|entry| entry.kind == COPY_KIND).filter_map(move |entry| {
+            // SAFETY: the symbol is in the table.
+            let size = unsafe { (*symbols?(entry.symbol as usize).0).st_size } as usize;
+            Some(self.base + entry.offset..self.base + entry.offset + size / 8 * 8)
+        });
+        variables.flat_map(|words| words.step_by(8)).filter_map(move |word| self.slot(word))
     }
 
     /// The functions that it defines. Rebinding one changes the answer to every later look-up of its name.

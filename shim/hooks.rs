@@ -30,7 +30,7 @@ pub fn install() -> bool {
             b"memcpy" | b"memmove" => memmove as *const (),
             _ => return None,
         };
-        Some((import.slot, hook as usize))
+        Some((import.slot?, hook as usize))
     });
     let hooks = REBOUND.get_or_init(|| hooks.collect());
     let needed = [mmap as *const (), munmap as *const (), memmove as *const ()];

@@ -54,6 +54,27 @@ pub fn shielded<T>(work: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
+/// Runs a call that writes a pointer to `out`, and puts what `replace` makes of it there instead. Another thread
+/// that watches `out` never sees the call's own answer.
+///
+/// # Safety
+/// `out` must be null or writable.
+pub unsafe fn intercept<T>(
+    out: *mut usize,
+    call: impl FnOnce(*mut usize) -> T,
+    replace: impl FnOnce(usize) -> usize,
+) -> T {
+    const UNWRITTEN: usize = usize::MAX;
+    let mut answer = UNWRITTEN;
+    let result = call(if out.is_null() { out } else { &raw mut answer });
+    if answer != UNWRITTEN {
+        let replaced = if answer == 0 { None } else { shielded(|| replace(answer)) };
+        // SAFETY: the caller's promise.
+        unsafe { out.write(replaced.unwrap_or(answer)) };
+    }
+    result
+}
+
 pub fn thread_id() -> i32 {
     // SAFETY: gettid takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }

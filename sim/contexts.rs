@@ -57,6 +57,7 @@ fn retain(out: Out<usize>, device: c_int) -> Outcome {
 
 /// Memory from the VMM API belongs to no context, and stays.
 fn end(device: usize) -> Outcome {
+    streams::drop_captures();
     let _ = streams::finish_all();
     let mut process = Process::get();
     process.contexts[device] =

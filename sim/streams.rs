@@ -108,6 +108,11 @@ fn wait_for(stream: &Stream, count: usize) -> Outcome {
         .and_then(|()| check(STICKY_ERROR.load(SeqCst)))
 }
 
+/// As when their context ends.
+pub fn drop_captures() {
+    each_stream().for_each(|stream| locked(stream).capture = None);
+}
+
 /// What waiting for the whole context does to a capture.
 pub fn ruin_captures() -> Outcome {
     let ruined = each_stream().filter_map(|stream| locked(stream).capture.as_mut().map(Option::take)).count();
@@ -172,6 +177,7 @@ gated_calls! {
         let mut queue = locked(stream);
         queue.capture.is_none().then(|| queue.capture = Some(Some(Vec::new()))).ok_or(CudaError::ILLEGAL_STATE)
     }
+    cuStreamGetCtx(_stream: usize, out: Out<usize>) { put(out, current_device()? + 1) }
     cuStreamIsCapturing(stream: &Stream, status: Out<c_int>) {
         put(status, locked(stream).capture.as_ref().map_or(0, |captured| 1 + c_int::from(captured.is_none())))
     }

@@ -18,7 +18,7 @@ mod shim;
 /// The parts of the shim that hook nothing, for their unit tests.
 #[cfg(all(test, feature = "cli"))]
 #[path = "../shim"]
-#[allow(dead_code, reason = "their callers are the hooks")]
+#[allow(dead_code, unused_imports, reason = "their callers are the hooks")]
 mod shim {
     mod copy;
     mod log;

@@ -105,9 +105,15 @@ impl<'a> Session<'a> {
         log!(Debug, "{}: {result:?} after {took:.1?}", step.word());
 
         if let Err(setback) = result {
-            // A restore by the direct engine can get halfway.
+            // With the direct engine, a lock or a restore can get halfway.
             let is_locked = self.state() == Ok(State::Locked);
-            self.owes_unlock |= is_locked && matches!(setback, Setback::Engine(_));
+            self.owes_unlock |= is_locked
+                && match setback {
+                    Setback::Engine(_) => true,
+                    Setback::Driver(error) => {
+                        matches!(step, Step::Lock { .. }) && error != CudaError::ILLEGAL_STATE
+                    }
+                };
             return Err(setback);
         }
         match step {

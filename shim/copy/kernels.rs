@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use crate::common::settings::{CacheHint, CopyKernel};
 
+const CACHED_PIECE: usize = 128 << 10;
+
 #[derive(Clone, Copy)]
 pub struct Kernels {
     kernel: CopyKernel,
@@ -52,6 +54,15 @@ impl Kernels {
     /// The vector kernels store past the cache, since no core reads these bytes next.
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
         dispatch!(self.copy(to, from) else to.copy_from_slice(from));
+    }
+
+    /// For a ring that is small enough to stay in the cache, from which the GPU reads faster than from memory.
+    /// In pieces, since libc streams a large copy.
+    pub fn copy_into_cache(self, to: &mut [u8], from: &[u8]) {
+        assert_eq!(to.len(), from.len());
+        to.chunks_mut(CACHED_PIECE)
+            .zip(from.chunks(CACHED_PIECE))
+            .for_each(|(to, from)| to.copy_from_slice(from));
     }
 
     pub fn clear(self, bytes: &mut [u8]) {

@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use super::driver::{Driver, Outcome, made};
 use crate::common::cuda::{Access, Location, MemoryProperties};
 use crate::common::digest::{BLOCK, Digest};
+use crate::common::page::{Field, Page};
 
 #[derive(Clone, Default)]
 pub struct Block {
@@ -46,7 +47,7 @@ impl Allocation {
     pub fn new(driver: &Driver, length: usize, backing: &Backing) -> Outcome<Self> {
         let address = made(|address| driver.cuMemAddressReserve(address, length, BLOCK, 0, 0))?;
         let mut is_mapped = false;
-        if let Err(error) = map(driver, address, length, backing, &mut is_mapped) {
+        if let Err(error) = map(driver, address, length, backing, &mut is_mapped, |_| ()) {
             let _ = is_mapped.then(|| driver.cuMemUnmap(address, length));
             let _ = driver.cuMemAddressFree(address, length);
             return Err(error);
@@ -63,14 +64,29 @@ impl Allocation {
         self.address + (block * BLOCK) as u64
     }
 
-    /// Puts memory behind it, which is not home until it has been filled.
-    pub fn map(&mut self, driver: &Driver, backing: &Backing) -> Outcome {
-        map(driver, self.address, self.length(), backing, &mut self.is_mapped)
+    /// In thousandths.
+    pub fn share_of(&self, is_counted: impl Fn(&Block) -> bool) -> usize {
+        1000 * self.blocks.iter().filter(|block| is_counted(block)).count() / self.blocks.len()
     }
 
-    pub fn unmap(&mut self, driver: &Driver) -> Outcome {
+    /// Puts memory behind it, which is not home until it has been filled.
+    pub fn map(&mut self, driver: &Driver, backing: &Backing, status: &Page) -> Outcome {
+        let length = self.length() as u64;
+        // At once, since a checkpoint from outside may come before the next call and count this memory too.
+        let count = |is_held| {
+            if is_held {
+                status.subtract(Field::DirectAway, length)
+            } else {
+                status.add(Field::DirectAway, length)
+            }
+        };
+        map(driver, self.address, self.length(), backing, &mut self.is_mapped, count)
+    }
+
+    pub fn unmap(&mut self, driver: &Driver, status: &Page) -> Outcome {
         if self.is_mapped {
             driver.cuMemUnmap(self.address, self.length())?;
+            status.add(Field::DirectAway, self.length() as u64);
         }
         (self.is_mapped, self.is_home) = (false, false);
         Ok(())
@@ -80,16 +96,25 @@ impl Allocation {
         driver.set_access(self.address, self.length(), &[Access { location: Location::of(device), rights }])
     }
 
-    pub fn free(mut self, driver: &Driver) -> Outcome {
-        self.unmap(driver)?;
+    /// Only the program frees, so it is home.
+    pub fn free(self, driver: &Driver) -> Outcome {
+        driver.cuMemUnmap(self.address, self.length())?;
         driver.cuMemAddressFree(self.address, self.length())
     }
 }
 
-fn map(driver: &Driver, address: u64, length: usize, backing: &Backing, is_mapped: &mut bool) -> Outcome {
+fn map(
+    driver: &Driver,
+    address: u64,
+    length: usize,
+    backing: &Backing,
+    is_mapped: &mut bool,
+    count: impl Fn(bool),
+) -> Outcome {
     if !*is_mapped {
         let handle = made(|handle| driver.cuMemCreate(handle, length, &backing.properties, 0))?;
-        let mapped = driver.cuMemMap(address, length, 0, handle, 0);
+        count(true);
+        let mapped = driver.cuMemMap(address, length, 0, handle, 0).inspect_err(|_| count(false));
         *is_mapped = mapped.is_ok();
         // From here on the mapping alone keeps the memory.
         mapped.and(driver.cuMemRelease(handle))?;

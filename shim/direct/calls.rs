@@ -10,7 +10,7 @@ use super::driver::{Handle, made};
 use super::index::{Facts, HOST_POINTER, SYNC_MEMOPS};
 use crate::common::cuda::{Code, CudaError, code_of};
 use crate::common::page::Note;
-use crate::shim::gate::routes;
+use crate::shim::gate::{captures, routes};
 use crate::shim::log::{log, note};
 use crate::shim::{Shim, sys};
 
@@ -90,7 +90,7 @@ wrap! {
     cuDevicePrimaryCtxReset(device: c_int) => |real| primary_may_have_ended(real(device));
     cuDevicePrimaryCtxReset_v2(device: c_int) => |real| primary_may_have_ended(real(device));
 
-    cuGetExportTable(table: *mut usize, id: *const [u8; 16]) => |real| gate_table(real(table, id), table, id);
+    cuGetExportTable(table: *mut usize, id: *const [u8; 16]) => |real| gate_table(table, id, |table| real(table, id));
 }
 
 fn engine() -> Option<&'static Direct> {
@@ -198,6 +198,8 @@ fn destroy(context: Handle, call: impl FnOnce() -> Code, has_ended: impl FnOnce(
     let remains = direct.heap.lock().set_aside(context);
     let code = call();
     if code == 0 && has_ended(direct) {
+        captures::forget_ended(Some(context));
+
         direct.heap.lock().bury(remains)
     } else {
         direct.heap.lock().put_back(remains)
@@ -206,10 +208,15 @@ fn destroy(context: Handle, call: impl FnOnce() -> Code, has_ended: impl FnOnce(
 }
 
 fn primary_may_have_ended(code: Code) -> Code {
-    after(code, || _ = engine().map(|direct| direct.heap.lock().bury_ended()))
+    after(code, || {
+        if let Some(direct) = engine() {
+            captures::forget_ended(None);
+            direct.heap.lock().bury_ended();
+        }
+    })
 }
 
-fn gate_table(code: Code, table: *mut usize, id: *const [u8; 16]) -> Code {
-    // SAFETY: the driver has read the one and written the other.
-    after(code, || unsafe { routes::gate_table(&*id, *table) })
+fn gate_table(table: *mut usize, id: *const [u8; 16], call: impl FnOnce(*mut usize) -> Code) -> Code {
+    // SAFETY: the caller's out-parameter. The driver has read the id if it has found a table.
+    unsafe { sys::intercept(table, call, |table| routes::gate_table(&*id, table)) }
 }

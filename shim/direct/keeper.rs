@@ -141,41 +141,40 @@ impl Direct {
                 desk.answer = Some(self.run(job, &mut desk));
             } else if !is_left_alone(&desk) {
                 self.keeper.changed.wait(&mut desk);
-            } else if !MutexGuard::unlocked(&mut desk, || self.wait_for_driver()) {
-                self.keeper.changed.wait_while_for(&mut desk, |desk| is_left_alone(desk), RETRY);
-            } else if is_left_alone(&desk) && self.run(Job::ComeBack, &mut desk).is_err() {
-                note(self.status, Note::WaitsToReturn);
+            } else {
+                let has_room = MutexGuard::unlocked(&mut desk, || self.wait_for_driver());
+                let may_try = has_room.is_some() && is_left_alone(&desk);
+                // Without room it does not try, which would fill the GPU for a moment.
+                if may_try && (has_room == Some(false) || self.run(Job::ComeBack, &mut desk).is_err()) {
+                    note(self.status, Note::WaitsToReturn);
+                }
                 self.keeper.changed.wait_while_for(&mut desk, |desk| is_left_alone(desk), RETRY);
             }
         }
     }
 
-    /// Uses the time off the GPU to tidy the shelf, then waits in a call that the driver holds while it is locked.
-    fn wait_for_driver(&self) -> bool {
-        let context = sys::shielded(|| {
+    /// Tidies the shelf, then waits for as long as the driver is locked. Says whether the GPU has room then, or
+    /// gives `None` if the driver is locked again.
+    fn wait_for_driver(&self) -> Option<bool> {
+        let has_room = sys::shielded(|| {
             let mut heap = self.heap.lock();
             heap.shelf.trim();
-            heap.contexts.keys().next().copied()
+            heap.has_room()
         });
-        let ask = |context| self.driver.within(context, || self.driver.cuMemGetInfo_v2(&mut 0, &mut 0));
-        context.flatten().map(ask);
-        self.driver_runs()
+        self.driver_runs().then_some(has_room == Some(true))
     }
 
     fn run(&self, job: Job, desk: &mut MutexGuard<Desk>) -> Outcome {
         desk.running = Some(job);
         desk.has_left |= job == Job::Leave;
-        let marks_arrival = job == Job::ComeBack && !desk.is_held;
         let started = Instant::now();
         let (outcome, is_away) = MutexGuard::unlocked(desk, || {
             let mut heap = self.heap.lock();
-            marks_arrival.then(|| self.status.set(Field::Restoring, 1));
             let outcome = sys::shielded(|| match job {
                 Job::Survey => heap.survey(),
                 Job::Leave => heap.leave(),
                 Job::ComeBack => heap.come_back(),
             });
-            marks_arrival.then(|| self.status.set(Field::Restoring, 0));
             (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_away())
         });
         log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());

@@ -146,7 +146,7 @@ impl Flow<'_> {
             match self.way {
                 Way::Out => driver.cuMemcpyDtoHAsync_v2(kit.slot(slot), *device, BLOCK, kit.copy_stream)?,
                 Way::In => {
-                    crew.kernels().copy(block(kit.slot(slot)), block(*host));
+                    crew.kernels().copy_into_cache(block(kit.slot(slot)), block(*host));
                     driver.cuMemcpyHtoDAsync_v2(*device, kit.slot(slot), BLOCK, kit.copy_stream)?;
                 }
             }

@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use super::allocation::{Allocation, Block};
-use super::driver::{Handle, Outcome};
+use super::driver::{Handle, Outcome, made};
 use super::heap::{Context, Heap};
 use super::ring::{Move, Ring, Way};
 use crate::common::cuda::CudaError;
@@ -68,14 +68,23 @@ impl Heap {
         self.shelf.commit();
         status.set(Field::DirectNeeds, 0);
         self.in_each_context(Field::DirectOutNanos, |heap, handle| heap.leave_context(handle, &bare))
+            .inspect_err(|_| {
+                // Pages that got no copy must count against the host's memory again next time.
+                let unused =
+                    self.blocks().filter(|block| block.saved.is_none()).filter_map(|block| block.page);
+                let unused: Vec<_> = unused.filter(|page| bare.binary_search(page).is_ok()).collect();
+                self.shelf.empty(unused);
+            })
     }
 
     fn leave_context(&mut self, handle: Handle, bare: &[usize]) -> Outcome {
         let Self { driver, status, shelf, .. } = self;
         let Some(Context { kit, allocations, .. }) = self.contexts.get_mut(&handle) else { return Ok(()) };
-        let mut moves = Vec::new();
-        let mut plan = Vec::new();
-        for allocation in allocations.values_mut() {
+        // The driver's checkpoint waits for freed memory to be scrubbed, so what can go soonest goes first.
+        let mut leaving: Vec<_> = allocations.values_mut().collect();
+        leaving.sort_by_cached_key(|allocation| allocation.share_of(Block::is_unsaved));
+        let (mut moves, mut plan) = (Vec::new(), Vec::new());
+        for allocation in leaving {
             let first = moves.len();
             for index in 0..allocation.blocks.len() {
                 let (device, block) = (allocation.address_of(index), &mut allocation.blocks[index]);
@@ -91,8 +100,6 @@ impl Heap {
             }
             plan.push((allocation, first..moves.len()));
         }
-        // Those with nothing to copy go while the others are copied.
-        plan.sort_by_key(|(_, own_moves)| !own_moves.is_empty());
 
         let ring = Ring { driver, context: handle, kit, crew: self.pool.crew(), status };
         // SAFETY: each block has a page of its own, and the heap is borrowed meanwhile.
@@ -102,9 +109,7 @@ impl Heap {
                 for (allocation, mut own_moves) in plan {
                     own_moves.try_for_each(|index| flow.wait_for(index))?;
                     allocation.blocks.iter_mut().for_each(|block| block.saved = block.found);
-                    let was_home = allocation.is_home;
-                    allocation.unmap(driver)?;
-                    status.add(Field::DirectAway, if was_home { allocation.length() as u64 } else { 0 });
+                    allocation.unmap(driver, status)?;
                 }
                 Ok(())
             })
@@ -122,7 +127,7 @@ impl Heap {
                     allocations
                         .values_mut()
                         .filter(|allocation| !allocation.is_home)
-                        .for_each(|allocation| _ = allocation.unmap(driver));
+                        .for_each(|allocation| _ = allocation.unmap(driver, self.status));
                 }
             }
         })
@@ -137,7 +142,7 @@ impl Heap {
         let mut away: Vec<_> = allocations.values_mut().filter(|allocation| !allocation.is_home).collect();
         // Those with most to copy for their size come first, so that the link never waits for a mapping.
         away.sort_by_cached_key(|allocation| {
-            std::cmp::Reverse(8 * data_blocks(allocation) / allocation.blocks.len())
+            std::cmp::Reverse(allocation.share_of(|block| block.found.is_some()))
         });
         let mut moves = Vec::new();
         for allocation in &away {
@@ -158,7 +163,7 @@ impl Heap {
         unsafe {
             ring.transfer(Way::In, &moves, |flow| {
                 for allocation in &mut away {
-                    allocation.map(driver, &backing)?;
+                    allocation.map(driver, &backing, status)?;
                     flow.allow(data_blocks(allocation));
                     // The driver does not promise that new memory is zeros.
                     let mut address = allocation.address;
@@ -172,10 +177,7 @@ impl Heap {
                 Ok(())
             })?;
         }
-        for allocation in away {
-            allocation.is_home = true;
-            status.subtract(Field::DirectAway, allocation.length() as u64);
-        }
+        away.into_iter().for_each(|allocation| allocation.is_home = true);
         Ok(())
     }
 
@@ -188,6 +190,15 @@ impl Heap {
         let outcome = handles.into_iter().try_for_each(|handle| work(self, handle));
         self.status.set(time, started.elapsed().as_nanos() as u64);
         outcome
+    }
+
+    /// The driver holds this call while the process is locked.
+    pub fn has_room(&self) -> bool {
+        self.contexts.iter().all(|(handle, context)| {
+            let unmapped = context.allocations.values().filter(|allocation| !allocation.is_mapped);
+            let free = self.driver.within(*handle, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)));
+            free.is_ok_and(|free| free >= unmapped.map(Allocation::length).sum())
+        })
     }
 
     pub fn is_away(&mut self) -> bool {

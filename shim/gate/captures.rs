@@ -1,8 +1,8 @@
 //! Knows which streams are capturing a graph. Waiting for the GPU would ruin a capture, so the gate stays open
 //! and a free is put off until none is left.
 
-use std::collections::BTreeSet;
-use std::ffi::c_int;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -13,13 +13,40 @@ use crate::shim::sys;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
 
-/// Each stream, with the thread if it is that thread's default stream.
-static OPEN: Mutex<BTreeSet<(usize, i32)>> = Mutex::new(BTreeSet::new());
+/// A stream; with the thread and the context, if it is that thread's default stream.
+type Key = (usize, i32, usize);
+
+/// A context's handle and its id, which differs after a reset.
+type Context = (usize, Option<u64>);
+
+static OPEN: Mutex<BTreeMap<Key, Context>> = Mutex::new(BTreeMap::new());
 static NONE_MAY_BEGIN: RwLock<()> = RwLock::new(());
 
 /// The legacy stream cannot capture, so null can only mean the thread's own.
-fn key(stream: usize) -> (usize, i32) {
-    if stream <= PER_THREAD { (PER_THREAD, sys::thread_id()) } else { (stream, 0) }
+fn key(stream: usize) -> Key {
+    if stream <= PER_THREAD {
+        (PER_THREAD, sys::thread_id(), context_of(PER_THREAD).0)
+    } else {
+        (stream, 0, 0)
+    }
+}
+
+/// One of the driver's calls that writes a number about a handle.
+fn ask<T: Default>(name: &CStr, handle: usize) -> Option<T> {
+    let (function, mut answer) = (routes::driver_function(name)?, T::default());
+    // SAFETY: each caller names a function of this type, and a handle that was in use a moment ago.
+    let code = unsafe {
+        std::mem::transmute::<usize, unsafe extern "C" fn(usize, *mut T) -> Code>(function)(
+            handle,
+            &mut answer,
+        )
+    };
+    (code == 0).then_some(answer)
+}
+
+fn context_of(stream: usize) -> Context {
+    let context = ask(c"cuStreamGetCtx", stream.max(PER_THREAD)).unwrap_or(0);
+    (context, ask(c"cuCtxGetId", context))
 }
 
 pub(super) fn before_begin() {
@@ -28,33 +55,31 @@ pub(super) fn before_begin() {
 }
 
 pub(super) fn after_begin(stream: usize, code: Code) {
-    if code != 0 || !OPEN.lock().insert(key(stream)) {
+    let entry = (code == 0).then(|| (key(stream), context_of(stream)));
+    if entry.is_none_or(|(key, context)| OPEN.lock().insert(key, context).is_some()) {
         super::capture_ends();
     }
 }
 
 /// Takes the stream out first, since another thread may have it, or its address, as soon as the call is over.
 pub(super) fn before_end(stream: usize) -> bool {
-    OPEN.lock().remove(&key(stream))
+    let key = key(stream);
+    OPEN.lock().remove(&key).is_some()
 }
 
 /// For a stream that `before_end` took out. Some errors end a capture and others do not, so the driver is asked.
 pub(super) fn after_end(stream: usize, code: Code) {
-    let goes_on = code != 0 && is_still_capturing(key(stream).0);
+    let goes_on = code != 0
+        && ask::<c_int>(c"cuStreamIsCapturing", stream.max(PER_THREAD)).is_some_and(|status| status != 0);
     after_begin(stream, Code::from(!goes_on));
 }
 
-fn is_still_capturing(stream: usize) -> bool {
-    let Some(ask) = routes::driver_function(c"cuStreamIsCapturing") else { return true };
-    let mut status = 0;
-    // SAFETY: the type is that of cuda.h, and the stream was capturing a moment ago.
-    let code = unsafe {
-        std::mem::transmute::<usize, unsafe extern "C" fn(usize, *mut c_int) -> Code>(ask)(
-            stream,
-            &mut status,
-        )
+/// A capture ends with its context: the one that was `destroyed`, or a primary one that is no longer the same.
+pub fn forget_ended(destroyed: Option<usize>) {
+    let has_ended = |(context, id): Context| {
+        destroyed.map_or_else(|| ask(c"cuCtxGetId", context) != id, |destroyed| destroyed == context)
     };
-    code == 0 && status != 0
+    OPEN.lock().extract_if(.., |_, context| has_ended(*context)).for_each(|_| super::capture_ends());
 }
 
 /// Runs `work` only if no capture is open, and lets none begin meanwhile.

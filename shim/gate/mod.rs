@@ -1,4 +1,4 @@
-//! Holds the program's CUDA calls while the direct engine's memory is away. `docs/direct.md` has the argument
+//! Holds the program's CUDA calls while the direct engine's memory is away. `docs/gate.md` has the argument
 //! that no call slips through.
 //!
 //! `routes` makes every way into libcuda lead to a `thunk`, which calls `enter` and `leave` around the real

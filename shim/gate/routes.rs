@@ -17,8 +17,8 @@ use once_cell::race::OnceBox;
 
 use super::thunk::{self, Role};
 use crate::common::cuda;
-use crate::common::settings::Engine;
-use crate::shim::elf::Object;
+use crate::common::settings::{Engine, Settings};
+use crate::shim::elf::{Object, Slot};
 use crate::shim::{direct, sys, watch};
 
 /// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.
@@ -33,9 +33,10 @@ struct Driver {
 }
 
 static DRIVER: OnceBox<Driver> = OnceBox::new();
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 static LEAKS: AtomicBool = AtomicBool::new(false);
 
-/// Every library calls this profiling hook, if anyone defines it, first thing in its initialisation. So libcuda
+/// A library calls this profiling hook, if anyone defines it, first thing in its initialisation. So libcuda
 /// gets here once the loader has bound everything, and before a library that needs it has run.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
@@ -46,29 +47,43 @@ unsafe extern "C" fn __gmon_start__() {
     naked_asm!("mov x0, x30", "b {next}", next = sym library_starts);
 }
 
-/// The library may be the allocator, so this allocates only for libcuda.
+/// The library may be the allocator, and another thread may be changing the environment. So for any but libcuda,
+/// this reads only the loader's lists.
 extern "C" fn library_starts(caller: usize) {
-    // SAFETY: the name is a C string, and so is the answer.
-    let engine = unsafe { libc::getenv(c"CUWAKE_ENGINE".as_ptr()).as_ref().map(|text| CStr::from_ptr(text)) };
-    let is_direct =
-        |text: &CStr| text.to_bytes().trim_ascii().eq_ignore_ascii_case(Engine::Direct.word().as_bytes());
-    if !engine.is_some_and(is_direct) || DRIVER.get().is_some() {
-        return;
-    }
     // SAFETY: it is being loaded, and `close_routes` keeps it for good.
-    let object = unsafe { Object::containing(caller) };
-    let is_libcuda =
-        |object: &Object| object.soname().is_some_and(|name| name.to_bytes() == cuda::LIBRARY.as_bytes());
-    if let Some(libcuda) = object.filter(is_libcuda)
-        && sys::shielded(|| close_routes(libcuda)).flatten().is_none()
+    let Some(libcuda) = unsafe { Object::containing(caller) }.filter(is_libcuda) else { return };
+    let is_chosen = || Settings::from_env().0.engine == Engine::Direct;
+    if !HAS_STARTED.swap(true, SeqCst)
+        && sys::shielded(|| !is_chosen() || close_routes(libcuda).is_some()) != Some(true)
     {
         LEAKS.store(true, SeqCst);
     }
 }
 
+fn is_libcuda(object: &Object) -> bool {
+    object.soname().is_some_and(|name| name.to_bytes() == cuda::LIBRARY.as_bytes())
+}
+
+fn is_api(name: &CStr) -> bool {
+    matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..])
+}
+
+/// For `dlsym`. A constructor may look a function up when libcuda is loaded but has not started yet.
+pub fn before_look_up(name: &CStr) {
+    if HAS_STARTED.load(SeqCst) || !is_api(name) {
+        return;
+    }
+    let mut is_loaded = false;
+    // SAFETY: each object is used only while the loader shows it.
+    unsafe { Object::visit_all(|object| is_loaded |= is_libcuda(&object)) };
+    if is_loaded {
+        // Opening it starts it.
+        sys::shielded(watch::libcuda);
+    }
+}
+
 fn close_routes(libcuda: Object) -> Option<()> {
     watch::libcuda()?;
-    let is_api = |name: &CStr| matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..]);
     let exports: Vec<_> = libcuda.exports().filter(|(name, _)| is_api(name)).collect();
     let functions = exports.iter().map(|(name, slot)| (*name, slot.target())).collect();
     let driver = DRIVER.get_or_init(|| Box::new(Driver { object: libcuda, code: libcuda.code(), functions }));
@@ -78,17 +93,24 @@ fn close_routes(libcuda: Object) -> Option<()> {
         let original = slot.target();
         let thunk = thunk::make(original, direct::wrap(name, original), Role::of(name))?;
         let door = watch::in_front_of(name, thunk);
-        doors.insert(name, door);
+        doors.insert(original, door);
         // SAFETY: the door ends in the same function, with the same arguments.
         unsafe { slot.rebind(door) }.then_some(())?;
     }
     let mut all_rebound = true;
     let rebind_imports = |object: Object| {
-        for import in object.imports().filter(|import| object != libcuda && is_api(import.name)) {
-            if driver.functions.get(import.name) == Some(&import.slot.target()) {
-                // SAFETY: as above.
-                all_rebound &= unsafe { import.slot.rebind(doors[import.name]) };
-            }
+        let imports = object
+            .imports()
+            .filter(|import| is_api(import.name) && driver.functions.contains_key(import.name));
+        for slot in imports
+            .map(|import| import.slot)
+            .chain(object.copied_words().map(Some))
+            .filter(|_| object != libcuda)
+        {
+            // SAFETY: as above.
+            let rebind =
+                |slot: Slot| doors.get(&slot.target()).is_none_or(|door| unsafe { slot.rebind(*door) });
+            all_rebound &= slot.is_some_and(rebind);
         }
     };
     // SAFETY: each object is used only while the loader shows it.
@@ -132,8 +154,14 @@ fn leak() {
 }
 
 /// Gates a private table in place, since its users compare its address with the driver's.
-pub fn gate_table(id: &[u8; 16], table: usize) {
-    let Some(driver) = DRIVER.get().filter(|_| !id.starts_with(&HANDSHAKE_TABLE)) else { return };
+pub fn gate_table(id: &[u8; 16], table: usize) -> usize {
+    if let Some(driver) = DRIVER.get().filter(|_| !id.starts_with(&HANDSHAKE_TABLE)) {
+        gate_entries(driver, table);
+    }
+    table
+}
+
+fn gate_entries(driver: &Driver, table: usize) {
     let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return leak() };
     let has_size = first < LARGEST_TABLE;
     let words = (table..table + if has_size { first } else { LARGEST_TABLE }).step_by(8);

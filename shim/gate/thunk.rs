@@ -18,6 +18,18 @@ const STRIDE: usize = 16;
 /// `cuTensorMapEncodeIm2col` has the most of any public call: 9 words on x86-64.
 const STACK_BYTES: usize = 16 * 8;
 
+const FREE: &[&str] = &[
+    "cuCheckpoint",
+    "cuInit",
+    "cuGetProcAddress",
+    "cuGetExportTable",
+    "cuGetError",
+    // The driver's lock lets these through too, and a host callback that the GPU waits for may make them.
+    "cuCtxGetCurrent",
+    "cuCtxSetCurrent",
+    "cuDeviceGetCount",
+];
+
 /// What a call means to the gate.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -39,7 +51,7 @@ impl Role {
             Self::BeginsCapture
         } else if is_any(&["cuStreamEndCapture", "cuStreamDestroy"]) {
             Self::EndsCapture
-        } else if is_any(&["cuCheckpoint", "cuInit", "cuGetProcAddress", "cuGetExportTable", "cuGetError"]) {
+        } else if is_any(FREE) {
             Self::Free
         } else {
             Self::Held

@@ -90,6 +90,12 @@ impl Shelf {
         bare.chunk_by(|page, next| page + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect()
     }
 
+    /// Takes the memory from behind pages that were taken and hold nothing.
+    pub fn empty(&mut self, pages: Vec<usize>) {
+        pages.into_iter().for_each(|page| _ = self.image.evict(page, &mut self.pool.tools()));
+        self.publish();
+    }
+
     /// Frees the pages that hold no copy, as far as the pool is past `CUWAKE_POOL`.
     pub fn trim(&mut self) {
         let (janitor, mut tools) = (&self.pool.janitor, self.pool.tools());

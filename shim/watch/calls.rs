@@ -12,9 +12,9 @@ use crate::common::page::Hazard;
 use crate::shim::{Shim, gpus, sys};
 
 /// For each `name(arguments) => |call| body`, defines the export and the wrapper. Both run `body`, in which
-/// `call()` makes the real call.
+/// `call()` makes the real call. A second name gets the real function, to call with other arguments.
 macro_rules! watch {
-    ($($name:ident($($argument:ident: $type:ty),*) => |$call:ident| $body:expr;)+) => {
+    ($($name:ident($($argument:ident: $type:ty),*) => |$call:ident $(, $real:ident)?| $body:expr;)+) => {
         $(mod $name {
             use super::*;
 
@@ -29,9 +29,11 @@ macro_rules! watch {
             unsafe fn around(real: Option<usize>, $($argument: $type),*) -> Code {
                 let Some(real) = real else { return CudaError::STUB_LIBRARY.code() };
                 // SAFETY: `real` is this very symbol, and these are its caller's arguments.
-                let $call = || unsafe {
+                let _real = |$($argument: $type),*| unsafe {
                     std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(real)($($argument),*)
                 };
+                let $call = || _real($($argument),*);
+                $(let $real = _real;)?
                 $body
             }
 
@@ -73,9 +75,9 @@ watch! {
     nvmlInit_v2() => |call| after(call(), Shim::nvml_started);
     nvmlInitWithFlags(flags: c_uint) => |call| after(call(), Shim::nvml_started);
     cuGetProcAddress(name: *const c_char, function: *mut usize, version: c_int, flags: u64) =>
-        |call| resolved(call(), name, function);
+        |_call, real| resolved(name, function, |function| real(name, function, version, flags));
     cuGetProcAddress_v2(name: *const c_char, function: *mut usize, version: c_int, flags: u64, found: *mut c_int) =>
-        |call| resolved(call(), name, function);
+        |_call, real| resolved(name, function, |function| real(name, function, version, flags, found));
 
     cuDevicePrimaryCtxRetain(context: *mut c_void, device: c_int) => |call| on_gpu(device, call);
     cuCtxCreate_v2(context: *mut c_void, flags: c_uint, device: c_int) => |call| on_gpu(device, call);
@@ -124,13 +126,9 @@ fn after(code: Code, on_success: impl FnOnce()) -> Code {
     code
 }
 
-fn resolved(code: Code, name: *const c_char, function: *mut usize) -> Code {
-    // SAFETY: the call succeeded, so the driver has read the name and written the function.
-    after(code, || unsafe {
-        if *function != 0 {
-            *function = substitute(CStr::from_ptr(name), *function);
-        }
-    })
+fn resolved(name: *const c_char, function: *mut usize, call: impl FnOnce(*mut usize) -> Code) -> Code {
+    // SAFETY: the caller's out-parameter. The driver has read the name if it has found a function.
+    unsafe { sys::intercept(function, call, |found| substitute(CStr::from_ptr(name), found)) }
 }
 
 fn on_gpu(device: c_int, call: impl FnOnce() -> Code) -> Code {

@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::AtomicUsize;
 
 use super::{Entry, cached};
+use crate::shim::gate::routes;
 use crate::shim::sys::shielded;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
@@ -36,7 +37,8 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
 
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: *const c_void) -> Dlsym {
     // SAFETY: dlsym's caller passes a C string.
-    let entry = (!name.is_null()).then(|| Entry::named(unsafe { CStr::from_ptr(name) })).flatten();
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    let entry = name.inspect(|name| routes::before_look_up(name)).and_then(Entry::named);
     let scope_matters = handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT;
     match entry {
         None => next_dlsym(),

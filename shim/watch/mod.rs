@@ -70,7 +70,9 @@ impl Entry {
 /// Takes no lock, since a caller may hold the loader's.
 fn cached(cell: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
     match cell.load(Acquire) {
-        0 => super::sys::shielded(find)?.inspect(|found| cell.store(*found, Release)),
+        // The search may start libcuda, and so have `in_front_of` fill the cell first.
+        0 => super::sys::shielded(find)?
+            .map(|found| cell.compare_exchange(0, found, Release, Acquire).err().unwrap_or(found)),
         known => Some(known),
     }
 }
@@ -83,7 +85,7 @@ static LIBNVML: DriverLibrary = DriverLibrary(cuda::NVML_LIBRARY, AtomicUsize::n
 impl DriverLibrary {
     /// Never loads the library, and keeps it loaded once the program has.
     fn handle(&self) -> Option<*mut c_void> {
-        // SAFETY: with RTLD_NOLOAD no constructor runs.
+        // SAFETY: with RTLD_NOLOAD, only constructors that were about to run anyway can run.
         let open = || unsafe { Library::open(Some(self.0), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
         cached(&self.1, || Some(open()?.into_raw() as usize)).map(|handle| handle as *mut c_void)
     }

@@ -56,7 +56,7 @@ pub enum Field {
     Lost = 20,
     /// 1 if the direct engine runs.
     DirectEngine = 21,
-    /// The bytes of its allocations, and those of them that are off the GPU now.
+    /// The bytes of its allocations, and those of them that have no GPU memory behind them now.
     DirectBytes = 22,
     DirectAway = 23,
     /// 1 while a command holds the gate shut, so that a checkpoint would be a direct one.

@@ -1,9 +1,10 @@
 //! The direct engine when a call fails, a command dies, or someone else takes a step.
 
+use cuwake::common::page::{Field, Page};
 use rustix::process::Signal;
 
 use crate::direct::{DATA, LARGE};
-use crate::rig::{MIB, Rig, number, on_each_driver, on_simulator, wait_until};
+use crate::rig::{Fault, MIB, Rig, number, on_each_driver, on_simulator, program, wait_until};
 use crate::subject::Subject;
 
 /// Fails each call of that kind in turn during `attempt`, until one attempt makes fewer.
@@ -209,6 +210,17 @@ fn any_kind_of_restore_brings_a_direct_checkpoint_back() {
     });
 }
 
+/// The lock waits for the call that is `held`, and so comes right after it.
+fn lock_from_outside_after(rig: &Rig, pid: u32, held: Fault) {
+    std::thread::scope(|scope| {
+        let events = rig.events().len();
+        scope.spawn(|| assert_eq!(rig.outside(pid, "lock"), "0"));
+        wait_until("the lock is asked for", || rig.events().len() > events);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        drop(held);
+    });
+}
+
 #[test]
 fn a_lock_from_outside_may_come_in_the_middle_of_the_engine_s_work() {
     on_simulator(|rig| {
@@ -220,18 +232,10 @@ fn a_lock_from_outside_may_come_in_the_middle_of_the_engine_s_work() {
             let fault = rig.fault(&subject, call, "hold");
             let ours = rig.start_cuwake(&format!("{command} model"));
             fault.wait_until_reached();
-            let pid = subject.pid;
-            std::thread::scope(|scope| {
-                // The outsider's lock waits for the call that is held, and so comes right after it.
-                let events = rig.events().len();
-                scope.spawn(|| assert_eq!(rig.outside(pid, "lock"), "0"));
-                wait_until("the lock is asked for", || rig.events().len() > events);
-                std::thread::sleep(std::time::Duration::from_millis(20));
-                drop(fault);
-            });
+            lock_from_outside_after(rig, subject.pid, fault);
             ours.finish().exits(1, &[]);
             // The rollback may have lifted that lock.
-            rig.outside(pid, "checkpoint");
+            rig.outside(subject.pid, "checkpoint");
             rig.cuwake("restore model").success();
             subject.assert_intact();
         }
@@ -252,5 +256,72 @@ fn after_a_restore_from_outside_onto_a_crowded_gpu_it_waits_for_room() {
         hog.tell("give-back");
         subject.assert_intact();
         assert_eq!(rig.status("model")["notes"], serde_json::json!([]));
+    });
+}
+
+#[test]
+fn memory_that_may_come_back_at_any_moment_is_not_room_for_another_restore() {
+    on_simulator(|rig| {
+        let mut other = rig.set("CUWAKE_SIM_MEMORY", "160MiB").subject("other");
+        other.tell(&format!("zeros {}", 32 * MIB));
+        rig.cuwake("checkpoint other").success();
+        let mut subject = rig.direct_subject("model");
+        let fault = rig.fault(&subject, "checkpoint", "hold");
+        let failing = rig.start_cuwake("checkpoint model");
+        fault.wait_until_reached();
+        rig.cuwake("restore other").exits(3, &[&format!("pid {} (subject) holds 102 MiB", subject.pid)]);
+        let _fault = rig.fault(&subject, "checkpoint", "once 999");
+        failing.finish().exits(1, &["running, as before"]);
+        subject.assert_intact();
+        rig.cuwake("swap model other").success();
+        other.assert_intact();
+    });
+}
+
+#[test]
+fn each_gpu_s_room_is_still_checked_after_the_memory_failed_to_come_back() {
+    on_simulator(|rig| {
+        let mut subject =
+            rig.set("CUWAKE_SIM_GPUS", "2").set("CUWAKE_SIM_MEMORY", "1GiB").direct_subject("model");
+        subject.tell("context 1").tell(&format!("random {}", 16 * MIB));
+        let mut hog = Subject::start(&mut rig.command(program("subject"))).loaded_on(1);
+        rig.cuwake("checkpoint model").success();
+        let _fault = rig.fault(&subject, "create", "once 2");
+        rig.cuwake("restore model").exits(1, &["nothing is lost"]);
+        // And after the driver alone has been there and back.
+        rig.cuda_checkpoint(&format!("--action restore --pid {}", subject.pid)).success();
+        rig.cuwake("checkpoint model").success();
+        hog.tell(&format!("leave {MIB}"));
+        rig.cuwake("restore model").exits(3, &["short"]);
+        hog.tell("give-back");
+        rig.cuwake("restore model").success();
+    });
+}
+
+#[test]
+fn a_checkpoint_from_outside_may_catch_the_memory_halfway_back() {
+    on_simulator(|rig| {
+        let mut subject = rig.direct_subject("model");
+        let bytes = rig.cuwake("checkpoint --json model").json()["bytes"].clone();
+        let fault = rig.fault(&subject, "clear", "hold");
+        assert_eq!(rig.outside(subject.pid, "restore unlock"), "0 0");
+        fault.wait_until_reached();
+        lock_from_outside_after(rig, subject.pid, fault);
+        assert_eq!(rig.outside(subject.pid, "checkpoint"), "0");
+        assert_eq!(rig.status("model")["image_bytes"], bytes);
+        rig.cuwake("restore model --timeout 20s").success();
+        subject.assert_intact();
+    });
+}
+
+#[test]
+fn pages_that_a_failed_checkpoint_never_filled_are_not_counted_as_the_pool_s() {
+    on_simulator(|rig| {
+        let mut subject = rig.direct_subject("model");
+        let _fault = rig.fault(&subject, "download", "once 999 1");
+        rig.cuwake("checkpoint model").exits(1, &["running, as before"]);
+        let page = std::fs::read(subject.status_page()).unwrap();
+        assert_eq!(Page::from_bytes(&page).get(Field::PoolBytes), 0);
+        rig.cycle(&mut subject);
     });
 }

@@ -1,15 +1,15 @@
 //! The direct engine's gate: every route is held, captures are not, and it opens again in time.
 
-use crate::rig::{Rig, build, on_each_driver, on_simulator, program, wait_until};
+use crate::rig::{Rig, SIMULATOR, build, build_alone, on_each_driver, on_simulator, program, wait_until};
 use crate::subject::Subject;
 
-fn count_through_cycles(rig: &Rig, command: &[&str], cycles: usize) {
+fn count_through_cycles(rig: &Rig, command: &[&str], cycles: usize, path: &str) {
     let mut subject =
         Subject::start(rig.preloaded(command[0]).args(&command[1..]).env("CUWAKE_ENGINE", "direct"));
-    assert_eq!(subject.next_line(), if rig.simulated { "9 routes" } else { "7 routes" });
+    assert_eq!(subject.next_line(), "ready");
     for _ in 0..cycles {
         let report = rig.cuwake(&format!("checkpoint --json {}", subject.pid)).json();
-        assert_eq!(report["processes"][0]["path"], "direct", "{report}");
+        assert_eq!(report["processes"][0]["path"], path, "{report}");
         rig.cuwake(&format!("restore {}", subject.pid)).success();
     }
     assert_eq!(subject.ask(""), "checked");
@@ -18,20 +18,48 @@ fn count_through_cycles(rig: &Rig, command: &[&str], cycles: usize) {
 
 #[test]
 fn launches_and_graphs_by_every_route_count_exactly_through_100_cycles() {
-    on_each_driver(|rig| count_through_cycles(rig, &[&program("traffic")], 100));
+    on_each_driver(|rig| count_through_cycles(rig, &[&program("traffic")], 100, "direct"));
 }
 
 #[test]
 fn the_routes_are_held_however_the_program_was_linked_or_loaded() {
     on_each_driver(|rig| {
         let source = "tests/programs/traffic.c";
-        count_through_cycles(rig, &[&build(source, "traffic-fixed", &["-no-pie", "-fno-pic"])], 3);
-        count_through_cycles(rig, &[&build(source, "traffic-now", &["-fno-plt", "-Wl,-z,now,-z,relro"])], 3);
+        count_through_cycles(rig, &[&build(source, "traffic-fixed", &["-no-pie", "-fno-pic"])], 3, "direct");
+        count_through_cycles(
+            rig,
+            &[&build(source, "traffic-now", &["-fno-plt", "-Wl,-z,now,-z,relro"])],
+            3,
+            "direct",
+        );
         count_through_cycles(
             rig,
             &[&program("host"), &build(source, "traffic.so", &["-shared", "-fPIC"])],
             3,
+            "direct",
         );
+    });
+}
+
+#[test]
+fn a_library_may_use_the_driver_before_the_loader_has_started_it() {
+    on_each_driver(|rig| {
+        for first in ["LOOK_UP", "INIT"] {
+            // It is linked after the driver and does not name it, so it starts first.
+            let flags = ["-shared", "-fPIC", &format!("-D{first}_FIRST")];
+            let library = build_alone("tests/programs/early_library.c", &format!("early-{first}.so"), &flags);
+            let flags = ["-DEARLY_LIBRARY", "-L", &SIMULATOR, "-l:libcuda.so.1", &library];
+            let program = build("tests/programs/traffic.c", &format!("traffic-{first}"), &flags);
+            count_through_cycles(rig, &[&program], 3, "direct");
+        }
+    });
+}
+
+#[test]
+fn an_import_that_cannot_be_rebound_makes_every_checkpoint_a_staged_one() {
+    on_each_driver(|rig| {
+        let program = build("tests/programs/traffic.c", "traffic-threads", &["-DIN_EACH_THREAD"]);
+        count_through_cycles(rig, &[&program], 1, "staged");
     });
 }
 

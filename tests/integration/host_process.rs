@@ -291,3 +291,11 @@ fn an_unusable_runtime_directory_costs_only_the_socket() {
         assert_eq!(rig.cycle(&mut subject)["path"], "staged");
     });
 }
+
+#[test]
+fn libraries_may_be_loaded_while_another_thread_changes_the_environment() {
+    on_simulator(|rig| {
+        let library = build("tests/programs/restless.c", "restless.so", &["-shared", "-fPIC"]);
+        finish(rig.preloaded(program("restless")).arg(library)).success();
+    });
+}

@@ -14,6 +14,7 @@ mod direct_gate;
 mod doctor;
 mod driver_contract;
 mod endurance;
+mod frameworks;
 mod host_process;
 mod refusals;
 mod swap;

@@ -44,8 +44,12 @@ fn wants(driver: &str) -> bool {
 
 /// Runs `test` on the simulated driver, then on the real one if this host has a GPU.
 pub fn on_each_driver(test: impl Fn(&Rig)) {
-    static REAL_GPU: Mutex<()> = Mutex::new(());
     on_simulator(&test);
+    on_real_gpu(test);
+}
+
+pub fn on_real_gpu(test: impl FnOnce(&Rig)) {
+    static REAL_GPU: Mutex<()> = Mutex::new(());
     let has_gpu = Path::new("/dev/nvidiactl").exists();
     assert!(has_gpu || wants("sim"), "TEST_DRIVER asks for the real driver, and there is no GPU");
     if has_gpu && wants("real") {
@@ -70,8 +74,16 @@ pub fn skip(what: &str) {
     );
 }
 
-/// Compiles a C file once, and returns the result's path.
+/// Compiles a C file once, links it to the driver if it needs that, and returns the result's path.
 pub fn build(source: &str, name: &str, flags: &[&str]) -> String {
+    build_alone(
+        source,
+        name,
+        &[flags, &["-Wl,--as-needed", "-ldl", "-L", &SIMULATOR, "-l:libcuda.so.1"]].concat(),
+    )
+}
+
+pub fn build_alone(source: &str, name: &str, flags: &[&str]) -> String {
     static BUILT: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let output = BUILD_DIR.join(name).display().to_string();
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
@@ -81,7 +93,7 @@ pub fn build(source: &str, name: &str, flags: &[&str]) -> String {
         let mut cc = Command::new("cc");
         cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", &kernels, source, "-o", &draft])
             .args(flags);
-        finish(cc.args(["-Wl,--as-needed", "-ldl", "-L", &SIMULATOR, "-l:libcuda.so.1"])).success();
+        finish(&mut cc).success();
         fs::rename(draft, &output).unwrap();
         built.push(output.clone());
     }

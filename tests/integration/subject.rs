@@ -139,6 +139,15 @@ impl Subject {
         descriptors_of(self.pid)
     }
 
+    pub fn status_page(&self) -> std::path::PathBuf {
+        let mut paths = fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().flatten().map(|fd| fd.path());
+        paths
+            .find(|path| {
+                fs::read_link(path).is_ok_and(|link| link.to_string_lossy().contains("cuwake-status"))
+            })
+            .unwrap()
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid)).unwrap();
         let sizes =

@@ -107,6 +107,8 @@ static void allocate_and_free_in_a_capture(void) {
 static void end_contexts(void) {
     for (int way = 0; way < 3; way++) {
         u64 before = free_bytes(), address = allocate(256 * MIB), value;
+        // A capture that is left open ends with it.
+        MUST(cuStreamBeginCapture_v2(new_stream(), 2));
         if (way == 0) MUST(cuDevicePrimaryCtxRelease_v2(0));
         if (way == 1) MUST(cuDevicePrimaryCtxReset_v2(0));
         if (way == 2) MUST(cuCtxDestroy_v2(context));

@@ -12,7 +12,6 @@ int cuGetProcAddress(const char *, void **, int, u64);
 int cuGetProcAddress_v2(const char *, void **, int, u64, int *);
 int cuDevicePrimaryCtxRetain(void **, int);
 int cuGetExportTable(const void **, const void *);
-int cuDeviceGetCount(int *);
 int cuDevicePrimaryCtxRelease_v2(int);
 int cuDevicePrimaryCtxReset_v2(int);
 int cuCtxCreate_v2(void **, unsigned, int);

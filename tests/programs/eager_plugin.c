@@ -2,6 +2,5 @@
 #include "driver.h"
 
 __attribute__((constructor)) static void call_the_driver(void) {
-    int count;
-    MUST(cuDeviceGetCount(&count));
+    cuCtxSynchronize();
 }

@@ -28,6 +28,12 @@ static int route_count;
 static atomic_int stopping;
 
 static Launch *volatile in_a_variable = cuLaunchKernel, *from_a_constructor;
+#ifdef IN_EACH_THREAD
+__thread Launch *in_each_thread = cuLaunchKernel;
+#endif
+
+// From early_library.c, where it is linked.
+extern Launch *in_a_library, *looked_up_early;
 
 __attribute__((constructor)) static void copy_an_import(void) { from_a_constructor = cuLaunchKernel; }
 
@@ -61,6 +67,10 @@ static void find_routes(void) {
     add((struct Route){.name = "graph", .captures = 1});
     add((struct Route){.name = "variable", .launch = in_a_variable});
     add((struct Route){.name = "constructor", .launch = from_a_constructor});
+#ifdef EARLY_LIBRARY
+    add((struct Route){.name = "copied variable", .launch = in_a_library});
+    add((struct Route){.name = "early dlsym", .launch = looked_up_early});
+#endif
     add((struct Route){.name = "dlsym", .launch = dlsym(libcuda, "cuLaunchKernel")});
     add((struct Route){.name = "libc's dlsym", .launch = libc_dlsym(libcuda, "cuLaunchKernel")});
     __typeof__(cuGetProcAddress_v2) *find = libc_dlsym(libcuda, "cuGetProcAddress_v2");
@@ -88,7 +98,7 @@ int main(void) {
         routes[i].counter = memory + i * MIB / 2;
         MUST(pthread_create(&routes[i].thread, NULL, count, &routes[i]));
     }
-    printf("%d routes\n", route_count);
+    puts("ready");
     getchar();
     stopping = 1;
     for (int i = 0; i < route_count; i++) pthread_join(routes[i].thread, NULL);

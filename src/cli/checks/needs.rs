@@ -11,7 +11,7 @@ use super::Checks;
 use super::footprint::Footprint;
 use crate::cli::gpus;
 use crate::cli::target::{Member, Process, pid_namespace};
-use crate::common::cuda::Uuid;
+use crate::common::cuda::{GpuPair, Uuid, mapped};
 use crate::common::page::Field;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
@@ -22,7 +22,7 @@ pub(super) const MARGIN: u64 = 64 * MIB;
 
 /// Fields may be added, and none may change.
 #[derive(Serialize, Deserialize)]
-struct Record {
+pub struct Record {
     /// The status page's count before this checkpoint.
     checkpoints: u64,
     gpus: Vec<Share>,
@@ -74,10 +74,14 @@ pub fn sweep(settings: &Settings) {
 impl Checks<'_> {
     /// For a member that is locked and about to be checkpointed.
     pub fn record_needs(&self, member: &Member) {
-        self.forget_needs(member);
-        let (Some(process), Footprint::Exact(shares)) = (&member.process, self.footprint(member)) else {
-            return;
-        };
+        let earlier = self.record_of(member);
+        self.remove_record(member);
+        // NVML does not show what the direct engine has yet to bring back.
+        if member.field(Field::DirectAway) > 0 {
+            let checkpoints = member.field(Field::Checkpoints);
+            return earlier.map_or((), |record| self.write(member, &Record { checkpoints, ..record }));
+        }
+        let Footprint::Exact(shares) = self.footprint(member) else { return };
         if shares.is_empty() && member.page().is_some() {
             return;
         }
@@ -88,10 +92,24 @@ impl Checks<'_> {
             .into_iter()
             .map(|(uuid, bytes)| Share { uuid: uuid.to_string(), bytes, free: free(uuid) })
             .collect();
-        let record = Record { checkpoints: member.field(Field::Checkpoints), gpus };
+        self.write(member, &Record { checkpoints: member.field(Field::Checkpoints), gpus });
+    }
+
+    /// The driver has restored the member along `device_map`, but the direct engine's memory is still away.
+    pub fn carry_needs_over(&self, member: &Member, mut record: Record, device_map: &[GpuPair]) {
+        record.checkpoints = member.field(Field::Checkpoints).saturating_sub(1);
+        for share in &mut record.gpus {
+            share.uuid =
+                share.uuid.parse().map_or(String::new(), |uuid| mapped(uuid, device_map).to_string());
+        }
+        self.write(member, &record);
+    }
+
+    fn write(&self, member: &Member, record: &Record) {
+        let Some(process) = &member.process else { return };
         let write = || -> anyhow::Result<()> {
             let mut file = tempfile::NamedTempFile::new_in(runtime_dir::prepare(self.settings)?)?;
-            file.write_all(&serde_json::to_vec(&record)?)?;
+            file.write_all(&serde_json::to_vec(record)?)?;
             file.persist(path(process, self.settings))?;
             Ok(())
         };
@@ -102,7 +120,14 @@ impl Checks<'_> {
         }
     }
 
+    /// For a member that the driver has on the GPU.
     pub fn forget_needs(&self, member: &Member) {
+        if member.field(Field::DirectAway) == 0 {
+            self.remove_record(member);
+        }
+    }
+
+    fn remove_record(&self, member: &Member) {
         self.places(member).for_each(|path| _ = fs::remove_file(path));
     }
 
@@ -144,10 +169,18 @@ impl Checks<'_> {
     }
 
     /// `None` too if the shim has seen another tool take the process through a cycle since.
-    fn recorded_needs(&self, member: &Member) -> Option<Vec<Need>> {
+    pub fn record_of(&self, member: &Member) -> Option<Record> {
         let record: Record =
             self.places(member).find_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok())?;
-        member.field(Field::Checkpoints).checked_sub(record.checkpoints).filter(|since| *since <= 1)?;
+        member
+            .field(Field::Checkpoints)
+            .checked_sub(record.checkpoints)
+            .filter(|since| *since <= 1)
+            .map(|_| record)
+    }
+
+    fn recorded_needs(&self, member: &Member) -> Option<Vec<Need>> {
+        let record = self.record_of(member)?;
         // A process that all but filled its GPU must be let back into the same space.
         let need = |share: &Share| {
             let margin = share.free.saturating_sub(2 * MIB).min(MARGIN);

@@ -7,8 +7,9 @@ use super::Checks;
 use super::needs::{MARGIN, Need};
 use crate::cli::failure::refused;
 use crate::cli::gpus::{self, Gpu};
-use crate::cli::target::{Member, Process};
-use crate::common::cuda::{GpuPair, Uuid, mapped};
+use crate::cli::target::{Member, Process, registry};
+use crate::common::cuda::{GpuPair, State, Uuid, mapped};
+use crate::common::page::Field;
 use crate::common::units::{Bytes, MIB};
 
 const DEVICE_MAPS_SINCE: u32 = 580;
@@ -116,7 +117,7 @@ impl Checks<'_> {
 
     /// What `room` lacks just now, if `leaving` were off the GPU.
     pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> Option<Shortage> {
-        let freed = self.shares_of(leaving);
+        let (freed, returning) = (self.shares_of(leaving), self.returning_besides(leaving));
         room.0.iter().find_map(|Need { gpus: uuids, .. }| {
             let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
             let Some(memories) = gpus.iter().map(|gpu| gpu.memory()).collect::<Option<Vec<_>>>() else {
@@ -125,8 +126,11 @@ impl Checks<'_> {
             };
             let freed: u64 =
                 freed.iter().filter(|(uuid, _)| uuids.contains(uuid)).map(|(_, bytes)| bytes).sum();
-            let used = memories.iter().map(|memory| memory.used).sum::<u64>().saturating_sub(freed);
-            let free = memories.iter().map(|memory| memory.free).sum::<u64>() + freed;
+            let returning = returning.iter().filter(|(on, ..)| on.iter().any(|gpu| uuids.contains(gpu)));
+            let claimed: u64 = returning.clone().map(|(.., bytes)| bytes).sum();
+            let used = memories.iter().map(|memory| memory.used).sum::<u64>().saturating_sub(freed) + claimed;
+            let free =
+                (memories.iter().map(|memory| memory.free).sum::<u64>() + freed).saturating_sub(claimed);
             let within = || room.0.iter().filter(|need| need.gpus.iter().all(|uuid| uuids.contains(uuid)));
             let needed = within().map(|need| need.bytes).sum::<u64>()
                 + within().map(|need| need.margin).min().unwrap_or(0);
@@ -136,10 +140,27 @@ impl Checks<'_> {
             }
             let mut holders: Vec<_> = gpus.iter().flat_map(|gpu| gpu.holders()).collect();
             holders.retain(|(pid, _)| leaving.iter().all(|member| member.pid != *pid));
+            for (_, pid, bytes) in returning {
+                let held: u64 =
+                    holders.extract_if(.., |(holder, _)| holder == pid).map(|(_, held)| held).sum();
+                holders.push((*pid, held + bytes));
+            }
             holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
             let place = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
             Some(Shortage { place, needed, free, holders })
         })
+    }
+
+    /// Memory that looks free, but that a direct engine may take back at any moment and without a turn: the GPUs,
+    /// the pid and the bytes.
+    fn returning_besides(&self, leaving: &[&Member]) -> Vec<(Vec<Uuid>, i32, u64)> {
+        let claim = |member: &Member| {
+            let page = member.page().filter(|page| page.state() != State::Checkpointed)?;
+            let gpus = page.gpus().into_iter().filter_map(|uuid| Some(gpus::find(self.gpus, uuid)?.uuid));
+            Some((gpus.collect(), member.pid, page.get(Field::DirectAway))).filter(|(.., bytes)| *bytes > 0)
+        };
+        let stays = |member: &&Member| leaving.iter().all(|other| other.turn_order() != member.turn_order());
+        registry::members(self.settings).iter().filter(stays).filter_map(claim).collect()
     }
 
     /// The GPUs that these running members are on.

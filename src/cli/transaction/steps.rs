@@ -28,7 +28,22 @@ impl<'a> Transaction<'a> {
                 members.iter().for_each(|member| self.checks.record_needs(member));
                 progress::showing(&members, progress::OUT, take)
             }
-            Step::Restore { .. } => progress::showing(&members, progress::IN, take),
+            Step::Restore { device_map } => {
+                let records: Vec<_> = members.iter().map(|member| self.checks.record_of(member)).collect();
+                let failures = progress::showing(&members, progress::IN, take);
+                for (member, record) in members.iter().zip(records) {
+                    let is_left_behind = |(failed, error): &(&Member, StepError)| {
+                        std::ptr::eq(*failed, *member) && !matches!(error, StepError::Direct(_))
+                    };
+                    if let Some(record) = record
+                        && member.field(Field::DirectAway) > 0
+                        && !failures.iter().any(is_left_behind)
+                    {
+                        self.checks.carry_needs_over(member, record, device_map);
+                    }
+                }
+                failures
+            }
             Step::Lock { .. } | Step::Unlock => take(),
         };
         self.on_gpu().into_iter().for_each(|member| self.checks.forget_needs(member));
