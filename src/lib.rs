@@ -21,6 +21,9 @@ mod shim;
 #[allow(dead_code, unused_imports, reason = "their callers are the hooks")]
 mod shim {
     mod copy;
+    mod direct {
+        mod trial;
+    }
     mod log;
     mod pool;
     mod sys;

@@ -4,7 +4,16 @@ use std::ops::Range;
 
 use crate::common::settings::{CacheHint, CopyKernel};
 
+/// libc would stream a large copy.
 const CACHED_PIECE: usize = 128 << 10;
+
+/// Where a copy leaves its bytes: in memory, in the core's own cache, or in the shared one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filling {
+    Streamed,
+    Cached,
+    Demoted,
+}
 
 #[derive(Clone, Copy)]
 pub struct Kernels {
@@ -56,13 +65,18 @@ impl Kernels {
         dispatch!(self.copy(to, from) else to.copy_from_slice(from));
     }
 
-    /// For a ring that is small enough to stay in the cache, from which the GPU reads faster than from memory.
-    /// In pieces, since libc streams a large copy.
-    pub fn copy_into_cache(self, to: &mut [u8], from: &[u8]) {
+    /// Copies into a buffer that the GPU reads next.
+    pub fn fill(self, to: &mut [u8], from: &[u8], way: Filling) {
+        if way == Filling::Streamed {
+            return self.copy(to, from);
+        }
         assert_eq!(to.len(), from.len());
-        to.chunks_mut(CACHED_PIECE)
-            .zip(from.chunks(CACHED_PIECE))
-            .for_each(|(to, from)| to.copy_from_slice(from));
+        for (to, from) in to.chunks_mut(CACHED_PIECE).zip(from.chunks(CACHED_PIECE)) {
+            to.copy_from_slice(from);
+            if way == Filling::Demoted {
+                self.demote(to.as_ptr_range().start as usize..to.as_ptr_range().end as usize);
+            }
+        }
     }
 
     pub fn clear(self, bytes: &mut [u8]) {
@@ -130,36 +144,42 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(crate::common::seeded(1500))]
+        #![proptest_config(crate::common::seeded(1500))]
 
-            #[test]
-            fn copy_and_clear_write_exactly_their_range(length in lengths(), to in 0..128usize, from in 0..128usize) {
-                let source: Vec<u8> = (0..from + length).map(|index| (index % 211 + 1) as u8).collect();
-                for kernels in every_variant() {
-                    let mut expected = vec![GUARD; to + length + 128];
-                    let mut actual = expected.clone();
-                    expected[to..to + length].copy_from_slice(&source[from..]);
-                    kernels.copy(&mut actual[to..to + length], &source[from..]);
-                    kernels.flush(&source[from..]);
-    kernels.demote(source.as_ptr() as usize..source.as_ptr() as usize + length);
-                    prop_assert!(actual == expected, "copy with {}", kernels.name());
+        #[test]
+        fn copy_and_clear_write_exactly_their_range(length in lengths(), to in 0..128usize, from in 0..128usize) {
+            let source: Vec<u8> = (0..from + length).map(|index| (index % 211 + 1) as u8).collect();
+            for kernels in every_variant() {
+                let mut expected = vec![GUARD; to + length + 128];
+                let mut actual = expected.clone();
+                expected[to..to + length].copy_from_slice(&source[from..]);
+                kernels.copy(&mut actual[to..to + length], &source[from..]);
+                kernels.flush(&source[from..]);
+                kernels.demote(source.as_ptr() as usize..source.as_ptr() as usize + length);
+                prop_assert!(actual == expected, "copy with {}", kernels.name());
 
-                    expected[to..to + length].fill(0);
-                    kernels.clear(&mut actual[to..to + length]);
-                    prop_assert!(actual == expected, "clear with {}", kernels.name());
+                for way in [Filling::Streamed, Filling::Cached, Filling::Demoted] {
+                    actual[to..to + length].fill(0);
+                    kernels.fill(&mut actual[to..to + length], &source[from..], way);
+                    prop_assert!(actual == expected, "{way:?} with {}", kernels.name());
                 }
-            }
 
-            #[test]
-            fn one_set_bit_anywhere_is_seen(length in lengths(), start in 0..128usize, bit in any::<usize>()) {
-                let mut bytes = vec![GUARD; start + length + 128];
-                let range = start..start + length;
-                bytes[range.clone()].fill(0);
-                prop_assert!(every_variant().all(|kernels| kernels.is_zero(&bytes[range.clone()])));
-                if length > 0 {
-                    bytes[start + bit / 8 % length] = 1 << (bit % 8);
-                    prop_assert!(every_variant().all(|kernels| !kernels.is_zero(&bytes[range.clone()])));
-                }
+                expected[to..to + length].fill(0);
+                kernels.clear(&mut actual[to..to + length]);
+                prop_assert!(actual == expected, "clear with {}", kernels.name());
             }
         }
+
+        #[test]
+        fn one_set_bit_anywhere_is_seen(length in lengths(), start in 0..128usize, bit in any::<usize>()) {
+            let mut bytes = vec![GUARD; start + length + 128];
+            let range = start..start + length;
+            bytes[range.clone()].fill(0);
+            prop_assert!(every_variant().all(|kernels| kernels.is_zero(&bytes[range.clone()])));
+            if length > 0 {
+                bytes[start + bit / 8 % length] = 1 << (bit % 8);
+                prop_assert!(every_variant().all(|kernels| !kernels.is_zero(&bytes[range.clone()])));
+            }
+        }
+    }
 }

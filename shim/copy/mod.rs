@@ -7,4 +7,4 @@ mod kernels;
 mod x86;
 
 pub use crew::Crew;
-pub use kernels::Kernels;
+pub use kernels::{Filling, Kernels};

@@ -5,9 +5,12 @@
 
 use std::ffi::c_int;
 
+use parking_lot::Mutex;
+
 use super::driver::{Driver, Handle, Outcome, made};
 use crate::common::cuda::{CudaError, MemoryProperties};
 use crate::common::digest::{BLOCK, Finding, KEY_BYTES};
+use crate::shim::copy::Filling;
 use crate::shim::pool::{Pool, Region};
 
 const PTX: &str = concat!(include_str!("digest.ptx"), "\0");
@@ -38,6 +41,8 @@ pub struct Kit {
     pub side_stream: Handle,
     /// One for each page of the ring.
     pub events: Vec<Handle>,
+    /// What was fastest in the last transfer.
+    pub filling: Mutex<Filling>,
     ring: Region,
     module: Handle,
     kernel: Handle,
@@ -52,6 +57,7 @@ impl Kit {
             copy_stream: 0,
             side_stream: 0,
             events: Vec::new(),
+            filling: Mutex::new(Filling::Streamed),
             ring: pool.map_apart(SLOTS_A_LANE * pool.crew().size()).ok_or(CudaError::OUT_OF_MEMORY)?,
             module: 0,
             kernel: 0,

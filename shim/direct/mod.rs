@@ -14,6 +14,7 @@ mod kit;
 mod ring;
 mod steps;
 mod travel;
+mod trial;
 
 use parking_lot::Mutex;
 

@@ -11,10 +11,12 @@ use std::time::Duration;
 
 use super::driver::{Driver, Handle, Outcome};
 use super::kit::{Kit, SLOTS_A_LANE};
+use super::trial::Trial;
 use crate::common::cuda::{CudaError, check};
 use crate::common::digest::BLOCK;
 use crate::common::page::{Field, Page};
 use crate::shim::copy::Crew;
+use crate::shim::log::log;
 use crate::shim::{gate, sys};
 
 const POLL: Duration = Duration::from_micros(100);
@@ -49,6 +51,7 @@ pub struct Flow<'a> {
     claimed: AtomicUsize,
     allowed: AtomicUsize,
     failure: AtomicI32,
+    trial: Trial,
 }
 
 impl Ring<'_> {
@@ -70,6 +73,7 @@ impl Ring<'_> {
             claimed: AtomicUsize::new(0),
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
+            trial: Trial::new(*self.kit.filling.lock()),
         };
         let lanes = self.crew.size().min(self.kit.events.len() / SLOTS_A_LANE).min(moves.len());
         let synchronize = || self.kit.wait_until_idle(self.driver);
@@ -84,6 +88,15 @@ impl Ring<'_> {
                 flow.attempt(|| if has_no_lane { Err(CudaError::OPERATING_SYSTEM) } else { alongside(flow) });
             });
             flow.attempt(synchronize);
+            if way == Way::In {
+                log!(
+                    Debug,
+                    "filled the ring {:?}, after trials of {:?} ns",
+                    flow.trial.winner(),
+                    flow.trial.stint_nanos()
+                );
+                *self.kit.filling.lock() = flow.trial.winner();
+            }
             flow.outcome()
         })
     }
@@ -146,7 +159,7 @@ impl Flow<'_> {
             match self.way {
                 Way::Out => driver.cuMemcpyDtoHAsync_v2(kit.slot(slot), *device, BLOCK, kit.copy_stream)?,
                 Way::In => {
-                    crew.kernels().copy_into_cache(block(kit.slot(slot)), block(*host));
+                    crew.kernels().fill(block(kit.slot(slot)), block(*host), self.trial.way_for(index));
                     driver.cuMemcpyHtoDAsync_v2(*device, kit.slot(slot), BLOCK, kit.copy_stream)?;
                 }
             }

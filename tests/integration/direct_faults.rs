@@ -210,6 +210,26 @@ fn any_kind_of_restore_brings_a_direct_checkpoint_back() {
     });
 }
 
+/// As under CRIU's plugin.
+#[test]
+fn the_driver_s_thread_alone_can_restore_and_the_memory_follows_once_the_rest_thaw() {
+    on_each_driver(|rig| {
+        let mut subject = rig.direct_subject("model");
+        subject.tell("count 2");
+        let pid = subject.pid.to_string();
+        rig.cuwake("checkpoint model").success();
+        subject.settle();
+        let thread = rig.cuda_checkpoint(&format!("--get-restore-tid --pid {pid}")).success().stdout;
+        let freezer = Subject::start(rig.command(program("freeze")).args([&pid, thread.trim()]));
+        assert_eq!(freezer.next_line(), "frozen");
+        for flags in ["--action restore", "--action checkpoint", "--action restore", "--action unlock"] {
+            rig.cuda_checkpoint(&format!("{flags} --pid {pid}")).success();
+        }
+        freezer.finish();
+        subject.tell("stop").assert_intact();
+    });
+}
+
 /// The lock waits for the call that is `held`, and so comes right after it.
 fn lock_from_outside_after(rig: &Rig, pid: u32, held: Fault) {
     std::thread::scope(|scope| {
