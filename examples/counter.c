@@ -3,7 +3,8 @@
 //   cc examples/counter.c -o counter -ldl
 //   cuwake run --name counter -- ./counter 7000
 //
-// It loads the driver at run time, so building it needs no CUDA toolkit. Port 0 takes any free port.
+// It loads the driver at run time, so building it needs no CUDA toolkit. Port 0 takes any free port. A second
+// argument is the counter's first value.
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <stdint.h>
@@ -37,7 +38,7 @@ static void fail(const char *what, int code) {
 int main(int argc, char **argv) {
     if (!(libcuda = dlopen("libcuda.so.1", RTLD_NOW))) fail(dlerror(), 0);
     void *context, *module, *increment;
-    uint64_t counter, value = 100;
+    uint64_t counter, value = argc > 2 ? strtoull(argv[2], NULL, 10) : 100;
     CU(cuInit, (unsigned), 0);
     CU(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
     CU(cuCtxSetCurrent, (void *), context);

@@ -62,7 +62,9 @@ def load(server: Server, count: int) -> None:
                 done.set()
         answers = [answer for thread in running for answer in thread.result()]
         complete, same = sum(len(answer) == TOKENS for answer in answers), answers.count(expected)
-        print(f"{streams} streams, {rounds} cycles: {len(answers)} answers, {complete} complete, {same} identical")
+        print(
+            f"{streams} streams, {rounds} cycles: {len(answers)} answers, {complete} complete, {same} identical"
+        )
         if complete != len(answers) or (streams == 1 and same != len(answers)):
             sys.exit("an answer is wrong")
 

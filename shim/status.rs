@@ -22,6 +22,7 @@ pub fn create(settings: &Settings) -> &'static Page {
     let job_file = std::env::var_os(crate::common::cuda::JOB_VARIABLE);
     status.set(Field::InJob, job_file.is_some_and(|path| !path.is_empty()).into());
     status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
+    status.set(Field::ServesImages, 1);
     status.set_text(Text::ShimVersion, env!("CARGO_PKG_VERSION"));
     // Last, since readers pass over a page that lacks it.
     status.set(Field::Pid, std::process::id().into());

@@ -1,14 +1,17 @@
 //! The control socket. Each client gets a thread, so one that is slow or silent holds up no other.
 
+mod images;
 mod session;
 
 use std::ffi::CString;
+use std::fs::DirBuilder;
 use std::hash::{BuildHasher, RandomState};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
@@ -16,12 +19,13 @@ use std::{fs, io};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
+use self::images::Images;
 use self::session::Session;
 use super::fork::CloseInChild;
 use super::log::{log, note};
 use super::{Shim, sys};
 use crate::common::cuda::CheckpointApi;
-use crate::common::page::{Note, Text};
+use crate::common::page::{Field, Note, Text};
 use crate::common::runtime_dir::{self, peer_of, user_id};
 use crate::common::settings::Settings;
 
@@ -35,6 +39,7 @@ pub struct Control {
     clients: Mutex<Vec<Client>>,
     /// Held by the session that has the lease.
     turn: Mutex<()>,
+    images: Images,
 }
 
 impl Control {
@@ -58,11 +63,32 @@ pub fn listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) {
 fn try_listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) -> io::Result<()> {
     let name = runtime_dir::socket_name(std::process::id(), RandomState::new().hash_one(0));
     let path = runtime_dir::prepare(settings)?.join(name);
-    let listener = UnixListener::bind(&path)?;
     let _ = shim.control.path.set(CString::new(path.as_os_str().as_bytes())?);
     // SAFETY: the handler is a plain function, and the shim is never unloaded.
     unsafe { libc::atexit(remove_socket) };
-    fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
+    listen_at(shim, api, &path)
+}
+
+/// An image in a store can come back only through the socket, so one that a cleaner has removed is made again.
+fn keep_socket_while_parked(shim: &'static Shim) {
+    let (Some(api), Some(path)) = (shim.api, shim.status.text(Text::Socket).map(PathBuf::from)) else {
+        return;
+    };
+    while shim.status.get(Field::Parked) != 0 {
+        if !path.exists()
+            && path
+                .parent()
+                .is_some_and(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok())
+        {
+            let _ = listen_at(shim, api, &path);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+fn listen_at(shim: &'static Shim, api: CheckpointApi, path: &Path) -> io::Result<()> {
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
     let descriptor = CloseInChild::new(listener.as_raw_fd());
     sys::spawn("cuwake-control", move || {
         while descriptor.is_still_ours() {

@@ -10,12 +10,16 @@ use super::Seat;
 use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::common::page::{Field, Note};
 use crate::common::protocol::{self, Frame, Reply, Request};
+use crate::common::runtime_dir;
 use crate::shim::direct::Setback;
 use crate::shim::log::{log, note};
 use crate::shim::{Shim, gate};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
 const PATIENCE: Duration = Duration::from_millis(1000);
+
+const A_PIECE: Duration = Duration::from_secs(60);
+const A_STORE: Duration = Duration::from_secs(600);
 
 pub struct Session<'a> {
     shim: &'static Shim,
@@ -38,44 +42,71 @@ impl<'a> Session<'a> {
         let mut stream = &*self.seat.stream;
         let _ = stream.set_write_timeout(Some(PATIENCE));
         while let Ok(frame) = Frame::read(&mut Until { stream, deadline: Instant::now() + self.patience }) {
-            let reply = match Request::decode(&frame) {
+            let answered = match Request::decode(&frame) {
                 Some(request) => self.answer(request),
-                None => Reply::Unsupported { newest_version: protocol::VERSION },
+                None => Reply::Unsupported { newest_version: protocol::VERSION }.encode().write(&mut stream),
             };
-            if reply.encode().write(&mut stream).is_err() {
+            if answered.is_err() {
                 break;
             }
         }
     }
 
-    fn answer(&mut self, request: Request) -> Reply {
-        match request {
-            Request::Page => return Reply::Page(self.shim.status.to_bytes()),
-            Request::State => return Reply::State(self.state()),
-            Request::Step { step, cpu_sharers } if self.turn.is_some() => {
-                return match self.take(&step, cpu_sharers as usize) {
-                    Ok(()) => Reply::State(Ok(step.leads_to())),
-                    Err(Setback::Driver(error)) => Reply::State(Err(error)),
-                    Err(Setback::Engine(error)) => Reply::DirectFailed(error),
-                };
+    fn answer(&mut self, request: Request) -> io::Result<()> {
+        let (shim, images, mut stream) = (self.shim, &self.shim.control.images, &*self.seat.stream);
+        let reply = match request {
+            Request::Page => Reply::Page(shim.status.to_bytes()),
+            Request::State => Reply::State(self.state()),
+            Request::Step { .. } if self.turn.is_none() => Reply::Busy,
+            Request::Step { step, cpu_sharers } => match self.take(&step, cpu_sharers as usize) {
+                Ok(()) => Reply::State(Ok(step.leads_to())),
+                Err(Setback::Driver(error)) => Reply::State(Err(error)),
+                Err(Setback::Engine(error)) => Reply::DirectFailed(error),
+            },
+            Request::Begin { wait_ms, lease_ms } => self.begin(wait_ms, lease_ms),
+            Request::KeepLock => {
+                self.owes_unlock = false;
+                Reply::Done
             }
-            Request::Step { .. } => return Reply::Busy,
-            Request::Begin { wait_ms, lease_ms } => {
-                self.turn = self
-                    .turn
-                    .take()
-                    .or_else(|| self.shim.control.turn.try_lock_for(Duration::from_millis(wait_ms.into())));
-                if self.turn.is_none() {
-                    return Reply::Busy;
-                }
-                self.seat.took_lease();
-                self.patience = Duration::from_millis(lease_ms.into());
+            Request::AllowDirect => {
+                self.allows_direct = true;
+                Reply::Done
             }
-            Request::KeepLock => self.owes_unlock = false,
-            Request::AllowDirect => self.allows_direct = true,
-            Request::DropClients => self.seat.drop_others(),
+            Request::DropClients => {
+                self.seat.drop_others();
+                Reply::Done
+            }
+            Request::Extents => images.list(shim),
+            Request::Park(parking) => images.park(shim, &parking),
+            Request::Unpark { token } => images.unpark(shim, token),
+            Request::Read(piece) => return images.read(shim, piece, self.carry()),
+            Request::Write { token, piece, length } => {
+                let mut bytes = Until { stream: self.carry(), deadline: Instant::now() + A_PIECE };
+                images.write(shim, token, piece, length, &mut bytes)?
+            }
+        };
+        reply.encode().write(&mut stream)
+    }
+
+    fn begin(&mut self, wait_ms: u32, lease_ms: u32) -> Reply {
+        let wait = Duration::from_millis(wait_ms.into());
+        self.turn = self.turn.take().or_else(|| self.shim.control.turn.try_lock_for(wait));
+        if self.turn.is_none() {
+            return Reply::Busy;
         }
+        self.seat.took_lease();
+        self.patience = Duration::from_millis(lease_ms.into());
         Reply::Done
+    }
+
+    /// For a client that carries pieces, and so waits for a store between its requests.
+    fn carry(&mut self) -> &'a UnixStream {
+        if self.patience < A_STORE && self.turn.is_none() {
+            self.patience = A_STORE;
+            let _ = self.seat.stream.set_write_timeout(Some(A_PIECE));
+            runtime_dir::widen(&self.seat.stream);
+        }
+        &self.seat.stream
     }
 
     fn state(&self) -> Result<State, CudaError> {

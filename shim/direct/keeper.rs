@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Direct;
-use super::driver::Outcome;
+use super::driver::{Outcome, made};
 use crate::common::cuda::{CudaError, State};
 use crate::common::page::{Field, Note};
 use crate::shim::log::{log, note};
@@ -74,6 +74,10 @@ impl Direct {
 
     pub(super) fn is_held(&self) -> bool {
         self.keeper.desk.lock().is_held
+    }
+
+    pub(super) fn is_away(&self) -> bool {
+        self.keeper.desk.lock().is_away
     }
 
     pub fn let_go(&self) {
@@ -156,12 +160,19 @@ impl Direct {
     /// Tidies the shelf, then waits for as long as the driver is locked. Says whether the GPU has room then, or
     /// gives `None` if the driver is locked again.
     fn wait_for_driver(&self) -> Option<bool> {
-        let has_room = sys::shielded(|| {
+        let unmapped = sys::shielded(|| {
             let mut heap = self.heap.lock();
             heap.shelf.trim();
-            heap.has_room()
+            heap.unmapped()
         });
-        self.driver_runs().then_some(has_room == Some(true))
+        // The driver holds this call while the process is locked.
+        let free =
+            |context| self.driver.within(context, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)));
+        let has_room = unmapped
+            .into_iter()
+            .flatten()
+            .all(|(context, needed)| free(context).is_ok_and(|free| free >= needed));
+        self.driver_runs().then_some(has_room)
     }
 
     fn run(&self, job: Job, desk: &mut MutexGuard<Desk>) -> Outcome {

@@ -11,6 +11,7 @@ mod heap;
 mod index;
 mod keeper;
 mod kit;
+mod parking;
 mod ring;
 mod steps;
 mod travel;

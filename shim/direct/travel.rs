@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use super::allocation::{Allocation, Block};
-use super::driver::{Handle, Outcome, made};
+use super::driver::{Handle, Outcome};
 use super::heap::{Context, Heap};
 use super::ring::{Move, Ring, Way};
 use crate::common::cuda::CudaError;
@@ -192,13 +192,22 @@ impl Heap {
         outcome
     }
 
-    /// The driver holds this call while the process is locked.
-    pub fn has_room(&self) -> bool {
-        self.contexts.iter().all(|(handle, context)| {
-            let unmapped = context.allocations.values().filter(|allocation| !allocation.is_mapped);
-            let free = self.driver.within(*handle, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)));
-            free.is_ok_and(|free| free >= unmapped.map(Allocation::length).sum())
-        })
+    /// The bytes that each context lacks.
+    pub fn unmapped(&self) -> Vec<(Handle, usize)> {
+        let lacking = |context: &Context| {
+            context
+                .allocations
+                .values()
+                .filter(|allocation| !allocation.is_mapped)
+                .map(Allocation::length)
+                .sum()
+        };
+        self.contexts.iter().map(|(handle, context)| (*handle, lacking(context))).collect()
+    }
+
+    /// Their pages stay the blocks' own.
+    pub fn forget_copies(&mut self) {
+        self.blocks().for_each(|block| block.saved = None);
     }
 
     pub fn is_away(&mut self) -> bool {

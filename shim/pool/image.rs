@@ -156,6 +156,32 @@ impl Image {
             && self.residency.is_untouched(self.region.addresses().start + page * PAGE)
     }
 
+    pub fn is_all_untouched(&self, addresses: Range<usize>) -> bool {
+        let own = self.region.addresses();
+        let page = |address| (address - own.start) / PAGE;
+        own.start <= addresses.start
+            && addresses.end <= own.end
+            && (page(addresses.start)..=page(addresses.end - 1)).all(|page| self.is_untouched(page))
+    }
+
+    /// Frees every page that can be freed. The others keep their bytes.
+    pub fn empty(&mut self, tools: &mut Tools) {
+        for page in 0..self.region.pages() {
+            if !self.is_untouched(page) {
+                self.evict(page, tools);
+            }
+        }
+    }
+
+    /// Books the pages that were written past the hooks.
+    pub fn recount(&mut self, janitor: &Janitor) {
+        for page in 0..self.region.pages() {
+            if !self.is_untouched(page) {
+                self.book(page..page + 1, janitor);
+            }
+        }
+    }
+
     /// Returns true if the page takes no memory afterwards.
     fn write_zeros(&mut self, page: usize, piece: &mut [u8], tools: &mut Tools) -> bool {
         if !self.is_untouched(page) {

@@ -31,6 +31,7 @@ pub struct Janitor {
     /// Preallocated zeros, ordinary and hugetlb.
     pub fresh: [Mailbox; 2],
     retired: [Mailbox; 16],
+    freeing: parking_lot::Mutex<()>,
     bell: Bell,
 }
 
@@ -46,6 +47,7 @@ impl Janitor {
             preallocation_stopped: AtomicBool::new(false),
             fresh: Default::default(),
             retired: Default::default(),
+            freeing: Default::default(),
             bell: Bell::default(),
         }
     }
@@ -112,6 +114,12 @@ impl Janitor {
             self.preallocate();
             self.status.set(Field::PoolPending, 0);
         }
+        self.free_retired();
+    }
+
+    /// Returns when all that was retired is free, whichever thread took it. Not for the restore thread.
+    pub fn free_retired(&self) {
+        let _alone = self.freeing.lock();
         for mailbox in &self.retired {
             let mut region = mailbox.take();
             while region.take_front(ROUND).pages() > 0 {}

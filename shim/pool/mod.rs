@@ -5,6 +5,7 @@
 
 mod image;
 mod janitor;
+mod parking;
 mod region;
 mod residency;
 mod shelf;
@@ -16,8 +17,8 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -30,6 +31,7 @@ pub use self::shelf::Shelf;
 use self::stock::Stock;
 use super::copy::Crew;
 use super::log::{log, note};
+use super::sys::Bell;
 use crate::common::cuda::State;
 use crate::common::page::{Field, Note, Page};
 use crate::common::settings::{AfterRestore, Settings};
@@ -72,6 +74,16 @@ fn span(range: Range<usize>) -> u64 {
     scramble(range.end).wrapping_sub(scramble(range.start))
 }
 
+/// Sleeping on a lock allocates, and so can waking a sleeper.
+fn without_sleeping<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    loop {
+        match mutex.try_lock() {
+            Some(guard) => return guard,
+            None => std::thread::yield_now(),
+        }
+    }
+}
+
 struct Books {
     slots: [Slot; SLOTS],
     first_write: Option<Instant>,
@@ -84,6 +96,9 @@ pub struct Pool {
     books: Mutex<Books>,
     /// Shared with the shelf. The restore thread does without it rather than wait.
     stock: Mutex<Stock>,
+    /// The images are in a store. It is set under the books.
+    is_parked: AtomicBool,
+    unparked: Bell,
     crew: Crew,
     janitor: Arc<Janitor>,
     after_restore: AfterRestore,
@@ -99,6 +114,8 @@ impl Pool {
             open_count: AtomicUsize::new(0),
             books: Mutex::new(books),
             stock: Mutex::default(),
+            is_parked: AtomicBool::new(false),
+            unparked: Bell::new(),
             crew,
             janitor: Arc::new(Janitor::new(settings, status)),
             after_restore: settings.after_restore,
@@ -146,15 +163,13 @@ impl Pool {
         (buffer.start <= address && length <= buffer.end.saturating_sub(address)).then_some(slot)
     }
 
-    /// Only a thread inside one of the driver's calls on a staging buffer ever holds the books, so with one
-    /// restore thread this never waits. It never parks, since parking allocates.
+    /// Besides the restore thread, only one that serves a command's request for an image ever holds the books.
     fn books(&self) -> MutexGuard<'_, Books> {
-        loop {
-            match self.books.try_lock() {
-                Some(books) => return books,
-                None => std::thread::yield_now(),
-            }
-        }
+        without_sleeping(&self.books)
+    }
+
+    fn lock_stock(&self) -> MutexGuard<'_, Stock> {
+        without_sleeping(&self.stock)
     }
 
     /// Serves the driver's staging `mmap`, or returns `None` to leave it to the kernel.
@@ -230,6 +245,11 @@ impl Pool {
         let (to, from) =
             unsafe { (std::slice::from_raw_parts_mut(to, length), std::slice::from_raw_parts(from, length)) };
         let mut books = self.books();
+        while self.is_parked.load(Acquire) {
+            drop(books);
+            self.wait_while_parked();
+            books = self.books();
+        }
         let Books { slots, first_write, first_read } = &mut *books;
         let (slot, status) = (&mut slots[index], self.status);
         if saving {

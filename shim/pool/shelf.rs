@@ -33,6 +33,14 @@ impl Shelf {
         self.image.region().addresses().start + page * PAGE
     }
 
+    pub fn addresses(&self) -> Range<usize> {
+        self.image.region().addresses()
+    }
+
+    pub fn is_free(&self, page: usize) -> bool {
+        self.free.contains(&page)
+    }
+
     pub fn is_resident(&self, page: usize) -> bool {
         self.image.is_resident(page)
     }
@@ -61,13 +69,7 @@ impl Shelf {
 
     /// Moves the stock behind the pages that were taken, and returns the bytes that they still lack.
     pub fn draw_on_stock(&mut self) -> u64 {
-        let mut stock = loop {
-            // Without parking, so that the restore thread never has to wake us.
-            match self.pool.stock.try_lock() {
-                Some(stock) => break stock,
-                None => std::thread::yield_now(),
-            }
-        };
+        let mut stock = self.pool.lock_stock();
         let mut tools = Tools { stock: Some(&mut stock), ..self.pool.tools() };
         for run in self.bare_runs() {
             self.image.place_from_stock(run, &mut tools);
@@ -93,6 +95,17 @@ impl Shelf {
     /// Takes the memory from behind pages that were taken and hold nothing.
     pub fn empty(&mut self, pages: Vec<usize>) {
         pages.into_iter().for_each(|page| _ = self.image.evict(page, &mut self.pool.tools()));
+        self.publish();
+    }
+
+    pub fn empty_all(&mut self) {
+        self.image.empty(&mut self.pool.tools());
+        self.publish();
+    }
+
+    /// After the pages were written from a store.
+    pub fn recount(&mut self) {
+        self.image.recount(&self.pool.janitor);
         self.publish();
     }
 

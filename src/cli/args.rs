@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::bench::{Method, Shape, Workload};
+use super::inspect::{Needle, parse_needle};
 use crate::common::cuda::GpuPair;
 use crate::common::units::{parse_duration, parse_size};
 
@@ -35,7 +36,13 @@ pub enum Command {
         simulate: bool,
     },
     /// Take a target off the GPU
-    Checkpoint(Move),
+    Checkpoint {
+        #[command(flatten)]
+        arguments: Move,
+        /// Move its images to a directory or s3://BUCKET/PREFIX, and free the host memory; CUWAKE_STORE if given alone
+        #[arg(long, value_name = "STORE", num_args = 0..=1)]
+        to: Option<Option<String>>,
+    },
     /// Bring a target back onto the GPU
     Restore {
         #[command(flatten)]
@@ -53,6 +60,19 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show what is in a checkpointed target's images
+    Inspect {
+        /// A name or a pid
+        target: String,
+        /// Also list where these bytes are
+        #[arg(long, value_name = "HEX", value_parser = parse_needle)]
+        find: Option<Needle>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a whole target in a store, and start it from there
+    Snapshot(super::snapshot::Arguments),
     /// Say whether this host is ready, and what would make it faster
     Doctor {
         /// Print JSON
@@ -63,6 +83,10 @@ pub enum Command {
     Bench(Bench),
     #[command(hide = true)]
     BenchWorker(Shape),
+    #[command(hide = true)]
+    SnapshotReaper { descriptor: i32 },
+    #[command(hide = true)]
+    SnapshotWait { reaper: i32, root: i32 },
 }
 
 #[derive(Args)]
@@ -76,6 +100,9 @@ pub struct Run {
     /// Host memory to preallocate, which speeds up the first checkpoint [env: CUWAKE_POOL]
     #[arg(long, value_name = "SIZE")]
     pub pool: Option<String>,
+    /// Turn io_uring off for this launch, since CRIU cannot dump it
+    #[arg(long)]
+    pub for_snapshot: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -95,6 +122,9 @@ pub struct Options {
     /// Keeps the direct engine out of a checkpoint.
     #[arg(skip)]
     pub staged_only: bool,
+    /// Brings images in from a store first.
+    #[arg(skip)]
+    pub needs_images: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -111,6 +141,7 @@ impl Default for Options {
             timeout: Duration::from_secs(600),
             force: None,
             staged_only: false,
+            needs_images: false,
         }
     }
 }

@@ -124,10 +124,12 @@ impl Flags {
             );
         }
 
-        let options = Options { force: self.force.or_else(force_from_env), ..options };
+        let needs_images = matches!(self.action, None | Some(Action::Restore));
+        let options = Options { force: self.force.or_else(force_from_env), needs_images, ..options };
         let member =
             gpus::opened_during(|| Member::with_shim(&process)).unwrap_or_else(|| Member::bare(&process));
-        let target = Target { label: format!("pid {}", process.pid), members: vec![member] };
+        let target =
+            Target { label: format!("pid {}", process.pid), members: vec![member], roots: vec![process] };
         let settings = Settings::from_env().0;
         let step = match self.action {
             Some(Action::Lock) => lock_step(lock_timeout),
@@ -171,7 +173,7 @@ fn toggle(
 }
 
 /// CRIU locks while the process still runs, and cannot dump it with a client on our socket.
-fn clear_the_way_for_criu(member: &Member) {
+pub fn clear_the_way_for_criu(member: &Member) {
     if !member.is_stopped()
         && let Some(mut connection) = member.connect()
         && connection.call(&Request::DropClients, PROMPTLY, || true).is_ok()

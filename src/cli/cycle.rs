@@ -2,13 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use serde::Serialize;
 
 use super::args::{Arrival, Move, Options};
+use super::store::Store;
 use super::tally::{Copying, Tally};
 use super::target::{Member, Target, registry};
 use super::transaction::{Handle, Transaction};
-use super::{gpus, output};
+use super::{gpus, output, parking};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Page};
 use crate::common::settings::Settings;
@@ -27,6 +29,17 @@ pub struct Report {
     pub processes: Vec<Moved>,
     /// The checks that could not be made.
     unchecked: Vec<String>,
+    stored: Option<Stored>,
+}
+
+/// What `--to` did.
+#[derive(Serialize)]
+struct Stored {
+    store: String,
+    name: String,
+    /// Of new chunks.
+    written_bytes: u64,
+    seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -86,6 +99,7 @@ impl Report {
             gb_per_second: bytes.map(|bytes| gb_per_second(bytes, seconds)),
             processes,
             unchecked: transaction.checks.unchecked(),
+            stored: None,
         }
     }
 
@@ -118,7 +132,13 @@ impl Report {
                 .for_each(|note| output::remark(format_args!("note: pid {}: {note}", process.pid)));
         }
         self.unchecked.iter().for_each(|check| output::remark(format_args!("not checked: {check}")));
-        output::line(self.closing_line())
+        output::line(self.closing_line())?;
+        self.stored.iter().try_for_each(|Stored { store, name, written_bytes, seconds }| {
+            output::line(format_args!(
+                "parked it in {store} as {name}: wrote {} in {seconds:.2} s",
+                Bytes(*written_bytes)
+            ))
+        })
     }
 }
 
@@ -151,14 +171,71 @@ pub fn restore(
 ) -> anyhow::Result<Report> {
     let started = Instant::now();
     on_targets(&[label], settings, |targets| {
-        let mut transaction = Transaction::begin(&targets[0], options, arrival.wait, settings)?;
+        let mut transaction = Transaction::begin(
+            &targets[0],
+            Options { needs_images: true, ..options },
+            arrival.wait,
+            settings,
+        )?;
         transaction.restore(arrival)?;
         Ok(Report::of(&transaction, State::Running, started))
     })
 }
 
-pub fn checkpoint_command(arguments: Move) -> anyhow::Result<()> {
-    checkpoint(&arguments.target, arguments.options, &super::settings()?)?.print(arguments.json)
+fn checkpoint_to(
+    store: &Store,
+    label: &str,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<Report> {
+    let started = Instant::now();
+    on_targets(&[label], settings, |targets| {
+        let members = &targets[0].members;
+        parking::check_members(members)?;
+        let save = store.begin_save()?;
+        let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
+        transaction.checkpoint()?;
+        let (mut report, halfway) = (Report::of(&transaction, State::Checkpointed, started), Instant::now());
+        let place = |member: &Member| {
+            parking::place_of(member)
+                .filter(|(location, _)| parking::is_parked(member) && *location == store.location)
+        };
+        let places: Option<Vec<_>> =
+            members.iter().filter(|member| member.may_have_context()).map(place).collect();
+        let name = match places {
+            Some(mut places) => places.pop().map(|(_, name)| name),
+            None => {
+                let parked =
+                    parking::bring_back(members).and_then(|()| parking::park(label, members, store, &save));
+                Some(
+                    parked
+                        .with_context(|| {
+                            format!("{label} is checkpointed and nothing is lost, but it cannot be parked")
+                        })?
+                        .0,
+                )
+            }
+        };
+        let (written_bytes, seconds) = (save.written(), halfway.elapsed().as_secs_f64());
+        report.stored =
+            name.map(|name| Stored { store: store.location.clone(), name, written_bytes, seconds });
+        drop(transaction);
+        save.finish();
+        Ok(report)
+    })
+}
+
+pub fn checkpoint_command(
+    Move { target, options, json }: Move,
+    to: Option<Option<String>>,
+) -> anyhow::Result<()> {
+    let settings = super::settings()?;
+    match to {
+        Some(location) => {
+            checkpoint_to(&Store::chosen(location.as_deref())?, &target, options, &settings)?.print(json)
+        }
+        None => checkpoint(&target, options, &settings)?.print(json),
+    }
 }
 
 pub fn restore_command(arguments: Move, arrival: &Arrival) -> anyhow::Result<()> {

@@ -1,7 +1,6 @@
 //! `cuwake doctor`: is this host ready, and what would make it faster.
 
 use std::path::Path;
-use std::process::Command;
 use std::{fs, iter};
 
 use serde::Serialize;
@@ -230,21 +229,17 @@ fn setup() -> Finding {
 }
 
 fn criu() -> Finding {
-    let answer =
-        Command::new("criu").arg("--version").output().map(|answer| answer.stdout).unwrap_or_default();
-    let answer = String::from_utf8_lossy(&answer);
-    let Some(version) = answer.lines().find_map(|line| line.strip_prefix("Version: ")) else {
+    let Some((version, is_new_enough)) = super::snapshot::criu::version() else {
         return Finding::ok("criu", "not on PATH".to_owned())
             .warn_if(true, "install CRIU 4.2 or later, if processes are to be saved to disk");
     };
-    let numbers: Vec<u32> = version.split('.').map_while(|number| number.trim().parse().ok()).collect();
     let (command, is_us) = compat::on_path(compat::NAME).into_iter().next().unzip();
     let runs = command.map_or("no cuda-checkpoint on PATH".to_owned(), |path| {
         format!("its plugin runs {}", path.display())
     });
     let own = std::env::current_exe().unwrap_or_else(|_| "cuwake".into());
     Finding::ok("criu", format!("{version}; {runs}"))
-        .warn_if(numbers < vec![4, 2], "install CRIU 4.2 or later; older ones fail on current kernels")
+        .warn_if(!is_new_enough, "install CRIU 4.2 or later; older ones fail on current kernels")
         .warn_if(
             is_us != Some(true),
             &format!(

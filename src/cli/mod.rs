@@ -10,10 +10,14 @@ mod driver;
 mod embedded;
 mod failure;
 mod gpus;
+mod inspect;
 mod output;
+mod parking;
 mod progress;
 mod run;
+mod snapshot;
 mod status;
+mod store;
 mod swap;
 mod tally;
 mod target;
@@ -34,8 +38,12 @@ pub fn main() -> ExitCode {
     if compat::is_meant(&arguments) {
         return compat::main(arguments);
     }
-    match dispatch(Arguments::parse_from(arguments).command) {
-        Ok(()) => ExitCode::SUCCESS,
+    let outcome = match std::env::var_os(snapshot::shared_memory::HOOK_VARIABLE) {
+        Some(dir) => snapshot::shared_memory::hook(dir.as_ref()).map(|()| 0),
+        None => dispatch(Arguments::parse_from(arguments).command),
+    };
+    match outcome {
+        Ok(code) => ExitCode::from(code),
         Err(error) => {
             output::remark(format_args!("{error:#}"));
             ExitCode::from(error.downcast_ref().map_or(1, Failure::exit_code))
@@ -43,21 +51,27 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(command: Command) -> anyhow::Result<()> {
-    match command {
+/// Returns the exit code.
+fn dispatch(command: Command) -> anyhow::Result<u8> {
+    let done = match command {
         Command::Run(arguments) => run::run(arguments),
         Command::Lib { simulate } => {
             let path = if simulate { embedded::simulated_driver()? } else { embedded::shim()? };
             output::line(path.display())
         }
-        Command::Checkpoint(arguments) => cycle::checkpoint_command(arguments),
+        Command::Checkpoint { arguments, to } => cycle::checkpoint_command(arguments, to),
         Command::Restore { arguments, arrival } => cycle::restore_command(arguments, &arrival),
         Command::Swap(arguments) => swap::swap(arguments),
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),
         Command::BenchWorker(shape) => bench::worker::serve(shape),
-    }
+        Command::Inspect { target, find, json } => inspect::inspect(&target, find, json),
+        Command::Snapshot(arguments) => snapshot::snapshot(arguments),
+        Command::SnapshotReaper { descriptor } => return snapshot::reaper::serve(descriptor),
+        Command::SnapshotWait { reaper, root } => return snapshot::wait(reaper, root),
+    };
+    done.map(|()| 0)
 }
 
 /// The settings that this command itself follows. Only the runtime directory is its concern.

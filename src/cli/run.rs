@@ -8,7 +8,7 @@ use std::{env, process};
 
 use super::args::Run;
 use super::failure::{Failure, refused};
-use super::{compat, embedded, output, target};
+use super::{compat, embedded, output, snapshot, store, target};
 use crate::common::runtime_dir;
 use crate::common::settings::{COMMAND_PID, Settings, VARIABLES};
 
@@ -33,6 +33,9 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
         return Err(refused(format!("the name {name} is taken by pid {pid}; choose another")));
     }
 
+    if arguments.for_snapshot {
+        snapshot::io_uring::deny()?;
+    }
     let preload = with_shim(&embedded::shim()?, &env::var_os("LD_PRELOAD").unwrap_or_default());
     let (program, rest) = (&arguments.command[0], &arguments.command[1..]);
     let cause = process::Command::new(program)
@@ -52,6 +55,7 @@ fn warn_of_unknown_variables() {
             && !name.starts_with("CUWAKE_SIM_")
             && name != compat::FORCE_VARIABLE
             && !VARIABLES.contains(&&*name)
+            && !store::VARIABLES.contains(&&*name)
         {
             output::remark(format_args!(
                 "warning: {name} is not a setting; those are {}",

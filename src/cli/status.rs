@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::gpus::{self, Gpu};
 use super::tally::{Copying, Tally};
 use super::target::{self, Member, Process, Target};
-use super::{driver, output};
+use super::{driver, output, parking};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Hazard, Page, Text};
 use crate::common::protocol::{Reply, Request};
@@ -30,11 +30,19 @@ struct Status {
     direct_bytes: Option<u64>,
     /// The image that is held now: what a restore needs on the GPU.
     image_bytes: Option<u64>,
+    /// The store and the manifest, while the image is there and not in memory.
+    parked: Option<Parked>,
     pool: Option<Pool>,
     last_cycle: Option<Cycle>,
     shim_version: Option<String>,
     hazards: Vec<&'static str>,
     notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Parked {
+    store: String,
+    name: String,
 }
 
 #[derive(Serialize)]
@@ -116,6 +124,14 @@ impl Status {
                 .iter()
                 .map(|hazard| format!("it has {hazard}, which the driver may be unable to bring back")),
         );
+        let parked = parking::place_of(member)
+            .filter(|_| parking::is_parked(member))
+            .map(|(store, name)| Parked { store, name });
+        if let Some(Parked { store, name }) = &parked {
+            let is_awaited = member.field(Field::AwaitsImage) != 0;
+            let advice = if is_awaited { "; a restore waits for it, so use `cuwake restore`" } else { "" };
+            notes.push(format!("its image is in {store} as {name}{advice}"));
+        }
         if member.is_stopped() {
             notes.push("it is stopped, so the driver cannot be asked for its state".to_owned());
         }
@@ -129,6 +145,7 @@ impl Status {
             gpu_bytes: (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum()),
             direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
             image_bytes: staged.map(|page| away + if on_gpu { 0 } else { page.get(Field::ImageBytes) }),
+            parked,
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),
             shim_version: page.and_then(|page| page.text(Text::ShimVersion)),
@@ -151,6 +168,11 @@ impl Pool {
             kernel: page.text(Text::Kernel),
         }
     }
+}
+
+/// What its pool holds, as the kernel reports it.
+pub fn pool_bytes(member: &Member) -> u64 {
+    member.page().map_or(0, |page| Pool::of(&page, member.process.as_ref()).bytes)
 }
 
 /// The bytes that the kernel says are behind the pool's addresses, and how many of them are in huge pages.

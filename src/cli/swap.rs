@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::anyhow;
 
-use super::args::Swap;
+use super::args::{Options, Swap};
 use super::cycle::{self, Report};
 use super::failure::Failure;
 use super::output;
@@ -43,7 +43,8 @@ fn exchange(
         );
     }
     // Always in the same order, so that opposite swaps take turns and do not deadlock.
-    let begin = |target, other| {
+    let begin = |target, other: &Target| {
+        let options = &Options { needs_images: std::ptr::eq(other, leaving), ..*options };
         Transaction::begin(target, *options, arrival.wait + transaction::longest(other, *options), settings)
     };
     let (mut out, mut back) = if leaving.members[0].turn_order() < arriving.members[0].turn_order() {

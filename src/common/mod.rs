@@ -6,6 +6,7 @@ pub mod cuda;
 pub mod digest;
 pub mod host_memory;
 pub mod page;
+mod pieces;
 pub mod protocol;
 pub mod runtime_dir;
 pub mod settings;

@@ -74,6 +74,13 @@ pub enum Field {
     DirectOutNanos = 31,
     DirectInBytes = 32,
     DirectInNanos = 33,
+    /// 1 if the shim can hand its images to a store.
+    ServesImages = 34,
+    /// 1 while they are there, as this process of the manifest that `Text::Store` and `Text::Manifest` name.
+    Parked = 35,
+    ParkedAs = 36,
+    /// 1 while a restore from outside waits for them.
+    AwaitsImage = 37,
 }
 
 /// Why something took a slower path, or went unwatched.
@@ -203,20 +210,31 @@ pub enum Text {
     /// The copy kernel and cache hint in use.
     Kernel,
     ShimVersion,
+    /// Where the images are, or last were.
+    Store,
+    Manifest,
 }
 
 impl Text {
+    pub fn capacity(self) -> usize {
+        8 * self.words().len()
+    }
+
     fn words(self) -> Range<usize> {
         match self {
             Self::Name => 72..80,
             Self::Socket => 80..94,
             Self::Kernel => 94..98,
             Self::ShimVersion => 98..102,
+            Self::Store => 256..384,
+            Self::Manifest => 384..400,
         }
     }
 }
 
 const HAZARDS: usize = 64;
+/// The token of that manifest.
+const TOKEN: Range<usize> = 102..104;
 /// Two words a GPU on which the process made a context.
 const GPUS: Range<usize> = 128..192;
 /// Start and end of each address range that the pool owns.
@@ -321,6 +339,14 @@ impl Page {
 
     pub fn set_text(&self, text: Text, value: &str) {
         store_bytes(&self.0[text.words()], value.as_bytes());
+    }
+
+    pub fn token(&self) -> [u8; 16] {
+        load_bytes(&self.0[TOKEN]).try_into().unwrap_or_default()
+    }
+
+    pub fn set_token(&self, token: [u8; 16]) {
+        store_bytes(&self.0[TOKEN], &token);
     }
 
     pub fn gpus(&self) -> Vec<Uuid> {

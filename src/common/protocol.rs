@@ -10,6 +10,8 @@
 use std::io::{self, Read, Write};
 
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
+use super::pieces::Fields;
+pub use super::pieces::{Extent, PIECE, Parking, Piece, SHELF};
 
 pub const VERSION: u16 = 1;
 pub const MAX_PAYLOAD: usize = 4096;
@@ -37,6 +39,20 @@ pub enum Request {
     DropClients,
     /// From here on, a lock readies a checkpoint by the direct engine, if the process has it.
     AllowDirect,
+    /// The images of a checkpointed process.
+    Extents,
+    Read(Piece),
+    /// Frees the images. Until `Unpark`, a restore waits.
+    Park(Parking),
+    /// `length` bytes follow the frame: the whole piece, or none for zeros.
+    Write {
+        token: [u8; 16],
+        piece: Piece,
+        length: u32,
+    },
+    Unpark {
+        token: [u8; 16],
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +63,14 @@ pub enum Reply {
     State(Result<State, CudaError>),
     /// The direct engine's part of a step failed. Unlike some of the driver's errors, this loses nothing.
     DirectFailed(CudaError),
+    Extents {
+        checkpoint: u64,
+        extents: Vec<Extent>,
+    },
+    /// That many follow the frame: the whole piece, or none for zeros.
+    Bytes(u32),
+    /// The images are not in the state that the request needs.
+    Declined,
     /// Another connection holds the lease, or this one holds none.
     Busy,
     Unsupported {
@@ -64,6 +88,10 @@ pub struct Frame {
 impl Frame {
     fn new(kind: u16, words: &[u32]) -> Self {
         Self { version: VERSION, kind, payload: words.iter().flat_map(|word| word.to_le_bytes()).collect() }
+    }
+
+    fn of(kind: u16, parts: &[&[u8]]) -> Self {
+        Self { version: VERSION, kind, payload: parts.concat() }
     }
 
     pub fn read(stream: &mut impl Read) -> io::Result<Self> {
@@ -112,6 +140,13 @@ impl Request {
             Self::KeepLock => Frame::new(8, &[]),
             Self::DropClients => Frame::new(9, &[]),
             Self::AllowDirect => Frame::new(10, &[]),
+            Self::Extents => Frame::new(11, &[]),
+            Self::Read(piece) => Frame::of(12, &[&piece.to_bytes()]),
+            Self::Park(ref parking) => Frame::of(13, &[&parking.to_bytes()]),
+            Self::Write { token, piece, length } => {
+                Frame::of(14, &[&token, &piece.to_bytes(), &length.to_le_bytes()])
+            }
+            Self::Unpark { token } => Frame::of(15, &[&token]),
         }
     }
 
@@ -142,6 +177,18 @@ impl Request {
             8 => frame.words().map(|[]| Self::KeepLock),
             9 => frame.words().map(|[]| Self::DropClients),
             10 => frame.words().map(|[]| Self::AllowDirect),
+            11 => frame.words().map(|[]| Self::Extents),
+            12 => Fields::exactly(&frame.payload, Piece::read).map(Self::Read),
+            13 => Fields::exactly(&frame.payload, Parking::read).map(Self::Park),
+            14 => Fields::exactly(&frame.payload, |fields| {
+                let (token, piece) = (fields.array()?, Piece::read(fields)?);
+                Some(Self::Write {
+                    token,
+                    piece,
+                    length: fields.word().filter(|length| *length as usize <= PIECE)?,
+                })
+            }),
+            15 => Fields::exactly(&frame.payload, Fields::array).map(|token| Self::Unpark { token }),
             _ => None,
         }
     }
@@ -156,6 +203,15 @@ impl Reply {
                 Frame::new(130, &[code_of(*result) as u32, result.map_or(0, |state| state as u32)])
             }
             Self::Busy => Frame::new(131, &[]),
+            Self::Extents { checkpoint, extents } => Frame::of(
+                133,
+                &[
+                    &checkpoint.to_le_bytes(),
+                    &extents.iter().copied().flat_map(Extent::to_bytes).collect::<Vec<_>>(),
+                ],
+            ),
+            Self::Bytes(length) => Frame::new(134, &[*length]),
+            Self::Declined => Frame::new(135, &[]),
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -174,6 +230,14 @@ impl Reply {
                 Some(Self::State(check(code as Code).map(|()| state)))
             }
             (VERSION, 131) => Some(Self::Busy),
+            (VERSION, 133) => Fields::exactly(&frame.payload, |fields| {
+                Some(Self::Extents {
+                    checkpoint: fields.long()?,
+                    extents: std::iter::from_fn(|| Extent::read(fields)).collect(),
+                })
+            }),
+            (VERSION, 134) => frame.words().map(|[length]| Self::Bytes(length)),
+            (VERSION, 135) => Some(Self::Declined),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
             }
@@ -211,6 +275,23 @@ mod tests {
                 Request::DropClients,
                 Request::AllowDirect
             ]),
+            any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
+                let (piece, store, manifest) =
+                    (Piece { extent, index }, "s3://é".to_owned(), length.to_string());
+                proptest::sample::select(vec![
+                    Request::Extents,
+                    Request::Read(piece),
+                    Request::Park(Parking {
+                        checkpoint: index.into(),
+                        token,
+                        process: extent,
+                        store,
+                        manifest,
+                    }),
+                    Request::Write { token, piece, length: length.into() },
+                    Request::Unpark { token },
+                ])
+            }),
             any::<(u32, u32)>().prop_map(|(wait_ms, lease_ms)| Request::Begin { wait_ms, lease_ms }),
             (step, any::<u32>()).prop_map(|(step, cpu_sharers)| Request::Step { step, cpu_sharers }),
         ]
@@ -233,6 +314,12 @@ mod tests {
             Reply::Page(vec![7; 4096]),
             failure,
             Reply::Busy,
+            Reply::Extents {
+                checkpoint: 1 << 40,
+                extents: vec![Extent { id: SHELF, address: 1 << 46, length: 3 }; 2],
+            },
+            Reply::Bytes(7),
+            Reply::Declined,
             Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
             Reply::Unsupported { newest_version: 9 },
         ] {

@@ -26,6 +26,14 @@ pub fn peer_of(stream: &UnixStream) -> io::Result<libc::ucred> {
     }
 }
 
+/// Lets a whole piece of an image be on its way at once, as far as this process may.
+pub fn widen(stream: &UnixStream) {
+    let bytes = super::protocol::PIECE as libc::c_int;
+    // SAFETY: the kernel reads one int.
+    let set = |option| unsafe { libc::setsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, option, (&raw const bytes).cast(), 4) } == 0;
+    let _ = set(libc::SO_SNDBUFFORCE) || set(libc::SO_SNDBUF);
+}
+
 /// The default ignores `XDG_RUNTIME_DIR`, which differs between a service and the shell that controls it.
 pub fn path(settings: &Settings) -> PathBuf {
     settings.runtime_dir.clone().unwrap_or_else(|| default_for(user_id()))

@@ -165,7 +165,7 @@ impl Settings {
     }
 }
 
-fn parse_name(text: &str) -> Result<String, String> {
+pub fn parse_name(text: &str) -> Result<String, String> {
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err("a number would be taken for a pid; add a letter".to_owned());
     }

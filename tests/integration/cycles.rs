@@ -205,7 +205,7 @@ fn the_shim_s_threads_sleep_while_the_program_runs() {
 }
 
 /// Connects to the counter example at once, and returns a function that waits for its reply.
-pub fn count_at(address: &str) -> impl FnOnce() -> String {
+pub fn count_at(address: &str) -> impl FnOnce() -> String + use<> {
     let mut stream = std::net::TcpStream::connect(address).unwrap();
     stream.set_read_timeout(Some(crate::rig::PATIENCE)).unwrap();
     move || {

@@ -126,6 +126,12 @@ impl Subject {
         assert!(child.wait().unwrap().success());
     }
 
+    pub fn exit_code(&mut self) -> Option<i32> {
+        let child = self.child.as_mut().unwrap();
+        wait_until("the program exits", || child.try_wait().unwrap().is_some());
+        child.wait().unwrap().code()
+    }
+
     /// The name and directory of each thread.
     pub fn threads(&self) -> Vec<(String, std::path::PathBuf)> {
         let tasks =

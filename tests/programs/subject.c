@@ -1,12 +1,18 @@
 // The program that the tests checkpoint. It checks its own state, and answers each line on stdin with one.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -210,11 +216,38 @@ static void import_vmm(void) {
     MUST(cuMemRelease(shared));
 }
 
+// A file in /dev/shm and a named semaphore, as Python's multiprocessing makes them.
+static char shared_name[32], *shared_page;
+static sem_t *semaphore;
+
+static void share(void) {
+    sprintf(shared_name, "/subject-%d", getpid());
+    int file = shm_open(shared_name, O_RDWR | O_CREAT, 0600);
+    MUST(ftruncate(file, 4096) || (semaphore = sem_open(shared_name, O_CREAT, 0600, 5)) == SEM_FAILED);
+    strcpy(shared_page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), "shared");
+}
+
+// Changes both, and sees the change through their names.
+static u64 wrong_shared(void) {
+    int file = shm_open(shared_name, O_RDONLY, 0), count;
+    char text[8] = "";
+    shared_page[0] = 'S';
+    MUST(sem_post(semaphore) || read(file, text, 7) != 7 || sem_getvalue(sem_open(shared_name, 0), &count));
+    return strcmp(text, "Shared") || count != 6;
+}
+
+static void bind_at(const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    memcpy(address.sun_path, path, sizeof address.sun_path - 1);
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    MUST(bind(listener, (void *)&address, sizeof address) || listen(listener, 1));
+}
+
 int main(int argc, char **argv) {
     (void)argc;
     setvbuf(stdout, NULL, _IOLBF, 0);
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
-    char line[512];
+    char line[512], lingers = 0;
     while (fgets(line, sizeof line, stdin)) {
         char verb[32] = "", word[400] = "";
         sscanf(line, "%31s %399s", verb, word);
@@ -234,6 +267,7 @@ int main(int argc, char **argv) {
         ON("flip") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? 0 : next_seed++);
         ON("refill-last") fill_block(block_count - 1, next_seed++);
         ON("toggle-bit") toggle_bit(number);
+        ON("twin") add_block(blocks[block_count - 1].bytes, blocks[block_count - 1].seed);
         ON("own-vmm") add_vmm_block(number);
         ON("check") answer = wrong_words();
         ON("pin") { MUST(cuMemAllocHost_v2((void **)&pinned, 16 * MIB)); memset(pinned, 7, 16 * MIB); }
@@ -251,6 +285,13 @@ int main(int argc, char **argv) {
         ON("replay") answer = replay();
         ON("load") MUST(pthread_create(&thread, NULL, load_library, strdup(word)) || usleep(200000));
         ON("choose") MUST(setenv("CUWAKE_ENGINE", word, 1));
+        ON("share") share();
+        ON("check-shared") answer = wrong_shared();
+        ON("unshare") MUST(shm_unlink(shared_name) || sem_unlink(shared_name));
+        ON("io-uring") answer = syscall(SYS_io_uring_setup, 1, (char[120]){0}) < 0 ? errno : 0;
+        ON("undumpable") MUST(syscall(SYS_userfaultfd, 0) < 0);
+        ON("linger") lingers = 1;
+        ON("bind") bind_at(word);
         ON("fork") answer = fork_child(word);
         ON("spawn") answer = spawn_child(argv[0], word);
         ON("hold-malloc") MUST(pthread_create(&thread, NULL, dlsym(RTLD_DEFAULT, "hold_malloc"), NULL) || usleep(50000));
@@ -269,5 +310,5 @@ int main(int argc, char **argv) {
         else MUST(printf("unknown request %s", line));
         printf("%lu\n", answer);
     }
-    return 0;
+    return lingers && pause();
 }

@@ -1,6 +1,6 @@
 //! The command's end of a control socket.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use crate::common::protocol::{Frame, Reply, Request};
-use crate::common::runtime_dir::{peer_of, user_id};
+use crate::common::runtime_dir::{self, peer_of, user_id};
 
 /// How often a waiting call makes sure that the process still lives. Its children may hold the socket open.
 const LIVENESS_CHECKS: Duration = Duration::from_millis(100);
@@ -57,8 +57,33 @@ impl Connection {
         limit: Duration,
         is_alive: impl Fn() -> bool,
     ) -> io::Result<Reply> {
+        self.call_with(request, &[], limit, is_alive)
+    }
+
+    /// For a connection that carries pieces of an image.
+    pub fn widen(&self) {
+        runtime_dir::widen(&self.stream);
+        let _ = self.stream.set_write_timeout(Some(Duration::from_secs(60)));
+    }
+
+    /// The bytes that follow a reply.
+    pub fn receive(&mut self, bytes: &mut [u8], limit: Duration) -> io::Result<()> {
+        self.stream.set_read_timeout(Some(limit))?;
+        self.stream.read_exact(bytes)?;
+        self.stream.set_read_timeout(Some(LIVENESS_CHECKS))
+    }
+
+    /// As `call`, with `bytes` after the request.
+    pub fn call_with(
+        &mut self,
+        request: &Request,
+        bytes: &[u8],
+        limit: Duration,
+        is_alive: impl Fn() -> bool,
+    ) -> io::Result<Reply> {
         let deadline = Instant::now() + limit;
         request.encode().write(&mut self.stream)?;
+        self.stream.write_all(bytes)?;
         while let Err(error) = net::recv(&self.stream, &mut [0], RecvFlags::PEEK) {
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) || !is_alive() {
                 return Err(ErrorKind::UnexpectedEof.into());

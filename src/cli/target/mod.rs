@@ -17,6 +17,8 @@ pub struct Target {
     pub label: String,
     /// In `turn_order`.
     pub members: Vec<Member>,
+    /// The target is these and all below them. One may lie below another.
+    pub roots: Vec<Process>,
 }
 
 impl Target {
@@ -48,7 +50,7 @@ impl Target {
             (roots, named)
         };
 
-        for process in Process::trees(roots) {
+        for process in Process::trees(roots.clone()) {
             let is_it =
                 |member: &Member| member.process.as_ref().is_some_and(|known| known.pid == process.pid);
             if members.iter().any(is_it) || process.pid == std::process::id() as i32 {
@@ -67,7 +69,7 @@ impl Target {
             );
         }
         members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
-        Ok(Self { label: label.to_owned(), members })
+        Ok(Self { label: label.to_owned(), members, roots })
     }
 }
 

@@ -113,8 +113,13 @@ impl Process {
             .map_or(true, |maps| String::from_utf8_lossy(&maps).contains("/libcuda.so"))
     }
 
+    /// As the process itself sees it.
+    pub fn own_pid(&self) -> i32 {
+        status_numbers(self.pid, "NStgid:").and_then(|mut pids| pids.pop()).unwrap_or(self.pid)
+    }
+
     pub fn status_page(&self) -> Option<MappedPage> {
-        let own_pid = status_numbers(self.pid, "NStgid:").and_then(|mut pids| pids.pop()).unwrap_or(self.pid);
+        let own_pid = self.own_pid();
         let link = [b"/memfd:", page::MEMFD_NAME.to_bytes()].concat();
         let descriptors = fs::read_dir(self.dir().join("fd")).ok()?.flatten().map(|entry| entry.path());
         descriptors

@@ -75,13 +75,23 @@ pub struct Handle<'a> {
     /// Its next lock readies a checkpoint by the direct engine.
     pub may_go_direct: bool,
     link: Link,
-    _turn: Option<File>,
+    pub(super) turn: Option<File>,
 }
 
 impl<'a> Handle<'a> {
     /// Waits until `deadline` for other commands. With a `lease`, goes through the shim if one answers.
-    pub fn open(member: &'a Member, deadline: Instant, lease: Option<Duration>) -> anyhow::Result<Self> {
-        let turn = turn::on_process(member, deadline)?;
+    pub fn open(
+        member: &'a Member,
+        turn: Option<File>,
+        deadline: Instant,
+        lease: Option<Duration>,
+    ) -> anyhow::Result<Self> {
+        // The driver would not answer until then.
+        if member.field(Field::Parked) != 0 && member.field(Field::AwaitsImage) != 0 {
+            return Err(refused(format!(
+                "a restore of {member} waits for its image, which is in a store; use `cuwake restore`"
+            )));
+        }
         let Some(lease) = lease else { return Self::through_driver(member, turn, deadline) };
         let wait = deadline.saturating_duration_since(Instant::now());
         let begin = Request::Begin { wait_ms: milliseconds(wait), lease_ms: milliseconds(lease) };
@@ -117,7 +127,7 @@ impl<'a> Handle<'a> {
             has_moved: false,
             may_go_direct: false,
             link,
-            _turn: turn,
+            turn,
         };
         // The driver answers only when a step that is under way has ended.
         let mut ask = || handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);

@@ -19,6 +19,7 @@ use self::signals::Uninterrupted;
 use super::args::{Arrival, Options};
 use super::checks::Checks;
 use super::failure::refused;
+use super::parking;
 use super::target::{Member, PROMPTLY, Target};
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
 use crate::common::page::Field;
@@ -26,6 +27,22 @@ use crate::common::settings::Settings;
 
 /// A rank that is locked can keep another waiting in a collective, so several tries share the lock's timeout.
 const LOCK_ROUNDS: u32 = 3;
+
+/// Keeps other commands away from a target.
+pub struct Turns {
+    _files: Vec<std::fs::File>,
+}
+
+impl Turns {
+    pub fn take(target: &Target, options: Options) -> anyhow::Result<Self> {
+        Ok(Self { _files: each_turn(target, options)?.into_iter().flatten().collect() })
+    }
+}
+
+fn each_turn(target: &Target, options: Options) -> anyhow::Result<Vec<Option<std::fs::File>>> {
+    let deadline = Instant::now() + options.timeout;
+    target.members.iter().map(|member| turn::on_process(member, deadline)).collect()
+}
 
 pub struct Transaction<'a> {
     pub target: &'a Target,
@@ -71,8 +88,17 @@ impl<'a> Transaction<'a> {
         lease: Option<Duration>,
         settings: &'a Settings,
     ) -> anyhow::Result<Self> {
+        let turns = each_turn(target, options)?;
+        // Before the driver is asked anything, since a restore from outside may be waiting for them.
+        if options.needs_images {
+            parking::bring_back(&target.members)?;
+        }
         let deadline = Instant::now() + options.timeout;
-        let handles = target.members.iter().map(|member| Handle::open(member, deadline, lease));
+        let handles = target
+            .members
+            .iter()
+            .zip(turns)
+            .map(|(member, turn)| Handle::open(member, turn, deadline, lease));
         let handles = handles.collect::<anyhow::Result<Vec<_>>>()?;
         if let Some(handle) = handles.iter().find(|handle| handle.initial as u32 > State::Checkpointed as u32)
         {
@@ -90,6 +116,11 @@ impl<'a> Transaction<'a> {
             return Err(anyhow!("{} is lost: an earlier restore failed for good; restart it", handle.member));
         }
         Ok(Self { target, handles, checks, options, settings, troubles: Vec::new() })
+    }
+
+    /// Ends the leases and closes the connections.
+    pub fn into_turns(mut self) -> Turns {
+        Turns { _files: self.handles.iter_mut().filter_map(|handle| handle.turn.take()).collect() }
     }
 
     pub fn on_gpu(&self) -> Vec<&'a Member> {

@@ -1,0 +1,216 @@
+//! `cuwake snapshot save`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::process::{Pid, Signal};
+
+use super::catalogue::Entry;
+use super::{criu, files, host, io_uring, sockets};
+use crate::cli::args::{Arrival, Options};
+use crate::cli::failure::{Failure, refused};
+use crate::cli::store::manifest::{Manifest, Snapshot};
+use crate::cli::store::{Save, Store};
+use crate::cli::target::{Process, Target, registry};
+use crate::cli::transaction::{Transaction, Turns};
+use crate::cli::{compat, cycle, output, parking};
+use crate::common::page::Text;
+use crate::common::settings::Settings;
+use crate::common::units::Bytes;
+
+pub fn save(store: &Store, arguments: &super::Save, json: bool) -> anyhow::Result<()> {
+    let (started, settings) = (Instant::now(), crate::cli::settings()?);
+    let super::Save { target: label, name, end, options } = arguments;
+    if name.starts_with(parking::PREFIX) {
+        bail!(Failure::Usage(format!("names that start with {} are for parked images", parking::PREFIX)));
+    }
+    criu::check()?;
+    let (manifest, written) = cycle::on_targets(&[label], &settings, |targets| {
+        let target = &targets[0];
+        let root = root_of(target)?;
+        io_uring::check(&Process::trees(vec![root.clone()]))?;
+        parking::check_members(&target.members)?;
+        let save = store.begin_save()?;
+
+        let mut transaction = Transaction::begin(
+            target,
+            Options { needs_images: true, ..*options },
+            Duration::ZERO,
+            &settings,
+        )?;
+        let was_on_gpu = transaction.off_gpu().is_empty();
+        transaction.checkpoint()?;
+        // CRIU cannot dump our connections, so only the turns are kept.
+        let turns = transaction.into_turns();
+        let mut parked_as = None;
+        let saved = parking::park(label, &target.members, store, &save).and_then(|(parked, images)| {
+            parked_as = Some(parked);
+            let written_for_gpu = save.written();
+            let snapshot = Some(dump(target, &root, &save)?);
+            ensure!(
+                target.members.iter().all(|member| !member.may_have_context()
+                    || (parking::is_parked(member) && parking::is_off_gpu(member))),
+                "someone else has restored it"
+            );
+            let manifest = Manifest { in_use: false, snapshot, ..images };
+            let replaces = store.names()?.contains(name);
+            save.commit(name, &manifest)?;
+            replaces.then(|| store.owe_sweep());
+            Ok((manifest, [save.written(), written_for_gpu]))
+        });
+
+        let left = match saved.is_ok() && *end {
+            true => end_tree(&root, target, &settings),
+            false => carry_on(target, turns, was_on_gpu, *options, &settings),
+        };
+        if let Some(parked) = parked_as.filter(|_| left.is_ok()) {
+            let _ = store.remove(&parked);
+            saved.is_err().then(|| store.owe_sweep());
+        }
+        save.finish();
+        match (saved, left) {
+            (Ok(saved), Ok(())) => Ok(saved),
+            (Ok(_), Err(error)) => Err(anyhow!("{name} is saved, but {error:#}")),
+            (Err(error), Ok(())) => Err(anyhow!("cannot save {label}: {error:#}\n  It is as it was.")),
+            (Err(error), Err(second)) => Err(anyhow!("cannot save {label}: {error:#}\n  and {second:#}")),
+        }
+    })?;
+
+    let (entry, seconds) = (Entry::of(name, &manifest, store)?, started.elapsed().as_secs_f64());
+    if json {
+        let mut report = serde_json::to_value(&entry)?;
+        (report["written_bytes"], report["written_gpu_bytes"], report["seconds"]) =
+            (written[0].into(), written[1].into(), seconds.into());
+        return output::json(&report);
+    }
+    let [gpu, cpu, stored, written] =
+        [entry.gpu_bytes, entry.cpu_bytes, entry.stored_bytes, written[0]].map(Bytes);
+    output::line(format_args!(
+        "saved {name} in {seconds:.2} s: {gpu} of GPU data and {cpu} of CPU data take {stored}, of which {written} is new"
+    ))
+}
+
+/// The one process that all the others descend from.
+fn root_of(target: &Target) -> anyhow::Result<Process> {
+    let is_below_another = |root: &&Process| {
+        (*root)
+            .clone()
+            .ancestry()
+            .skip(1)
+            .any(|above| target.roots.iter().any(|other| other.pid == above.pid))
+    };
+    let mut tops: Vec<_> = target.roots.iter().filter(|root| !is_below_another(root)).collect();
+    tops.sort_by_key(|root| root.pid);
+    tops.dedup_by_key(|root| root.pid);
+    let label = &target.label;
+    let ([root], true) = (&tops[..], target.members.iter().all(|member| member.process.is_some())) else {
+        bail!(refused(format!(
+            "{label} is not one tree of processes that this command can see; give the pid of the one to save"
+        )))
+    };
+    let namespace = |dir: &Path, kind| fs::metadata(dir.join("ns").join(kind)).map(|about| about.ino()).ok();
+    if ["pid", "mnt"]
+        .into_iter()
+        .any(|kind| namespace(&root.dir(), kind) != namespace(Path::new("/proc/self"), kind))
+    {
+        bail!(refused(format!(
+            "{label} has namespaces of its own; save it from inside, with `nsenter --all --target {} cuwake snapshot save`",
+            root.pid
+        )));
+    }
+    if root.pid == 1
+        || Process::trees(vec![(*root).clone()])
+            .iter()
+            .any(|process| process.pid == std::process::id() as i32)
+    {
+        bail!(refused(format!(
+            "CRIU cannot dump {label}, which is pid 1 or has this command below it; start it under an init, such as `docker run --init`"
+        )));
+    }
+    Ok((*root).clone())
+}
+
+fn dump(target: &Target, root: &Process, save: &Save) -> anyhow::Result<Snapshot> {
+    target.members.iter().for_each(compat::clear_the_way_for_criu);
+    let tree = Process::trees(vec![root.clone()]);
+    let resident = |process: &Process| {
+        procfs::process::Process::new(process.pid).and_then(|process| process.status()).ok()?.vmrss
+    };
+    let dir = files::scratch_dir(tree.iter().filter_map(resident).sum::<u64>() << 10)?;
+    let (streams, externals) = criu::streams_of(root);
+    criu::dump(root, &externals, dir.path())?;
+
+    let mut needed_files = host::needed_files(&tree)?;
+    files::include_shims(&mut needed_files, &dir)?;
+    let files = files::save(&dir, save)?;
+    // CRIU writes one for each thread.
+    let thread = |file: &str| file.strip_prefix("core-")?.strip_suffix(".img")?.parse().ok();
+    let highest_pid =
+        files.iter().filter_map(|file| thread(&file.name)).max().context("CRIU dumped no process")?;
+    let socket_dir = |member: &crate::cli::target::Member| {
+        Some(member.page()?.text(Text::Socket)?.rsplit_once('/')?.0.to_owned())
+    };
+    let runtime_dirs: BTreeSet<_> = target.members.iter().filter_map(socket_dir).collect();
+    Ok(Snapshot {
+        host: host::describe(&target.members)?,
+        needed_files,
+        socket_paths: sockets::paths_of(&tree, &runtime_dirs)?,
+        files,
+        root_pid: root.pid,
+        highest_pid,
+        target_name: target.members.iter().find_map(|member| member.name()),
+        runtime_dirs: runtime_dirs.into_iter().collect(),
+        streams,
+    })
+}
+
+fn carry_on(
+    target: &Target,
+    turns: Turns,
+    was_on_gpu: bool,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<()> {
+    parking::bring_back(&target.members)?;
+    drop(turns);
+    if !was_on_gpu {
+        return Ok(());
+    }
+    let restored =
+        Transaction::begin(target, Options { needs_images: true, ..options }, Duration::ZERO, settings)
+            .and_then(|mut transaction| transaction.restore(&Arrival::default()));
+    restored.context("it stays checkpointed; use `cuwake restore`")
+}
+
+/// It is off the GPU, and would wait for ever in a CUDA call if it were asked to exit.
+fn end_tree(root: &Process, target: &Target, settings: &Settings) -> anyhow::Result<()> {
+    ensure!(
+        target.members.iter().all(parking::is_off_gpu),
+        "someone else has begun to restore it, so it is not ended; use `cuwake restore`"
+    );
+    let tree = Process::trees(vec![root.clone()]);
+    for pid in
+        tree.iter().filter(|process| process.is_alive()).filter_map(|process| Pid::from_raw(process.pid))
+    {
+        let _ = rustix::process::kill_process(pid, Signal::KILL);
+    }
+    // Until their files are closed, their ports are not free.
+    let has_files = |process: &Process| {
+        fs::read_dir(process.dir().join("task"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|task| fs::read_dir(task.path().join("fd")).is_ok_and(|mut open| open.next().is_some()))
+    };
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while let Some(process) = tree.iter().find(|process| has_files(process)) {
+        ensure!(Instant::now() < deadline, "pid {} does not end", process.pid);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    registry::clear_away(target, settings);
+    Ok(())
+}

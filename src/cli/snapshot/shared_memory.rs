@@ -1,0 +1,103 @@
+//! The files in `/dev/shm` that a tree uses. CRIU opens them again by name, and they go when the tree ends.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::cli::store::manifest::is_plain_file_name;
+use crate::cli::target::Process;
+
+pub const DIR: &str = "/dev/shm";
+/// Set to the images' directory when CRIU runs this command as its action script.
+pub const HOOK_VARIABLE: &str = "_CUWAKE_CRIU_HOOK";
+const LIST: &str = "cuwake-shm.json";
+
+/// The Nth one's content is in `cuwake-shm-N`.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    /// A semaphore has two, one of them CRIU's.
+    names: Vec<String>,
+    mode: u32,
+    user: u32,
+    group: u32,
+}
+
+/// Copies them to `dir` at the moment when the dump is done and the tree is still frozen.
+pub fn hook(dir: &Path) -> anyhow::Result<()> {
+    if std::env::var("CRTOOLS_SCRIPT_ACTION").as_deref() != Ok("post-dump") {
+        return Ok(());
+    }
+    let root = std::env::var("CRTOOLS_INIT_PID")?
+        .parse()
+        .ok()
+        .and_then(Process::find)
+        .context("the target is gone")?;
+    let mut used = BTreeSet::new();
+    for process in Process::trees(vec![root]) {
+        let entries = ["fd", "map_files"]
+            .into_iter()
+            .flat_map(|links| fs::read_dir(process.dir().join(links)))
+            .flatten()
+            .flatten();
+        for (link, about) in
+            entries.filter_map(|entry| fs::read_link(entry.path()).ok().zip(fs::metadata(entry.path()).ok()))
+        {
+            // CRIU has made a link to such a file, and is about to remove it.
+            let is_relinked =
+                about.is_file() && about.nlink() > 0 && link.to_string_lossy().ends_with(" (deleted)");
+            ensure!(
+                !is_relinked || link.starts_with(DIR),
+                "pid {} uses {}, which could not be opened again; restart it",
+                process.pid,
+                link.display()
+            );
+            used.extend(link.starts_with(DIR).then(|| (about.dev(), about.ino())));
+        }
+    }
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(DIR).into_iter().flatten().flatten() {
+        if let Some(about) = entry
+            .metadata()
+            .ok()
+            .filter(|about| about.is_file() && used.contains(&(about.dev(), about.ino())))
+        {
+            let saved = Saved {
+                names: Vec::new(),
+                mode: about.mode() & 0o7777,
+                user: about.uid(),
+                group: about.gid(),
+            };
+            files
+                .entry(about.ino())
+                .or_insert(saved)
+                .names
+                .push(entry.file_name().to_string_lossy().into_owned());
+        }
+    }
+    let files: Vec<_> = files.into_values().collect();
+    for (number, saved) in files.iter().enumerate() {
+        fs::copy(Path::new(DIR).join(&saved.names[0]), dir.join(format!("cuwake-shm-{number}")))?;
+    }
+    Ok(fs::write(dir.join(LIST), serde_json::to_vec(&files)?)?)
+}
+
+/// Into the started tree's own, empty `/dev/shm`.
+pub fn put_back(dir: &Path) -> anyhow::Result<()> {
+    let files: Vec<Saved> = serde_json::from_slice(&fs::read(dir.join(LIST))?)?;
+    for (number, Saved { names, mode, user, group }) in files.into_iter().enumerate() {
+        ensure!(
+            !names.is_empty() && names.iter().all(|name| is_plain_file_name(name)),
+            "{LIST} is malformed"
+        );
+        let first = Path::new(DIR).join(&names[0]);
+        fs::copy(dir.join(format!("cuwake-shm-{number}")), &first)?;
+        std::os::unix::fs::chown(&first, Some(user), Some(group))?;
+        fs::set_permissions(&first, PermissionsExt::from_mode(mode))?;
+        names[1..].iter().try_for_each(|name| fs::hard_link(&first, Path::new(DIR).join(name)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,246 @@
+//! Images and snapshots at rest. `docs/store.md` has the format.
+//!
+//! ```text
+//! chunks/ab/ab12…     up to 2 MiB, named by its BLAKE3 hash
+//! manifests/NAME      what the chunks add up to; written last, so a save is there whole or not at all
+//! leases/…            who is saving or sweeping
+//! ```
+
+mod cache;
+mod chunk;
+mod directory;
+mod lease;
+pub mod manifest;
+mod s3;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, bail};
+use once_cell::sync::OnceCell;
+
+use self::cache::Cache;
+pub use self::chunk::{Buffer, CHUNK, Hash, Scratch};
+use self::directory::Directory;
+use self::lease::{Lease, Purpose};
+use self::manifest::Manifest;
+pub use self::sweep::Swept;
+pub use self::workers::in_parallel;
+use super::failure::Failure;
+
+pub const VARIABLES: [&str; 3] = ["CUWAKE_STORE", cache::DIR_VARIABLE, cache::SIZE_VARIABLE];
+
+pub struct Object {
+    /// Within the folder that was listed.
+    name: String,
+    bytes: u64,
+    modified: SystemTime,
+}
+
+/// Where objects are kept. A `put` is atomic, and durable once `flush` has returned.
+trait Backend: Send + Sync {
+    /// Returns false if there is no such object. One that does not fit in `buffer` is an `Oversized` error.
+    fn get(&self, key: &str, buffer: &mut Buffer) -> anyhow::Result<bool>;
+    fn put(&self, key: &str, bytes: &[u8]) -> anyhow::Result<()>;
+    /// Has `flush` cover an object that another command wrote, and may not have flushed.
+    fn rely_on(&self, _key: &str) {}
+    fn flush(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+    /// False if another user could have written its manifests.
+    fn is_own(&self) -> bool {
+        true
+    }
+    /// Succeeds if there is no such object.
+    fn delete(&self, key: &str) -> anyhow::Result<()>;
+    /// All that is below `folder`, at any depth.
+    fn list(&self, folder: &str) -> anyhow::Result<Vec<Object>>;
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is larger than any that cuwake writes")]
+struct Oversized;
+
+pub struct Store {
+    /// An absolute path or an `s3://` URL.
+    pub location: String,
+    backend: Box<dyn Backend>,
+    cache: Option<Cache>,
+    /// Of the chunks, as they were when first asked for.
+    sizes: OnceCell<HashMap<Hash, u64>>,
+}
+
+impl Store {
+    /// `location`, or else the one in `CUWAKE_STORE`.
+    pub fn chosen(location: Option<&str>) -> anyhow::Result<Self> {
+        let from_env = std::env::var(VARIABLES[0]).ok();
+        let location =
+            location.or(from_env.as_deref()).map(str::trim).filter(|location| !location.is_empty());
+        let missing = || {
+            Failure::Usage(
+                "name a store: a directory or s3://BUCKET/PREFIX, here or in CUWAKE_STORE".to_owned(),
+            )
+        };
+        Ok(Self { cache: Cache::from_env()?, ..Self::open(location.ok_or_else(missing)?)? })
+    }
+
+    fn open(location: &str) -> anyhow::Result<Self> {
+        let (location, backend): (_, Box<dyn Backend>) = match location.split_once("://") {
+            Some(("s3", place)) => (location.to_owned(), Box::new(s3::Bucket::open(place)?)),
+            Some((scheme, _)) => bail!(Failure::Usage(format!(
+                "{scheme}:// is no kind of store; give a directory or s3://BUCKET/PREFIX"
+            ))),
+            None => {
+                let path = std::path::absolute(location)?;
+                (
+                    path.to_str().context("a store's path must be UTF-8")?.to_owned(),
+                    Box::new(Directory::new(path)),
+                )
+            }
+        };
+        Ok(Self { location, backend, cache: None, sizes: OnceCell::new() })
+    }
+
+    /// Leaves the chunk in `scratch.plain`, checked against its hash.
+    pub fn read(&self, hash: Hash, length: usize, scratch: &mut Scratch) -> anyhow::Result<()> {
+        if self.cache.as_ref().is_some_and(|cache| cache.read(hash, length, scratch)) {
+            return Ok(());
+        }
+        if let Some(flaw) = self.flaw_in(hash, length, scratch)? {
+            bail!(flaw);
+        }
+        self.cache.as_ref().inspect(|cache| cache.keep(hash, scratch.as_stored()));
+        Ok(())
+    }
+
+    /// Reads past the cache, and says what is wrong with the chunk.
+    pub fn flaw_in(
+        &self,
+        hash: Hash,
+        length: usize,
+        scratch: &mut Scratch,
+    ) -> anyhow::Result<Option<String>> {
+        let flaw = scratch
+            .load(&*self.backend, hash, length)
+            .with_context(|| format!("cannot read {}", self.location))?;
+        Ok(flaw.map(|flaw| format!("{}/{} {flaw}", self.location, hash.key())))
+    }
+
+    pub fn stored_bytes(&self, manifest: &Manifest) -> anyhow::Result<u64> {
+        let sized = |object: Object| Some((Hash::named(&object.name)?, object.bytes));
+        let sizes = self.sizes.get_or_try_init(|| {
+            anyhow::Ok(self.backend.list(chunk::FOLDER)?.into_iter().filter_map(sized).collect())
+        })?;
+        let hashes: HashSet<_> = manifest.chunks().map(|(hash, _)| hash).collect();
+        Ok(hashes.iter().filter_map(|hash| sizes.get(hash)).sum())
+    }
+
+    /// Until this is dropped, no sweep removes a chunk.
+    pub fn begin_save(&self) -> anyhow::Result<Save<'_>> {
+        self.begin_save_within(Duration::from_secs(600))
+    }
+
+    /// Waits that long for a sweep.
+    pub fn begin_save_within(&self, patience: Duration) -> anyhow::Result<Save<'_>> {
+        let lease = Lease::take(&*self.backend, Purpose::Save).and_then(|lease| lease.after_sweeps(patience));
+        let lease = lease.with_context(|| format!("cannot write to {}", self.location))?;
+        Ok(Save { store: self, lease, written: AtomicU64::new(0) })
+    }
+
+    pub fn find(&self, name: &str) -> anyhow::Result<Option<Manifest>> {
+        self.read_manifest(&manifest::key(name))
+    }
+
+    fn read_manifest(&self, key: &str) -> anyhow::Result<Option<Manifest>> {
+        let mut buffer = Buffer::new(manifest::LARGEST)?;
+        let mut read = || self.backend.get(key, &mut buffer)?.then(|| Manifest::decode(&buffer)).transpose();
+        read().with_context(|| format!("cannot read {}/{key}", self.location))
+    }
+
+    pub fn manifest(&self, name: &str) -> anyhow::Result<Manifest> {
+        self.find(name)?.with_context(|| {
+            format!("there is no {name} in {}; `cuwake snapshot list` shows what is", self.location)
+        })
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.backend.is_own()
+    }
+
+    pub fn names(&self) -> anyhow::Result<Vec<String>> {
+        let listed =
+            self.backend.list(manifest::FOLDER).with_context(|| format!("cannot read {}", self.location))?;
+        let mut names: Vec<_> =
+            listed.into_iter().filter_map(|object| manifest::name_at(&object.name)).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Its chunks stay until the next `sweep`.
+    pub fn remove(&self, name: &str) -> anyhow::Result<()> {
+        let removed = self.backend.delete(&manifest::key(name)).and_then(|()| self.backend.flush());
+        removed.with_context(|| format!("cannot remove {name} from {}", self.location))
+    }
+}
+
+pub struct Save<'a> {
+    store: &'a Store,
+    lease: Lease<'a>,
+    written: AtomicU64,
+}
+
+impl Save<'_> {
+    /// Stores `bytes` unless they are zeros or there already. What is there is read back first: the caller may be
+    /// about to drop the only good copy.
+    pub fn add(&self, bytes: &[u8], scratch: &mut Scratch) -> anyhow::Result<Option<Hash>> {
+        let Some(hash) = Hash::of(bytes) else { return Ok(None) };
+        let Store { backend, cache, location, .. } = self.store;
+        let mut write = || {
+            self.lease.keep_up()?;
+            if scratch.finds_stored(&**backend, hash, bytes)? {
+                backend.rely_on(&hash.key());
+            } else {
+                let packed = scratch.pack(bytes)?;
+                backend.put(&hash.key(), packed)?;
+                self.written.fetch_add(packed.len() as u64, Relaxed);
+                cache.as_ref().inspect(|cache| cache.keep(hash, packed));
+            }
+            anyhow::Ok(Some(hash))
+        };
+        write().with_context(|| format!("cannot write to {location}"))
+    }
+
+    /// Bytes of new chunks so far, as stored.
+    pub fn written(&self) -> u64 {
+        self.written.load(Relaxed)
+    }
+
+    /// Replaces any manifest of that name.
+    pub fn commit(&self, name: &str, manifest: &Manifest) -> anyhow::Result<()> {
+        let backend = &self.store.backend;
+        let write = || {
+            let bytes = manifest.encode()?;
+            backend.flush()?;
+            self.lease.keep_up()?;
+            backend.put(&manifest::key(name), &bytes)?;
+            backend.flush()?;
+            // Had the lease run out by now, a sweep could have missed the manifest.
+            self.lease.keep_up()
+        };
+        write().with_context(|| format!("cannot write to {}", self.store.location))
+    }
+
+    /// Also does a sweep that this save, or another, has kept waiting.
+    pub fn finish(self) {
+        let store = self.store;
+        drop(self);
+        if let Err(error) = store.sweep_if_owed() {
+            super::output::remark(format_args!("warning: {error:#}"));
+        }
+    }
+}
