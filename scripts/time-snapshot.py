@@ -3,7 +3,7 @@
 
 save   saves it twice, with requests in between, and ends it
 start  starts it from the snapshot, then checkpoints and ends it
-bare   does both with CRIU and the driver alone, for a server without the shim
+bare   does both with CRIU and the driver alone, for a server without the shim whose log is opened to append
 """
 
 import argparse

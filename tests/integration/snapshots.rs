@@ -59,8 +59,8 @@ fn a_snapshot_starts_again_and_again_as_it_was_saved() {
         original.tell("count 2").tell("share");
         let pid = original.ask("pid");
         let first = rig.cuwake("snapshot save model team/one:1 --json").json();
-        // CRIU has not dumped the images too. The simulated driver keeps 16 MiB of its own.
-        assert!(number(&first["stored_bytes"]) - number(&first["written_gpu_bytes"]) < 32 * MIB, "{first}");
+        // CRIU has not dumped the images too.
+        assert!(number(&first["stored_bytes"]) < 2 * number(&first["written_gpu_bytes"]), "{first}");
         original.tell("check").tell("check-shared");
         rig.cuwake("snapshot start team/one:1").exits(3, &["runs already"]);
         original.tell("refill").tell("unshare");

@@ -10,8 +10,8 @@ use crate::cli::store::{Buffer, CHUNK, Hash, Scratch, Store, in_parallel};
 use crate::common::host_memory;
 use crate::common::units::GIB;
 
-/// A few seconds of a fast disk.
-const MOST_BYTES: u64 = 6 * GIB;
+/// About what can be read from memory while CRIU runs. The pool takes its place as it is used.
+const MOST_BYTES: u64 = 16 * GIB;
 
 pub struct ReadAhead<'a> {
     store: &'a Store,
@@ -29,7 +29,7 @@ impl<'a> ReadAhead<'a> {
         let mut seen = HashSet::new();
         let chunks =
             manifest.images().flat_map(Content::pieces).filter_map(|(hash, length)| Some((hash?, length)));
-        let most = MOST_BYTES.min(host_memory::own_headroom() / 8) as usize / CHUNK;
+        let most = MOST_BYTES.min(host_memory::own_headroom() / 3) as usize / CHUNK;
         let chunks: Vec<_> = chunks.filter(|(hash, _)| seen.insert(*hash)).take(most).collect();
         let is_done = AtomicBool::new(false);
         let read = |scratch: &mut Scratch, (hash, length): &(Hash, usize)| {
