@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::rig::{MIB, Rig, finish, number, on_each_driver, on_simulator, program, wait_until};
+use crate::rig::{MIB, Rig, finish, number, on_each_driver, on_simulator, program, skip, wait_until};
 use crate::s3::Server;
 use crate::subject::Subject;
 
@@ -61,6 +61,26 @@ fn a_parked_target_holds_no_image_and_comes_back_whole() {
                 .set("CUWAKE_AFTER_RESTORE", "release")
                 .direct_subject("model"),
         )
+    });
+}
+
+#[test]
+fn hugetlb_pages_are_given_up_too() {
+    on_simulator(|rig| {
+        if cuwake::common::host_memory::free_hugetlb() < 256 * MIB {
+            return skip("128 free pages in vm.nr_hugepages");
+        }
+        let (_store, mut subject) = (store(rig), rig.set("CUWAKE_PAGES", "hugetlb").direct_subject("model"));
+        // The second cycle's shelf is larger, so its pages move.
+        for more in [16, 18] {
+            assert!(rig.cycle(&mut subject)["notes"].as_array().unwrap().is_empty());
+            subject.tell(&format!("random {}", more * MIB));
+        }
+        park(rig);
+        assert_eq!(rig.status("model")["pool"]["bytes"], 0);
+        rig.cuwake("restore model").success();
+        subject.assert_intact();
+        rig.cycle(&mut subject);
     });
 }
 

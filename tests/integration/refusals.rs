@@ -315,6 +315,20 @@ fn an_image_that_will_not_fit_under_a_cgroup_s_limit_is_refused_before_the_lock(
 }
 
 #[test]
+fn the_direct_engine_needs_host_memory_only_for_blocks_that_are_new_and_not_zeros() {
+    on_simulator(|rig| {
+        let mut subject = rig.set("CUWAKE_PAGES", "thp").direct_subject("model");
+        subject.tell(&format!("zeros {}", 256 * MIB));
+        // 56 MiB for the staged engine, which is all that is known before the lock, and 38 MiB of data.
+        let Some(tight) = checkpoint_under_limit(rig, &subject, false, "pod", 170, 0) else { return };
+        tight.exits(3, &["94 MiB more of host memory"]);
+        checkpoint_under_limit(rig, subject.tell("check"), false, "pod", 200, 0).unwrap().success();
+        rig.cuwake("restore model").success();
+        checkpoint_under_limit(rig, subject.tell("refill"), false, "pod", 130, 0).unwrap().success();
+    });
+}
+
+#[test]
 fn an_image_larger_than_the_host_is_refused() {
     on_simulator(|rig| {
         let mut subject = rig.set("CUWAKE_SIM_MEMORY", "8TiB").subject("model");
