@@ -78,7 +78,8 @@ fn a_new_allocation_never_gets_the_copy_of_one_that_was_freed() {
 #[test]
 fn the_pool_s_settings_apply_to_its_copies() {
     on_simulator(|rig| {
-        let mut subject = rig.set("CUWAKE_POOL", "128MiB").direct_subject("kept");
+        // Hugetlb pages that a copy leaves are freed, and not kept as spares.
+        let mut subject = rig.set("CUWAKE_PAGES", "thp").set("CUWAKE_POOL", "128MiB").direct_subject("kept");
         wait_until("the pool is ready", || rig.status("kept")["pool"]["pending_bytes"] == 0);
         for _ in 0..3 {
             assert_eq!(number(&rig.cycle(&mut subject)["pool"]["bytes"]), 128 * MIB);
