@@ -25,6 +25,7 @@ mod log;
 mod pool;
 mod status;
 mod sys;
+mod timing;
 mod watch;
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};

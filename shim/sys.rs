@@ -75,6 +75,17 @@ pub unsafe fn intercept<T>(
     result
 }
 
+/// Of the whole process, so far.
+pub fn page_faults() -> u64 {
+    // SAFETY: zeros are a valid `rusage`, and the kernel writes only to it.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    (usage.ru_minflt + usage.ru_majflt) as u64
+}
+
 pub fn thread_id() -> i32 {
     // SAFETY: gettid takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }

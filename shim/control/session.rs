@@ -13,7 +13,7 @@ use crate::common::protocol::{self, Frame, Reply, Request};
 use crate::common::runtime_dir;
 use crate::shim::direct::Setback;
 use crate::shim::log::{log, note};
-use crate::shim::{Shim, gate};
+use crate::shim::{Shim, gate, sys, timing};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
 const PATIENCE: Duration = Duration::from_millis(1000);
@@ -125,10 +125,10 @@ impl<'a> Session<'a> {
 
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());
-        let started = Instant::now();
+        let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match self.shim.direct() {
             Some(direct) => direct.take(step, self.allows_direct),
-            None => self.api.take(step, std::process::id() as i32).map_err(Setback::Driver),
+            None => timing::drive(self.api, status, step).map_err(Setback::Driver),
         };
         let took = started.elapsed();
         status.set(Field::Restoring, 0);
@@ -136,6 +136,7 @@ impl<'a> Session<'a> {
         log!(Debug, "{}: {result:?} after {took:.1?}", step.word());
 
         if let Err(setback) = result {
+            status.add(Field::DriverErrors, 1);
             // With the direct engine, a lock or a restore can get halfway.
             let is_locked = self.state() == Ok(State::Locked);
             self.owes_unlock |= is_locked
@@ -152,10 +153,14 @@ impl<'a> Session<'a> {
                 if status.get(Field::Checkpoints) == checkpoints {
                     self.pool_was_not_used();
                 }
+                let is_slow = !status.gpus().is_empty() && status.notes().any(Note::slows_checkpoints);
+                status.add(Field::SlowCheckpoints, is_slow.into());
                 status.set(Field::CheckpointNanos, took.as_nanos() as u64);
             }
             Step::Restore { device_map } => {
                 status.move_gpus(device_map);
+                status.add(Field::Restores, 1);
+                status.add(Field::RestoreFaults, sys::page_faults() - faults);
                 status.set(Field::RestoreNanos, took.as_nanos() as u64);
             }
             Step::Lock { .. } | Step::Unlock => {}

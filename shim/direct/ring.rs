@@ -5,7 +5,7 @@
 
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
 use std::thread;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::kit::{Kit, SLOTS_A_LANE};
 use super::trial::Trial;
 use crate::common::cuda::{CudaError, check};
 use crate::common::digest::BLOCK;
+use crate::common::journal::{self, Phase};
 use crate::common::page::{Field, Page};
 use crate::shim::copy::Crew;
 use crate::shim::log::log;
@@ -52,6 +53,8 @@ pub struct Flow<'a> {
     allowed: AtomicUsize,
     failure: AtomicI32,
     trial: Trial,
+    /// When the last lane ended.
+    copied_at: AtomicU64,
 }
 
 impl Ring<'_> {
@@ -65,6 +68,7 @@ impl Ring<'_> {
         moves: &[Move],
         alongside: impl FnOnce(&Flow) -> Outcome,
     ) -> Outcome {
+        let began = journal::now();
         let flow = &Flow {
             ring: self,
             way,
@@ -74,6 +78,7 @@ impl Ring<'_> {
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
             trial: Trial::new(*self.kit.filling.lock()),
+            copied_at: AtomicU64::new(began),
         };
         let lanes = self.crew.size().min(self.kit.events.len() / SLOTS_A_LANE).min(moves.len());
         let synchronize = || self.kit.wait_until_idle(self.driver);
@@ -88,6 +93,15 @@ impl Ring<'_> {
                 flow.attempt(|| if has_no_lane { Err(CudaError::OPERATING_SYSTEM) } else { alongside(flow) });
             });
             flow.attempt(synchronize);
+            // Mapping and unmapping go on beside the copy, so only what outlasts it counts.
+            let (copy, rest) = if way == Way::Out {
+                (Phase::DirectOut, Phase::Unmap)
+            } else {
+                (Phase::DirectIn, Phase::Map)
+            };
+            let copied_at = flow.copied_at.load(Relaxed);
+            self.status.record((copy, began..copied_at));
+            self.status.record((rest, copied_at..journal::now()));
             if way == Way::In {
                 log!(
                     Debug,
@@ -149,6 +163,7 @@ impl Flow<'_> {
                 }
             })
         });
+        self.copied_at.fetch_max(journal::now(), Relaxed);
     }
 
     fn begin(&self, index: usize, slot: usize) -> Outcome {

@@ -16,9 +16,11 @@ use super::Direct;
 use super::driver::Outcome;
 use super::keeper::Job;
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
+use crate::common::journal::Phase;
 use crate::common::page::{Field, Note};
 use crate::shim::gate::routes;
 use crate::shim::log::{log, note};
+use crate::shim::timing;
 
 /// Only our own work can be on the GPU by then.
 const LOCK_AGAIN: Step = Step::Lock { timeout_ms: 10_000 };
@@ -51,13 +53,14 @@ impl Direct {
     }
 
     fn drive(&self, step: &Step) -> Outcome {
-        self.api.take(step, std::process::id() as i32)
+        timing::drive(self.api, self.status, step)
     }
 
     fn lock(&self, timeout_ms: u32) -> Result<(), Setback> {
         let limit = Duration::from_millis(if timeout_ms == 0 { u32::MAX } else { timeout_ms }.into());
         let deadline = Instant::now() + limit;
-        let is_held = self.shut_and_hold(deadline).map_err(Setback::Driver)?;
+        let is_held =
+            self.status.timed(Phase::Gate, || self.shut_and_hold(deadline)).map_err(Setback::Driver)?;
         let left = deadline.saturating_duration_since(Instant::now());
         self.drive(&Step::Lock { timeout_ms: (left.as_millis() as u32).max(1) }).map_err(Setback::Driver)?;
         if !is_held {

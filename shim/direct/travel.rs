@@ -11,6 +11,7 @@ use super::heap::{Context, Heap};
 use super::ring::{Move, Ring, Way};
 use crate::common::cuda::CudaError;
 use crate::common::digest::BLOCK;
+use crate::common::journal::{self, Phase};
 use crate::common::page::Field;
 
 impl Heap {
@@ -24,6 +25,12 @@ impl Heap {
 
     /// Digests every block and finds it a page if it needs one. This changes nothing that the program can see.
     pub fn survey(&mut self) -> Outcome {
+        let status = self.status;
+        status.timed(Phase::Digest, || self.digest())?;
+        status.timed(Phase::Pool, || self.find_pages())
+    }
+
+    fn digest(&mut self) -> Outcome {
         let driver = self.driver;
         self.bury_ended();
         self.doomed.drain(..).for_each(|freed| _ = freed.release(driver));
@@ -42,6 +49,10 @@ impl Heap {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn find_pages(&mut self) -> Outcome {
         let lacks_page = |block: &&mut Block| block.found.is_some() && block.page.is_none();
         let count = self.blocks().filter(lacks_page).count();
         let granted = self.shelf.take(count).ok_or(CudaError::OUT_OF_MEMORY)?;
@@ -53,7 +64,7 @@ impl Heap {
 
     /// Needs a survey, and the gate shut ever since.
     pub fn leave(&mut self) -> Outcome {
-        let status = self.status;
+        let (status, began) = (self.status, journal::now());
         let mut bytes = |is_counted: fn(&Block) -> bool| {
             (self.blocks().filter(|block| is_counted(block)).count() * BLOCK) as u64
         };
@@ -67,6 +78,7 @@ impl Heap {
         bare.sort_unstable();
         self.shelf.commit();
         status.set(Field::DirectNeeds, 0);
+        status.record((Phase::Pool, began..journal::now()));
         self.in_each_context(Field::DirectOutNanos, |heap, handle| heap.leave_context(handle, &bare))
             .inspect_err(|_| {
                 // Pages that got no copy must count against the host's memory again next time.

@@ -33,6 +33,7 @@ use super::copy::Crew;
 use super::log::{log, note};
 use super::sys::Bell;
 use crate::common::cuda::State;
+use crate::common::journal;
 use crate::common::page::{Field, Note, Page};
 use crate::common::settings::{AfterRestore, Settings};
 use crate::common::units::Bytes;
@@ -177,6 +178,7 @@ impl Pool {
     /// # Safety
     /// The arguments must be those of a private anonymous `mmap` that the caller may make.
     pub unsafe fn open(&self, address: usize, length: usize, flags: c_int) -> Option<usize> {
+        self.status.set(Field::PoolBegan, journal::now());
         let mut books = self.books();
         let Books { slots, first_write, first_read } = &mut *books;
         let index = self.windows.iter().position(|window| window.get().is_empty())?;
@@ -216,6 +218,7 @@ impl Pool {
         self.windows[index].length.store(length, Release);
         self.open_count.fetch_add(1, Release);
         log!(Info, "serving a staging buffer of {} at {start:#x}", Bytes(length as u64));
+        self.status.set(Field::PoolEnded, journal::now());
         Some(start)
     }
 
@@ -252,8 +255,12 @@ impl Pool {
         }
         let Books { slots, first_write, first_read } = &mut *books;
         let (slot, status) = (&mut slots[index], self.status);
+        let begin = || {
+            status.set(Field::CopyBegan, journal::now());
+            Instant::now()
+        };
         if saving {
-            let since = *first_write.get_or_insert_with(Instant::now);
+            let since = *first_write.get_or_insert_with(begin);
             let mut stock = self.stock.try_lock();
             let zeros =
                 slot.image.write(to, from, &mut Tools { stock: stock.as_deref_mut(), ..self.tools() });
@@ -265,7 +272,7 @@ impl Pool {
                 status.set_state(State::Checkpointed);
             }
         } else {
-            let since = *first_read.get_or_insert_with(Instant::now);
+            let since = *first_read.get_or_insert_with(begin);
             slot.image.read(to, from, &self.crew);
             slot.was_read = true;
             status.add(Field::InBytes, length as u64);
@@ -283,6 +290,7 @@ impl Pool {
         if address != buffer.start || length.div_ceil(4096) != buffer.len().div_ceil(4096) {
             return false;
         }
+        self.status.set(Field::PoolBegan, journal::now());
         self.shut_window(index);
         let Slot { image, placed_by_driver, written, was_read } = &mut books.slots[index];
         // The driver may count on the bytes that it leaves unwritten being zeros, as in a fresh mapping.
@@ -310,6 +318,7 @@ impl Pool {
             stock.release(&self.janitor);
         }
         self.status.set_pool_range(index, image.region().addresses());
+        self.status.set(Field::PoolEnded, journal::now());
         true
     }
 

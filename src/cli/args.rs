@@ -1,11 +1,14 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
 use super::bench::{Method, Shape, Workload};
+use super::http::parse_address;
 use super::inspect::{Needle, parse_needle};
 use crate::common::cuda::GpuPair;
 use crate::common::units::{parse_duration, parse_size};
@@ -73,6 +76,15 @@ pub enum Command {
     },
     /// Save a whole target in a store, and start it from there
     Snapshot(super::snapshot::Arguments),
+    /// Print Prometheus metrics for every target on this host
+    Metrics {
+        /// Serve them at /metrics instead: a port on loopback, or ADDRESS:PORT
+        #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
+        listen: Option<SocketAddr>,
+        /// Also show this store's snapshots [env: CUWAKE_STORE]
+        #[arg(long)]
+        store: Option<String>,
+    },
     /// Say whether this host is ready, and what would make it faster
     Doctor {
         /// Print JSON
@@ -152,11 +164,20 @@ fn parse_limit(text: &str) -> Result<Duration, String> {
 }
 
 #[derive(Args)]
+pub struct Tracing {
+    /// Write a timeline there, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct Move {
     /// A name or a pid
     pub target: String,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -195,6 +216,8 @@ pub struct Swap {
     pub arrival: Arrival,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -220,6 +243,11 @@ pub struct Bench {
     /// Use the simulated driver even if there is a GPU
     #[arg(long, overrides_with = "simulate")]
     pub simulate: bool,
+    /// Find this host's best settings and print them as variables; with `--only direct`, for that engine
+    #[arg(long)]
+    pub tune: bool,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

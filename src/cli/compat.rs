@@ -131,14 +131,17 @@ impl Flags {
         let target =
             Target { label: format!("pid {}", process.pid), members: vec![member], roots: vec![process] };
         let settings = Settings::from_env().0;
+        let count = |error: &anyhow::Error| target.count_if_refused(error);
         let step = match self.action {
             Some(Action::Lock) => lock_step(lock_timeout),
             Some(Action::Checkpoint) => Step::Checkpoint,
             Some(Action::Restore) => Step::Restore { device_map: self.device_map },
             Some(Action::Unlock) => Step::Unlock,
-            None => return toggle(&target, self.device_map, options, &settings),
+            None => return toggle(&target, self.device_map, options, &settings).inspect_err(count),
         };
-        Transaction::begin_from_outside(&target, options, &settings)?.take_one(&step)?;
+        Transaction::begin_from_outside(&target, options, &settings)
+            .and_then(|mut transaction| transaction.take_one(&step))
+            .inspect_err(count)?;
         if matches!(step, Step::Lock { .. }) {
             clear_the_way_for_criu(&target.members[0]);
         }

@@ -10,7 +10,7 @@ use super::store::Store;
 use super::tally::{Copying, Tally};
 use super::target::{Member, Target, registry};
 use super::transaction::{Handle, Transaction};
-use super::{gpus, output, parking};
+use super::{gpus, output, parking, trace};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Page};
 use crate::common::settings::Settings;
@@ -150,8 +150,14 @@ pub fn on_targets<T>(
 ) -> anyhow::Result<T> {
     let find =
         || labels.iter().map(|label| Target::find(label, settings)).collect::<anyhow::Result<Vec<_>>>();
-    let targets = gpus::opened_during(find)?;
-    work(&targets).inspect_err(|_| targets.iter().for_each(|target| registry::clear_away(target, settings)))
+    let targets = gpus::opened_during(|| trace::span("find the target", find))?;
+    targets.iter().for_each(|target| trace::follow(&target.label, &target.members));
+    work(&targets).inspect_err(|error| {
+        for target in &targets {
+            target.count_if_refused(error);
+            registry::clear_away(target, settings);
+        }
+    })
 }
 
 pub fn checkpoint(label: &str, options: Options, settings: &Settings) -> anyhow::Result<Report> {
@@ -205,8 +211,9 @@ fn checkpoint_to(
         let name = match places {
             Some(mut places) => places.pop().map(|(_, name)| name),
             None => {
-                let parked =
-                    parking::bring_back(members).and_then(|()| parking::park(label, members, store, &save));
+                let park =
+                    || trace::span("write to the store", || parking::park(label, members, store, &save));
+                let parked = parking::bring_back(members).and_then(|()| park());
                 Some(
                     parked
                         .with_context(|| {
@@ -226,18 +233,18 @@ fn checkpoint_to(
 }
 
 pub fn checkpoint_command(
-    Move { target, options, json }: Move,
+    Move { target, options, tracing, json }: Move,
     to: Option<Option<String>>,
 ) -> anyhow::Result<()> {
     let settings = super::settings()?;
-    match to {
-        Some(location) => {
-            checkpoint_to(&Store::chosen(location.as_deref())?, &target, options, &settings)?.print(json)
-        }
-        None => checkpoint(&target, options, &settings)?.print(json),
-    }
+    let work = || match to {
+        Some(location) => checkpoint_to(&Store::chosen(location.as_deref())?, &target, options, &settings),
+        None => checkpoint(&target, options, &settings),
+    };
+    trace::to_file(tracing.trace.as_deref(), work)?.print(json)
 }
 
 pub fn restore_command(arguments: Move, arrival: &Arrival) -> anyhow::Result<()> {
-    restore(&arguments.target, arrival, arguments.options, &super::settings()?)?.print(arguments.json)
+    let work = || restore(&arguments.target, arrival, arguments.options, &super::settings()?);
+    trace::to_file(arguments.tracing.trace.as_deref(), work)?.print(arguments.json)
 }

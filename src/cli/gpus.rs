@@ -8,14 +8,15 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
-use crate::common::cuda::Uuid;
+use super::target::Member;
+use crate::common::cuda::{State, Uuid};
 
 pub struct Gpu {
     pub uuid: Uuid,
     index: u32,
     pub device: Device<'static>,
     census: Mutex<Option<Census>>,
-    mps_clients: OnceLock<Vec<i32>>,
+    mps_clients: Mutex<Option<Vec<i32>>>,
 }
 
 /// Listing the processes takes many milliseconds beside a large one, so a list serves until `used` changes.
@@ -41,7 +42,7 @@ fn nvml() -> anyhow::Result<&'static Nvml> {
 /// Opening the GPUs takes about 20 ms, which `work` hides.
 pub fn opened_during<T>(work: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
-        scope.spawn(|| all().is_ok());
+        scope.spawn(|| super::trace::span("open NVML", || all().is_ok()));
         work()
     })
 }
@@ -62,9 +63,17 @@ pub fn all() -> anyhow::Result<&'static [Gpu]> {
     let gpu = |index| {
         let device = nvml.device_by_index(index).ok()?;
         let uuid = device.uuid().ok()?.parse().ok()?;
-        Some(Gpu { uuid, index, device, census: Mutex::default(), mps_clients: OnceLock::new() })
+        Some(Gpu { uuid, index, device, census: Mutex::default(), mps_clients: Mutex::default() })
     };
     Ok(GPUS.get_or_init(|| (0..nvml.device_count().unwrap_or(0)).filter_map(gpu).collect()))
+}
+
+/// For a command that lives on: another process of the same size may have taken a listed one's place.
+pub fn forget_processes() {
+    for gpu in all().unwrap_or_default() {
+        *gpu.census.lock().unwrap() = None;
+        *gpu.mps_clients.lock().unwrap() = None;
+    }
 }
 
 impl Gpu {
@@ -98,9 +107,10 @@ impl Gpu {
         Some(format!("/dev/nvidia{}", self.device.minor_number().ok()?))
     }
 
-    pub fn mps_clients(&self) -> &[i32] {
+    pub fn mps_clients(&self) -> Vec<i32> {
         let clients = || self.device.mps_running_compute_processes().unwrap_or_default();
-        self.mps_clients.get_or_init(|| clients().into_iter().map(|process| process.pid as i32).collect())
+        let pids = || clients().into_iter().map(|process| process.pid as i32).collect();
+        self.mps_clients.lock().unwrap().get_or_insert_with(pids).clone()
     }
 
     pub fn is_split_by_mig(&self) -> bool {
@@ -132,4 +142,12 @@ pub fn held_by(gpus: &[Gpu], pid: i32) -> Vec<(Uuid, u64)> {
         gpu.holders().into_iter().find(|(holder, _)| *holder == pid).map(|(_, bytes)| (gpu.uuid, bytes))
     };
     gpus.iter().filter_map(on).collect()
+}
+
+/// All that a member in `state` holds. `None` where NVML cannot see it.
+pub fn bytes_of(gpus: &[Gpu], member: &Member, state: Option<State>) -> Option<u64> {
+    let held = member.process.as_ref().map(|process| held_by(gpus, process.pid)).unwrap_or_default();
+    let holds_nothing =
+        state == Some(State::Checkpointed) || member.page().is_some_and(|page| page.gpus().is_empty());
+    (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum())
 }

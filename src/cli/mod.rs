@@ -10,7 +10,9 @@ mod driver;
 mod embedded;
 mod failure;
 mod gpus;
+mod http;
 mod inspect;
+mod metrics;
 mod output;
 mod parking;
 mod progress;
@@ -21,6 +23,7 @@ mod store;
 mod swap;
 mod tally;
 mod target;
+mod trace;
 mod transaction;
 
 use std::process::ExitCode;
@@ -62,6 +65,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Checkpoint { arguments, to } => cycle::checkpoint_command(arguments, to),
         Command::Restore { arguments, arrival } => cycle::restore_command(arguments, &arrival),
         Command::Swap(arguments) => swap::swap(arguments),
+        Command::Metrics { listen, store } => metrics::metrics(listen, store),
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),

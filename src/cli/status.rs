@@ -101,13 +101,7 @@ fn state_of(member: &Member) -> Option<State> {
 
 impl Status {
     fn of(member: &Member, gpus: &[Gpu]) -> Self {
-        let is_lost = |state| state == State::Checkpointed && member.field(Field::Lost) != 0;
-        let away = member.field(Field::DirectAway);
-        let state = state_of(member).map(|state| match state {
-            _ if is_lost(state) => State::Failed,
-            State::Running if away > 0 => State::Restoring,
-            state => state,
-        });
+        let state = state_of(member).map(|state| member.state_behind(state));
         let is_direct = member.field(Field::DirectEngine) != 0;
         let page = member.page();
         let page = page.as_deref();
@@ -115,8 +109,6 @@ impl Status {
         let held =
             member.process.as_ref().map(|process| gpus::held_by(gpus, process.pid)).unwrap_or_default();
         let used_gpus = page.map_or_else(|| held.iter().map(|(gpu, _)| *gpu).collect(), Page::gpus);
-        let holds_nothing = state == Some(State::Checkpointed) || (page.is_some() && used_gpus.is_empty());
-        let on_gpu = matches!(state, Some(State::Running | State::Locked));
         let mut notes = member.notes();
         let hazards: Vec<_> = page.into_iter().flat_map(Page::hazards).map(Hazard::description).collect();
         notes.extend(
@@ -142,9 +134,9 @@ impl Status {
             state: state.map_or("busy", State::word),
             path: member.path(is_direct),
             gpus: used_gpus.iter().map(ToString::to_string).collect(),
-            gpu_bytes: (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum()),
+            gpu_bytes: gpus::bytes_of(gpus, member, state),
             direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
-            image_bytes: staged.map(|page| away + if on_gpu { 0 } else { page.get(Field::ImageBytes) }),
+            image_bytes: staged.map(|_| member.image_bytes(state)),
             parked,
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),

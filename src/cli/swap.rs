@@ -7,17 +7,19 @@ use anyhow::anyhow;
 use super::args::{Options, Swap};
 use super::cycle::{self, Report};
 use super::failure::Failure;
-use super::output;
 use super::target::{Member, Target};
 use super::transaction::{self, Transaction};
+use super::{output, trace};
 use crate::common::cuda::State;
 use crate::common::settings::Settings;
 
 pub fn swap(arguments: Swap) -> anyhow::Result<()> {
     let started = Instant::now();
     let settings = super::settings()?;
-    let [out, back] = cycle::on_targets(&[&arguments.leaving, &arguments.arriving], &settings, |targets| {
-        exchange(&targets[0], &targets[1], &arguments, &settings, started)
+    let [out, back] = trace::to_file(arguments.tracing.trace.as_deref(), || {
+        cycle::on_targets(&[&arguments.leaving, &arguments.arriving], &settings, |targets| {
+            exchange(&targets[0], &targets[1], &arguments, &settings, started)
+        })
     })?;
     if arguments.json {
         return output::json(

@@ -5,6 +5,8 @@ pub mod cpus;
 pub mod cuda;
 pub mod digest;
 pub mod host_memory;
+pub mod journal;
+mod notes;
 pub mod page;
 mod pieces;
 pub mod protocol;

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use memmap2::MmapRaw;
 
 use super::cuda::{GpuPair, State, Uuid, mapped};
+pub use super::notes::{Hazard, Note};
 
 pub const MEMFD_NAME: &std::ffi::CStr = c"cuwake-status";
 pub const SIZE: usize = WORDS * 8;
@@ -81,126 +82,21 @@ pub enum Field {
     ParkedAs = 36,
     /// 1 while a restore from outside waits for them.
     AwaitsImage = 37,
-}
-
-/// Why something took a slower path, or went unwatched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
-    EngineOff = 0,
-    NoCheckpointApi = 1,
-    ImportsNotRebound = 2,
-    StagingNotSeen = 3,
-    PoolUnavailable = 4,
-    UnhookedWrites = 5,
-    UnexpectedRelease = 6,
-    HugetlbFellBack = 7,
-    NoSocket = 8,
-    UnwatchedCalls = 9,
-    InternalError = 10,
-    GateIncomplete = 11,
-    DirectUnavailable = 12,
-    DirectFellBack = 13,
-    IpcRefused = 14,
-    WaitsToReturn = 15,
-}
-
-impl Note {
-    const ALL: [Self; 16] = [
-        Self::EngineOff,
-        Self::NoCheckpointApi,
-        Self::ImportsNotRebound,
-        Self::StagingNotSeen,
-        Self::PoolUnavailable,
-        Self::UnhookedWrites,
-        Self::UnexpectedRelease,
-        Self::HugetlbFellBack,
-        Self::NoSocket,
-        Self::UnwatchedCalls,
-        Self::InternalError,
-        Self::GateIncomplete,
-        Self::DirectUnavailable,
-        Self::DirectFellBack,
-        Self::IpcRefused,
-        Self::WaitsToReturn,
-    ];
-
-    /// True if the driver did the copy alone.
-    pub fn bypasses_pool(self) -> bool {
-        matches!(
-            self,
-            Self::EngineOff | Self::ImportsNotRebound | Self::StagingNotSeen | Self::PoolUnavailable
-        )
-    }
-
-    pub fn explanation(self) -> &'static str {
-        match self {
-            Self::EngineOff => "the driver copies alone, because CUWAKE_ENGINE is off",
-            Self::NoCheckpointApi => "this driver has no checkpoint API; install driver 570 or later",
-            Self::ImportsNotRebound => {
-                "the driver copies alone, because libcuda's imports could not be rebound"
-            }
-            Self::StagingNotSeen => "the driver copied alone, because its staging buffer was not recognised",
-            Self::PoolUnavailable => "the driver copied alone, because the kernel refused to map the pool",
-            Self::UnhookedWrites => {
-                "the driver did not write each byte of the image once through memcpy, so the pool is not reused"
-            }
-            Self::UnexpectedRelease => {
-                "the driver gave its buffer up in an unknown way, so the pool is not reused"
-            }
-            Self::HugetlbFellBack => {
-                "hugetlb pages could not be had, so ordinary pages are used; check vm.nr_hugepages and the cgroup's hugetlb limit"
-            }
-            Self::NoSocket => {
-                "there is no control socket, so the process is driven from outside; check CUWAKE_RUNTIME_DIR"
-            }
-            Self::UnwatchedCalls => {
-                "some of the program's CUDA calls were not watched, so shared or managed memory may go unseen"
-            }
-            Self::InternalError => {
-                "the shim met an internal error and left a call to the driver; please report it"
-            }
-            Self::GateIncomplete => {
-                "the staged engine stands in for the direct one, which could not gate every CUDA call; set CUWAKE_ENGINE before libcuda is loaded"
-            }
-            Self::DirectUnavailable => {
-                "the staged engine stands in for the direct one, which could not be set up on this GPU; CUWAKE_LOG=info says why"
-            }
-            Self::DirectFellBack => {
-                "the staged engine took the last checkpoint, because the direct one could not prepare it; CUWAKE_LOG=info says why"
-            }
-            Self::IpcRefused => {
-                "cuIpcGetMemHandle failed, because the direct engine's memory cannot be shared that way; set CUWAKE_ENGINE=staged"
-            }
-            Self::WaitsToReturn => {
-                "its memory could not be put back on the GPU yet, so its CUDA calls wait; free GPU memory, and it carries on by itself"
-            }
-        }
-    }
-}
-
-/// Memory that the driver cannot bring back. The page counts the live objects of each kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hazard {
-    IpcImport = 0,
-    VmmImport = 1,
-    Managed = 2,
-    Multicast = 3,
-    /// An allocation of the direct engine's that a network card may hold.
-    Rdma = 4,
-}
-
-impl Hazard {
-    pub const ALL: [Self; 5] = [Self::IpcImport, Self::VmmImport, Self::Managed, Self::Multicast, Self::Rdma];
-
-    pub fn description(self) -> &'static str {
-        [
-            "imported IPC memory",
-            "imported VMM memory",
-            "managed memory",
-            "multicast memory",
-            "memory exported for RDMA",
-        ][self as usize]
-    }
+    /// How many the journal has been given.
+    Spans = 38,
+    /// When the latest staged copy began, and the pool's latest work on a staging buffer, by `journal::now`.
+    CopyBegan = 39,
+    PoolBegan = 40,
+    PoolEnded = 41,
+    /// These three count steps that came over the socket: restores, their page faults, and the checkpoints that
+    /// took a slower path than the one chosen.
+    Restores = 42,
+    RestoreFaults = 43,
+    SlowCheckpoints = 44,
+    /// Steps that failed. The command adds those that it took from outside.
+    DriverErrors = 45,
+    /// The command counts each on one process of the target.
+    Refusals = 46,
 }
 
 #[derive(Clone, Copy)]
@@ -239,6 +135,9 @@ const TOKEN: Range<usize> = 102..104;
 const GPUS: Range<usize> = 128..192;
 /// Start and end of each address range that the pool owns.
 const RANGES: Range<usize> = 192..256;
+/// The `journal`'s.
+pub(super) const PHASE_TOTALS: Range<usize> = 104..128;
+pub(super) const SPANS: Range<usize> = 400..512;
 
 #[repr(C)]
 pub struct Page([AtomicU64; WORDS]);
@@ -256,6 +155,10 @@ impl Page {
 
     pub fn to_bytes(&self) -> Vec<u8> {
         load_bytes(&self.0)
+    }
+
+    pub(super) fn words(&self, range: Range<usize>) -> &[AtomicU64] {
+        &self.0[range]
     }
 
     pub fn get(&self, field: Field) -> u64 {
@@ -294,8 +197,7 @@ impl Page {
     }
 
     pub fn stamp_checkpoint(&self) {
-        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.set(Field::CheckpointedAt, now.as_nanos() as u64);
+        self.set(Field::CheckpointedAt, super::journal::now());
     }
 
     pub fn state(&self) -> State {

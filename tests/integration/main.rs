@@ -1,5 +1,6 @@
 //! The real shim and command, end to end. `docs/testing.md` says how to choose the driver.
 
+mod http;
 mod rig;
 mod subject;
 
@@ -17,9 +18,11 @@ mod endurance;
 mod frameworks;
 mod host_process;
 mod inspect;
+mod metrics;
 mod parking;
 mod refusals;
 mod s3;
 mod snapshots;
 mod swap;
+mod trace;
 mod transaction;

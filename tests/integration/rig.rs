@@ -160,6 +160,18 @@ impl Running {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.output[1]).unwrap()
+    }
+
+    /// For a command that prints `http://ADDRESS` once it listens.
+    #[track_caller]
+    pub fn address(&mut self) -> std::net::SocketAddr {
+        let find = |text: String| text.split_once("http://")?.1.split_once('/')?.0.parse().ok();
+        wait_until("it listens", || find(self.stderr()).is_some() || self.is_done());
+        find(self.stderr()).unwrap_or_else(|| panic!("{}", self.stderr()))
+    }
+
     pub fn is_done(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
@@ -208,6 +220,20 @@ impl Rig {
 
     pub fn files_left(&self) -> Vec<PathBuf> {
         fs::read_dir(self.runtime_dir()).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    /// The live processes that were started with this rig's variables.
+    pub fn processes(&self) -> Vec<i32> {
+        let is_ours = |process: &procfs::process::Process| {
+            let dir = process.environ().ok().and_then(|mut all| all.remove(OsStr::new("CUWAKE_RUNTIME_DIR")));
+            dir.is_some_and(|dir| dir == self.runtime_dir())
+        };
+        procfs::process::all_processes()
+            .unwrap()
+            .flatten()
+            .filter(is_ours)
+            .map(|process| process.pid)
+            .collect()
     }
 
     /// Sets a variable for every command from now on.

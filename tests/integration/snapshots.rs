@@ -304,7 +304,9 @@ fn save_start_and_remove_may_be_killed_at_any_stage() {
                     }
                 }
 
-                rig.cuwake("restore model").stderr.contains("no target is named")
+                // CRIU may be at work still, on a tree that has no name yet.
+                rig.processes().is_empty()
+                    && rig.cuwake("restore model").stderr.contains("no target is named")
             });
         });
         starts_whole(rig, "second");

@@ -2,11 +2,12 @@
 
 mod cuda;
 mod report;
+mod tune;
 pub mod worker;
 
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -21,7 +22,7 @@ use super::args::{Arrival, Bench, Force, Options};
 use super::failure::{Failure, refused};
 use super::tally::Tally;
 use super::target::Target;
-use super::{cycle, driver, embedded, gpus, output, run};
+use super::{cycle, driver, embedded, gpus, output, run, trace};
 use crate::common::cuda::CudaError;
 use crate::common::page::{Field, Text};
 use crate::common::settings::{Engine, Settings};
@@ -109,7 +110,7 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
     let methods = Method::value_variants()
         .iter()
         .filter(|method| arguments.only.is_empty() || arguments.only.contains(method));
-    let methods: Vec<_> = methods.copied().collect();
+    let methods = if arguments.tune { vec![tune::method(&arguments)?] } else { methods.copied().collect() };
     let (image, size) = (shape.size + shape.cache + shape.zeros, shape.size + shape.cache);
     let kept = if methods.contains(&Method::Driver) { image } else { size };
     let (needed, free) =
@@ -122,9 +123,43 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
         )));
     }
 
-    let shim = embedded::shim()?;
+    let stand = Stand { shim: embedded::shim()?, shape, warm_cycles: arguments.cycles, settings };
+    trace::to_file(arguments.tracing.trace.as_deref(), || match arguments.tune {
+        true => tune::tune(&stand, methods[0], gpu, simulated, arguments.json),
+        false => compare(&stand, &methods, gpu, simulated, &arguments),
+    })
+}
+
+/// What every measurement of a run has in common.
+struct Stand {
+    shim: PathBuf,
+    shape: Shape,
+    warm_cycles: u32,
+    settings: Settings,
+}
+
+impl Stand {
+    /// In a new process, with `variables` on top of the method's own.
+    fn time(&self, method: Method, title: &str, variables: &[(&str, String)]) -> anyhow::Result<Row> {
+        let set_up = |command: &mut Command| {
+            method.set_up(command, &self.shim, self.shape.size + self.shape.cache);
+            command.envs(variables.iter().cloned());
+        };
+        trace::span(title, || measure(self, method, title, Worker::start(self.shape, set_up)?))
+            .with_context(|| title.to_owned())
+    }
+}
+
+fn compare(
+    stand: &Stand,
+    methods: &[Method],
+    gpu: String,
+    simulated: bool,
+    arguments: &Bench,
+) -> anyhow::Result<()> {
+    let (shape, size) = (stand.shape, stand.shape.size + stand.shape.cache);
     let mut link = Worker::start(Shape { size: size.min(GIB), ..Shape::default() }, |command| {
-        Method::Driver.set_up(command, &shim, 0)
+        Method::Driver.set_up(command, &stand.shim, 0)
     })?;
     let [link_out, link_in] = link.link_rates()?;
     link.finish()?;
@@ -146,8 +181,7 @@ pub fn bench(arguments: Bench) -> anyhow::Result<()> {
         if !arguments.json {
             output::remark(format_args!("timing {}", method.title()));
         }
-        let worker = Worker::start(shape, |command| method.set_up(command, &shim, size))?;
-        report.add(measure(method, worker, arguments.cycles, shape, &settings).context(method.title())?);
+        report.add(stand.time(*method, method.title(), &[])?);
     }
     if arguments.json { output::json(&report) } else { output::line(report) }
 }
@@ -198,15 +232,11 @@ fn open_gpu(simulate: bool) -> anyhow::Result<String> {
         .into())
 }
 
-fn measure(
-    method: Method,
-    mut worker: Worker,
-    warm_cycles: u32,
-    shape: Shape,
-    settings: &Settings,
-) -> anyhow::Result<Row> {
+fn measure(stand: &Stand, method: Method, title: &str, mut worker: Worker) -> anyhow::Result<Row> {
+    let Stand { shape, warm_cycles, settings, .. } = stand;
     let pid = worker.pid().to_string();
     let target = Target::find(&pid, settings)?;
+    trace::follow(title, &target.members);
     let member = &target.members[0];
     let deadline = Instant::now() + Duration::from_secs(300);
     while member.field(Field::PoolPending) > 0 {
@@ -219,11 +249,12 @@ fn measure(
         ..Options::default()
     };
     let mut cycles = Vec::new();
-    for _ in 0..=warm_cycles {
-        let out = cycle::checkpoint(&pid, options, settings)?;
+    for _ in 0..=*warm_cycles {
+        let out = trace::span("cuwake checkpoint", || cycle::checkpoint(&pid, options, settings))?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
-        let back = cycle::restore(&pid, &Arrival::default(), options, settings)?;
-        worker.check_and_refill()?;
+        let back =
+            trace::span("cuwake restore", || cycle::restore(&pid, &Arrival::default(), options, settings))?;
+        trace::span("check every byte", || worker.check_and_refill())?;
         ensure!(method == Method::Driver || member.is_staged(), "{}", member.notes().join("; "));
         let is_direct = out.processes[0].path == "direct";
         ensure!(

@@ -9,12 +9,15 @@ use crate::cli::tally::Tally;
 use crate::cli::{cycle, output};
 use crate::common::units::Bytes;
 
+pub const SIMULATED: &str =
+    "SIMULATED: these are not GPU figures. The \"GPU\" is host memory, so only the logic is real.";
+
 #[derive(Clone, Copy, Serialize)]
 pub struct Cycle {
     checkpoint_seconds: f64,
     restore_seconds: f64,
-    copy_out_gb_per_second: Option<f64>,
-    copy_in_gb_per_second: Option<f64>,
+    pub copy_out_gb_per_second: Option<f64>,
+    pub copy_in_gb_per_second: Option<f64>,
     pool_bytes: Option<u64>,
     #[serde(flatten)]
     tally: Tally,
@@ -49,7 +52,7 @@ pub struct Row {
     first: Cycle,
     /// The median of `warm_cycles` by total time, or the slower of the middle two.
     warm: Cycle,
-    warm_cycles: Vec<Cycle>,
+    pub warm_cycles: Vec<Cycle>,
     #[serde(skip)]
     image_bytes: Option<u64>,
 }
@@ -158,10 +161,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.simulated {
-            writeln!(
-                f,
-                "SIMULATED: these are not GPU figures. The \"GPU\" is host memory, so only the logic is real."
-            )?;
+            writeln!(f, "{SIMULATED}")?;
         }
         write!(
             f,

@@ -25,6 +25,7 @@ pub struct Checks<'a> {
 
 impl<'a> Checks<'a> {
     pub fn new(force: Option<Force>, settings: &'a Settings) -> Self {
+        gpus::forget_processes();
         Self { force, settings, gpus: gpus::all().unwrap_or_default(), unchecked: RefCell::default() }
     }
 
@@ -38,8 +39,14 @@ impl<'a> Checks<'a> {
         if self.are_skipped() || members.is_empty() {
             return Ok(());
         }
-        self.driver_supports(members)?;
-        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members, going_direct) }
+        super::trace::span("check", || {
+            self.driver_supports(members)?;
+            if self.force == Some(Force::HostMemory) {
+                Ok(())
+            } else {
+                self.host_has_room(members, going_direct)
+            }
+        })
     }
 
     pub fn are_skipped(&self) -> bool {

@@ -13,10 +13,10 @@ use anyhow::{Context, bail, ensure};
 pub use self::porter::{Porter, pieces_of};
 pub use self::read_ahead::ReadAhead;
 use super::failure::refused;
-use super::output;
 use super::store::manifest::{self, Content, Extent, Images, Manifest};
 use super::store::{Save, Scratch, Store, in_parallel};
 use super::target::Member;
+use super::{output, trace};
 use crate::common::cuda::State;
 use crate::common::host_memory;
 use crate::common::page::{Field, Text};
@@ -128,7 +128,8 @@ pub fn bring_back(members: &[Member]) -> anyhow::Result<()> {
         let store = Store::chosen(Some(&location))?;
         let fed = store.manifest(&name).and_then(|manifest| {
             ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
-            feed(members, &manifest, &ReadAhead::none(&store)).map(|()| manifest)
+            trace::span("read from the store", || feed(members, &manifest, &ReadAhead::none(&store)))
+                .map(|()| manifest)
         });
         let manifest = fed.with_context(|| {
             format!(

@@ -16,10 +16,10 @@ use crate::common::units::Bytes;
 
 #[derive(Default, Serialize)]
 pub struct Entry {
-    name: String,
+    pub name: String,
     /// `snapshot`, `parked`, `spare` (parked once, and kept for its chunks) or `unreadable`.
-    kind: &'static str,
-    target: Option<String>,
+    pub kind: &'static str,
+    pub target: Option<String>,
     created: Option<f64>,
     /// These two leave out the zeros.
     pub gpu_bytes: u64,
@@ -70,7 +70,7 @@ impl Entry {
     }
 }
 
-pub fn list(store: &Store, json: bool) -> anyhow::Result<()> {
+pub fn entries(store: &Store) -> anyhow::Result<Vec<Entry>> {
     let mut entries = Vec::new();
     for name in store.names()? {
         match store.find(&name) {
@@ -85,6 +85,11 @@ pub fn list(store: &Store, json: bool) -> anyhow::Result<()> {
             }),
         }
     }
+    Ok(entries)
+}
+
+pub fn list(store: &Store, json: bool) -> anyhow::Result<()> {
+    let entries = entries(store)?;
     if json {
         return output::json(&json!({ "store": store.location, "snapshots": entries }));
     } else if entries.is_empty() {
@@ -143,7 +148,7 @@ pub fn verify(store: &Store, names: Vec<String>, json: bool) -> anyhow::Result<(
     Ok(())
 }
 
-pub fn remove(store: &Store, arguments: &Remove, json: bool) -> anyhow::Result<()> {
+pub(super) fn remove(store: &Store, arguments: &Remove, json: bool) -> anyhow::Result<()> {
     let names = match arguments.keep {
         Some(keep) => all_but_newest(store, &arguments.names, keep, arguments.force)?,
         None => arguments.names.clone(),

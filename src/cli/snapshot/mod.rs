@@ -1,7 +1,7 @@
 //! `cuwake snapshot`: a whole process tree in a store. CRIU has the CPU's side, and the GPU's images are parked
 //! while it dumps, so that it does not copy them too.
 
-mod catalogue;
+pub mod catalogue;
 pub mod criu;
 mod files;
 mod host;

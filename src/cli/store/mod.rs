@@ -78,15 +78,15 @@ pub struct Store {
 impl Store {
     /// `location`, or else the one in `CUWAKE_STORE`.
     pub fn chosen(location: Option<&str>) -> anyhow::Result<Self> {
+        let missing = "name a store: a directory or s3://BUCKET/PREFIX, here or in CUWAKE_STORE";
+        Self::if_named(location)?.ok_or_else(|| Failure::Usage(missing.to_owned()).into())
+    }
+
+    pub fn if_named(location: Option<&str>) -> anyhow::Result<Option<Self>> {
         let from_env = std::env::var(VARIABLES[0]).ok();
         let location =
             location.or(from_env.as_deref()).map(str::trim).filter(|location| !location.is_empty());
-        let missing = || {
-            Failure::Usage(
-                "name a store: a directory or s3://BUCKET/PREFIX, here or in CUWAKE_STORE".to_owned(),
-            )
-        };
-        Ok(Self { cache: Cache::from_env()?, ..Self::open(location.ok_or_else(missing)?)? })
+        location.map(|location| Ok(Self { cache: Cache::from_env()?, ..Self::open(location)? })).transpose()
     }
 
     fn open(location: &str) -> anyhow::Result<Self> {

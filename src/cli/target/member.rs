@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{Connection, Process};
 use crate::cli::driver;
-use crate::common::cuda::{CudaError, JOB_VARIABLE};
+use crate::common::cuda::{CudaError, JOB_VARIABLE, State};
 use crate::common::page::{Field, MappedPage, Note, Page, Text};
 use crate::common::protocol::{Reply, Request};
 
@@ -123,6 +123,21 @@ impl Member {
     /// A process that has only called `cuInit` or NVML copies nothing and waits for no one.
     pub fn may_have_context(&self) -> bool {
         self.page().is_none_or(|page| !page.gpus().is_empty() || page.get(Field::ImageBytes) > 0)
+    }
+
+    /// What it is in truth, when the driver or the status page calls it `state`.
+    pub fn state_behind(&self, state: State) -> State {
+        match state {
+            State::Checkpointed if self.field(Field::Lost) != 0 => State::Failed,
+            State::Running if self.field(Field::DirectAway) > 0 => State::Restoring,
+            state => state,
+        }
+    }
+
+    /// The size of the image that it holds in `state`: what a restore needs on the GPU.
+    pub fn image_bytes(&self, state: Option<State>) -> u64 {
+        let is_on_gpu = matches!(state, Some(State::Running | State::Locked));
+        self.field(Field::DirectAway) + if is_on_gpu { 0 } else { self.field(Field::ImageBytes) }
     }
 
     pub fn is_in_job(&self) -> bool {

@@ -10,6 +10,8 @@ use anyhow::{anyhow, bail};
 pub use self::connection::Connection;
 pub use self::member::{Member, PROMPTLY};
 pub use self::process::{Process, pid_namespace};
+use super::failure::Failure;
+use crate::common::page::Field;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 
@@ -71,6 +73,15 @@ impl Target {
         members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
         Ok(Self { label: label.to_owned(), members, roots })
     }
+
+    /// For the metrics.
+    pub fn count_if_refused(&self, error: &anyhow::Error) {
+        if matches!(error.downcast_ref(), Some(Failure::Refused(_))) {
+            let keeper =
+                self.members.iter().max_by_key(|member| (member.page().is_some(), member.may_have_context()));
+            keeper.and_then(Member::page).inspect(|page| page.add(Field::Refusals, 1));
+        }
+    }
 }
 
 fn has_name(process: &Process, name: &str) -> bool {
@@ -104,11 +115,20 @@ fn launched_as(name: &str) -> Vec<Process> {
 
 /// Every process with the shim, even one whose socket a cleaner has removed.
 pub fn all_members(settings: &Settings) -> Vec<Member> {
+    registered_and(launched(), settings)
+}
+
+/// The same, whatever its runtime directory, as far as this user may look.
+pub fn members_on_host(settings: &Settings) -> Vec<Member> {
+    registered_and(Process::all().into_iter(), settings)
+}
+
+fn registered_and(others: impl Iterator<Item = Process>, settings: &Settings) -> Vec<Member> {
     let mut members = registry::members(settings);
     let is_listed = |process: &Process| {
         members.iter().any(|member| member.process.is_some() && member.pid == process.pid)
     };
-    let unlisted: Vec<_> = launched()
+    let unlisted: Vec<_> = others
         .filter(|process| !is_listed(process))
         .filter_map(|process| Member::with_shim(&process))
         .collect();

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 use super::{milliseconds, turn};
-use crate::cli::driver;
 use crate::cli::failure::refused;
 use crate::cli::target::{Connection, Member, PROMPTLY, Process};
+use crate::cli::{driver, trace};
 use crate::common::cuda::{CheckpointApi, CudaError, GpuPair, State, Step};
 use crate::common::page::{Field, Note};
 use crate::common::protocol::{Reply, Request};
@@ -164,6 +164,10 @@ impl<'a> Handle<'a> {
 
     /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
     pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
+        trace::step(self.member, step, || self.persist_in(step, cpu_sharers, limit))
+    }
+
+    fn persist_in(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
         let unmapped = Step::Restore { device_map: Vec::new() };
         let step =
             if self.ignores_device_map && matches!(step, Step::Restore { .. }) { &unmapped } else { step };
@@ -177,7 +181,13 @@ impl<'a> Handle<'a> {
                     self.standing = Ok(state);
                     return Ok(());
                 }
-                Err(StepError::Driver(error)) => error,
+                Err(StepError::Driver(error)) => {
+                    // A shim counts its own.
+                    self.member
+                        .page()
+                        .inspect(|page| page.add(Field::DriverErrors, self.is_outside().into()));
+                    error
+                }
                 Err(error @ StepError::Direct(_)) => {
                     if let Step::Restore { device_map } = step {
                         self.note_arrival(device_map);

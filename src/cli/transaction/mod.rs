@@ -19,8 +19,8 @@ use self::signals::Uninterrupted;
 use super::args::{Arrival, Options};
 use super::checks::Checks;
 use super::failure::refused;
-use super::parking;
 use super::target::{Member, PROMPTLY, Target};
+use super::{parking, trace};
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
 use crate::common::page::Field;
 use crate::common::settings::Settings;
@@ -88,7 +88,7 @@ impl<'a> Transaction<'a> {
         lease: Option<Duration>,
         settings: &'a Settings,
     ) -> anyhow::Result<Self> {
-        let turns = each_turn(target, options)?;
+        let turns = trace::span("wait for the turn", || each_turn(target, options))?;
         // Before the driver is asked anything, since a restore from outside may be waiting for them.
         if options.needs_images {
             parking::bring_back(&target.members)?;
@@ -99,7 +99,7 @@ impl<'a> Transaction<'a> {
             .iter()
             .zip(turns)
             .map(|(member, turn)| Handle::open(member, turn, deadline, lease));
-        let handles = handles.collect::<anyhow::Result<Vec<_>>>()?;
+        let handles = trace::span("connect", || handles.collect::<anyhow::Result<Vec<_>>>())?;
         if let Some(handle) = handles.iter().find(|handle| handle.initial as u32 > State::Checkpointed as u32)
         {
             return Err(match handle.initial {
@@ -201,6 +201,16 @@ impl<'a> Transaction<'a> {
 
     /// Returns at a moment when `arriving` would fit once `leaving` has gone, with the turn on the GPUs of both.
     pub fn wait_for_room(
+        &self,
+        arriving: &[&Member],
+        leaving: &[&Member],
+        arrival: &Arrival,
+        unchecked: bool,
+    ) -> anyhow::Result<GpuTurns> {
+        trace::span("wait for room", || self.poll_for_room(arriving, leaving, arrival, unchecked))
+    }
+
+    fn poll_for_room(
         &self,
         arriving: &[&Member],
         leaving: &[&Member],

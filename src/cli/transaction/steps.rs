@@ -4,8 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::{Handle, StepError, Transaction};
-use crate::cli::progress;
 use crate::cli::target::{Member, PROMPTLY};
+use crate::cli::{progress, trace};
 use crate::common::cuda::{CudaError, Step};
 use crate::common::page::Field;
 
@@ -22,10 +22,15 @@ impl<'a> Transaction<'a> {
         let members = self.members_where(is_chosen);
         let in_job = self.target.members.iter().any(Member::is_in_job);
         let chosen: Vec<_> = self.handles.iter_mut().filter(|handle| is_chosen(handle)).collect();
-        let take = || if in_job { in_order(chosen, step, limit) } else { at_once(chosen, step, limit) };
+        let take = || {
+            let all = || if in_job { in_order(chosen, step, limit) } else { at_once(chosen, step, limit) };
+            if members.is_empty() { Vec::new() } else { trace::span(&format!("{} all", step.word()), all) }
+        };
         let failures = match step {
             Step::Checkpoint => {
-                members.iter().for_each(|member| self.checks.record_needs(member));
+                trace::span("record the sizes", || {
+                    members.iter().for_each(|member| self.checks.record_needs(member))
+                });
                 progress::showing(&members, progress::OUT, take)
             }
             Step::Restore { device_map } => {
