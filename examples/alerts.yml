@@ -49,3 +49,17 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.store }} cannot be listed, so what is parked there may not come back."
+
+      - alert: CuwakeModelDown
+        expr: sum without (state) (cuwake_serve_model_state{state=~"down|starting|ending"}) == 1
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model }} does not come up. /health says why."
+
+      - alert: CuwakeRequestsTurnedAway
+        expr: sum without (code) (increase(cuwake_serve_requests_total{code=~"429|502|503"}[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests for {{ $labels.model }} keep being turned away."

@@ -188,7 +188,7 @@ pub fn restore(
     })
 }
 
-fn checkpoint_to(
+pub fn checkpoint_to(
     store: &Store,
     label: &str,
     options: Options,

@@ -24,6 +24,13 @@ pub fn api() -> anyhow::Result<CheckpointApi> {
         .ok_or_else(|| refused(crate::common::page::Note::NoCheckpointApi.explanation()))
 }
 
+/// Holds the GPUs open from now on, without a context.
+pub fn open_gpus() -> anyhow::Result<()> {
+    // SAFETY: this is `cuInit`'s type, and it takes no pointer.
+    let code = unsafe { libcuda()?.get::<unsafe extern "C" fn(u32) -> cuda::Code>(b"cuInit")?(0) };
+    cuda::check(code).context("cannot open the GPU; `cuwake doctor` says why")
+}
+
 /// The driver's calls cannot be interrupted, so one that overruns is left behind on its thread.
 pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();

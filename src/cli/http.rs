@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,6 +14,7 @@ use hyper::server::conn::http1;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
@@ -36,6 +38,19 @@ pub fn runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()
 }
 
+static DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+/// Each request takes two descriptors, and the usual limit is 1,024.
+pub fn allow_many_connections() {
+    let limit = DESCRIPTOR_LIMIT.get_or_init(|| getrlimit(Resource::Nofile));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..*limit });
+}
+
+/// For a child, between fork and exec.
+pub fn restore_descriptor_limit() {
+    DESCRIPTOR_LIMIT.get().inspect(|limit| _ = setrlimit(Resource::Nofile, **limit));
+}
+
 /// Inside the runtime.
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let bind = || {
@@ -47,17 +62,17 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} (give another with --listen)"))
 }
 
-/// Answers requests until `stop`. The future that it returns then ends when the last answer is complete.
+/// Answers requests until `stop`. Returns the connections that are still open.
 pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     listener: TcpListener,
     answer: impl Fn(Request<Incoming>) -> F + Clone + Send + 'static,
     stop: impl Future<Output = ()>,
-) -> impl Future<Output = ()> {
+) -> GracefulShutdown {
     let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
-            () = &mut stop => return open.shutdown(),
+            () = &mut stop => return open,
         };
         let Ok((stream, _)) = accepted else {
             // Most likely there is no descriptor to spare for now.
@@ -84,4 +99,8 @@ pub fn response(status: StatusCode, content_type: &'static str, text: String) ->
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+pub fn json(status: StatusCode, value: &serde_json::Value) -> Response {
+    response(status, "application/json", value.to_string())
 }

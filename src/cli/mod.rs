@@ -17,6 +17,7 @@ mod output;
 mod parking;
 mod progress;
 mod run;
+mod serve;
 mod snapshot;
 mod status;
 mod store;
@@ -66,6 +67,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Restore { arguments, arrival } => cycle::restore_command(arguments, &arrival),
         Command::Swap(arguments) => swap::swap(arguments),
         Command::Metrics { listen, store } => metrics::metrics(listen, store),
+        Command::Serve(arguments) => serve::serve(*arguments),
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),

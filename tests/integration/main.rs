@@ -22,6 +22,7 @@ mod metrics;
 mod parking;
 mod refusals;
 mod s3;
+mod serve;
 mod snapshots;
 mod swap;
 mod trace;

@@ -362,10 +362,14 @@ impl Rig {
 
     /// Makes the simulated driver misbehave at a phase, until the fault is dropped. See `sim/faults.rs`.
     pub fn fault(&self, subject: &Subject, phase: &str, action: &str) -> Fault<'_> {
-        let path = self.dir.path().join(format!("fault-{}-{phase}", subject.pid));
+        self.fault_in(subject.pid, phase, action)
+    }
+
+    pub fn fault_in(&self, pid: u32, phase: &str, action: &str) -> Fault<'_> {
+        let path = self.dir.path().join(format!("fault-{pid}-{phase}"));
         fs::write(self.dir.path().join("events"), "").unwrap();
         fs::write(&path, action).unwrap();
-        Fault { rig: self, path, event: format!("{} {phase}", subject.pid) }
+        Fault { rig: self, path, event: format!("{pid} {phase}") }
     }
 
     /// The phases that simulated processes have reached since the last `fault`, as `PID PHASE`.

@@ -16,7 +16,7 @@ use crate::s3::Server;
 use crate::subject::Subject;
 
 /// Puts CRIU on the rig's `PATH` and gives it a store.
-fn with_criu(rig: &Rig) -> Option<PathBuf> {
+pub fn with_criu(rig: &Rig) -> Option<PathBuf> {
     let Some(criu) = env::var_os("TEST_CRIU_DIR") else {
         skip("root and TEST_CRIU_DIR, from scripts/build-criu.sh");
         return None;

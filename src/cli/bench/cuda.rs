@@ -23,12 +23,10 @@ type Handle = *mut c_void;
 
 /// Opens the GPU without making a context, and returns its name.
 pub fn open_gpu() -> anyhow::Result<String> {
+    driver::open_gpus()?;
     let mut name = [0u8; 96];
     // SAFETY: the buffer is longer than we say.
-    unsafe {
-        cu!(cuInit(0 => u32))?;
-        cu!(cuDeviceGetName(name.as_mut_ptr().cast() => *mut c_char, 95 => i32, 0 => i32))?;
-    }
+    unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast() => *mut c_char, 95 => i32, 0 => i32)) }?;
     Ok(CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned())
 }
 

@@ -79,7 +79,7 @@ pub fn metrics(listen: Option<SocketAddr>, store: Option<String>) -> anyhow::Res
     http::runtime()?.block_on(async {
         let listener = http::listen(address)?;
         output::remark(format_args!("serving http://{}/metrics", listener.local_addr()?));
-        http::serve(listener, answer, std::future::pending()).await.await;
+        http::serve(listener, answer, std::future::pending()).await;
         Ok(())
     })
 }

@@ -156,6 +156,24 @@ pub fn bring_back(members: &[Member]) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Removes what a process that has ended had parked, which nothing can use any more. A snapshot stays.
+pub fn discard_for_the_dead(member: &Member) {
+    let Some((location, name)) = place_of(member).filter(|(_, name)| name.starts_with(PREFIX)) else {
+        return;
+    };
+    let discard = || {
+        let store = Store::chosen(Some(&location))?;
+        if store.is_own() && store.find(&name)?.is_some_and(|manifest| has_token(member, &manifest)) {
+            store.remove(&name)?;
+            store.sweep()?;
+        }
+        anyhow::Ok(())
+    };
+    if let Err(error) = discard() {
+        output::remark(format_args!("warning: {name} is left in {location}: {error:#}"));
+    }
+}
+
 pub fn has_token(member: &Member, manifest: &Manifest) -> bool {
     member.page().is_some_and(|page| manifest::token_text(page.token()) == manifest.token)
 }

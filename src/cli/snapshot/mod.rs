@@ -68,6 +68,9 @@ struct Save {
 struct Start {
     #[arg(value_parser = parse_name)]
     name: String,
+    /// A name for the target, in place of the one that it was saved with
+    #[arg(long = "name", value_name = "NAME", value_parser = crate::common::settings::parse_name)]
+    target_name: Option<String>,
     /// Return once it runs
     #[arg(long, conflicts_with = "or")]
     detach: bool,

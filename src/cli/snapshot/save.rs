@@ -7,7 +7,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use rustix::process::{Pid, Signal};
 
 use super::catalogue::Entry;
 use super::{criu, files, host, io_uring, sockets};
@@ -192,25 +191,7 @@ fn end_tree(root: &Process, target: &Target, settings: &Settings) -> anyhow::Res
         target.members.iter().all(parking::is_off_gpu),
         "someone else has begun to restore it, so it is not ended; use `cuwake restore`"
     );
-    let tree = Process::trees(vec![root.clone()]);
-    for pid in
-        tree.iter().filter(|process| process.is_alive()).filter_map(|process| Pid::from_raw(process.pid))
-    {
-        let _ = rustix::process::kill_process(pid, Signal::KILL);
-    }
-    // Until their files are closed, their ports are not free.
-    let has_files = |process: &Process| {
-        fs::read_dir(process.dir().join("task"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .any(|task| fs::read_dir(task.path().join("fd")).is_ok_and(|mut open| open.next().is_some()))
-    };
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while let Some(process) = tree.iter().find(|process| has_files(process)) {
-        ensure!(Instant::now() < deadline, "pid {} does not end", process.pid);
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    Process::kill_all(&Process::trees(vec![root.clone()]))?;
     registry::clear_away(target, settings);
     Ok(())
 }

@@ -46,9 +46,9 @@ pub fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
     let manifest = gpus::opened_during(|| store.manifest(&arguments.name));
     let saved_name =
         manifest.as_ref().ok().and_then(|manifest| manifest.snapshot.as_ref()?.target_name.clone());
-    let name = saved_name
+    let name = [arguments.target_name.clone(), saved_name, Some(arguments.name.clone())]
         .into_iter()
-        .chain([arguments.name.clone()])
+        .flatten()
         .find_map(|name| settings::parse_name(&name).ok());
     if let Some((name, pid)) =
         name.as_ref().and_then(|name| Some((name, target::holder_of_name(name, &settings)?)))
@@ -135,7 +135,7 @@ fn bring_up(
         page.set_text(Text::Manifest, label);
     }
     let arrival = Arrival { device_map, wait: arguments.arrival.wait };
-    let arrive = |dir| {
+    let mut arrive = |dir| {
         let turns = Turns::take(&target, arguments.options)?;
         std::thread::scope(|scope| {
             scope.spawn(move || drop(dir));
@@ -152,7 +152,7 @@ fn bring_up(
         )?
         .restore(&arrival)
     };
-    let (arrived, pid) = ({ arrive }(dir), reaper.pid());
+    let (arrived, pid) = (arrive(dir), reaper.pid());
     // Killing a restored process that holds the GPU is reported to freeze some hosts.
     *lingers = arrived.is_ok()
         || target.members.iter().any(|member| member.is_alive() && !parking::is_off_gpu(member));

@@ -84,7 +84,7 @@ impl Target {
     }
 }
 
-fn has_name(process: &Process, name: &str) -> bool {
+pub fn has_name(process: &Process, name: &str) -> bool {
     process.variable("CUWAKE_NAME").as_deref() == Some(name)
 }
 

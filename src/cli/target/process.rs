@@ -6,8 +6,10 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use procfs::process::Stat;
+use rustix::process::{Pid, Signal};
 
 use crate::common::page::{self, Field, MappedPage};
 
@@ -17,6 +19,7 @@ const PF_EXITING: u32 = 4;
 pub struct Process {
     pub pid: i32,
     pub parent: i32,
+    pub session: i32,
     pub command: String,
     /// Tells this process from a later one with the same pid.
     pub started: u64,
@@ -38,6 +41,7 @@ impl Process {
         Some(Self {
             pid,
             parent: stat.ppid,
+            session: stat.session,
             command: stat.comm.replace(char::is_control, "?"),
             started: stat.starttime,
         })
@@ -82,6 +86,35 @@ impl Process {
 
     pub fn is_alive(&self) -> bool {
         live_stat(self.pid).is_some_and(|stat| stat.starttime == self.started)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = Pid::from_raw(self.pid).filter(|_| self.is_alive()) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+    }
+
+    /// Returns when their files are closed, which frees their ports and their GPU memory.
+    pub fn kill_all(processes: &[Self]) -> anyhow::Result<()> {
+        processes.iter().for_each(|process| process.signal(Signal::KILL));
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while let Some(process) = processes.iter().find(|process| process.has_open_files()) {
+            anyhow::ensure!(Instant::now() < deadline, "pid {} does not end", process.pid);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    /// A thread that has let go of them may still be closing them, until it is gone or a zombie.
+    fn has_open_files(&self) -> bool {
+        let Ok(process) = procfs::process::Process::new(self.pid) else { return false };
+        let is_over =
+            |stat: Stat| stat.starttime != self.started || (stat.state == 'Z' && stat.num_threads <= 1);
+        !process.stat().map_or(true, is_over)
+    }
+
+    pub fn is_in_inner_pid_namespace(&self) -> bool {
+        status_numbers(self.pid, "NStgid:").is_some_and(|pids| pids.len() > 1)
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -5,7 +5,7 @@ mod gpu_turn;
 mod handle;
 mod signals;
 mod steps;
-mod turn;
+pub mod turn;
 
 use std::fmt::Write;
 use std::thread;

@@ -1,0 +1,241 @@
+//! One launch of a model: a session of its own, which outlives serve, and all below it.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use rustix::process::Signal;
+
+use super::claim::Claim;
+use super::config::Model;
+use super::plan::Stage;
+use crate::cli::args::Options;
+use crate::cli::tally::Tally;
+use crate::cli::target::{self, Member, Process, Target, registry};
+use crate::cli::{cycle, http, output, parking};
+use crate::common::cuda::{State, Uuid};
+use crate::common::page::Field;
+use crate::common::settings::Settings;
+
+/// How long an awake model gets to exit by itself when serve stops.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+pub struct Instance {
+    pub port: u16,
+    /// Also the root's pid.
+    pub session: i32,
+    root: Option<Process>,
+    stock: Mutex<Stock>,
+    up_since: OnceLock<Instant>,
+}
+
+/// Its processes as last counted. Some may be in other sessions, and lose their parent.
+#[derive(Default)]
+struct Stock {
+    members: Arc<Vec<Member>>,
+    tree: Vec<Process>,
+}
+
+pub enum Sighting {
+    At(Stage),
+    Moving,
+    Dead(String),
+}
+
+fn is_listening(port: u16) -> bool {
+    let connected =
+        TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_millis(200));
+    // One that is too busy to accept lives.
+    !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+}
+
+fn command_for(model: &Model, store: Option<&str>) -> anyhow::Result<Command> {
+    // By this path it is found even after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("cuwake").envs(&model.env).env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
+    match model.snapshot.as_deref().zip(store) {
+        Some((snapshot, store)) => command
+            .args(["snapshot", "start", snapshot, "--store", store, "--name", &model.name])
+            .args((!model.command.is_empty()).then_some("--or")),
+        None => command.args(["run", "--"]),
+    };
+    command.args(&model.command);
+    if let Some(path) = &model.log {
+        let log = File::options().append(true).create(true).open(path);
+        let log = log.with_context(|| format!("cannot write {}", path.display()))?;
+        command.stdout(log.try_clone()?).stderr(log);
+    }
+    Ok(command)
+}
+
+impl Instance {
+    fn new(port: u16, session: i32) -> Self {
+        Self {
+            port,
+            session,
+            root: Process::find(session),
+            stock: Mutex::default(),
+            up_since: OnceLock::new(),
+        }
+    }
+
+    pub fn launch(model: &Model, store: Option<&str>, claim: &Claim) -> anyhow::Result<Self> {
+        // Its health check would pass, and its requests go to a stranger.
+        ensure!(
+            !is_listening(model.port),
+            "something else listens on port {}; give the model another",
+            model.port
+        );
+        let (mut command, record) = (command_for(model, store)?, claim.recorder(model.port)?);
+        let prepare = move || {
+            rustix::process::setsid()?;
+            http::restore_descriptor_limit();
+            // The driver's descriptors would keep the GPU open in it, and stop CRIU. Linux before 5.11 refuses this.
+            // SAFETY: this takes no pointer, and closes nothing until the exec.
+            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+            record()
+        };
+        // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.
+        let child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot run cuwake")?;
+        Ok(Self::new(model.port, child.id() as i32))
+    }
+
+    /// `None` unless something in that session carries the name, since its number may have passed to another.
+    pub fn adopt(name: &str, port: u16, session: i32) -> Option<Self> {
+        let has_name = |process: &Process| {
+            target::has_name(process, name)
+                || Member::with_shim(process).is_some_and(|member| member.name().as_deref() == Some(name))
+        };
+        Some(Self::new(port, session)).filter(|instance| instance.processes().iter().any(has_name))
+    }
+
+    fn processes(&self) -> Vec<Process> {
+        let number_is_reused = !self.has_root() && Process::find(self.session).is_some();
+        let in_session =
+            Process::all().into_iter().filter(|process| process.session == self.session && !number_is_reused);
+        let known = self.stock.lock().tree.clone().into_iter().filter(Process::is_alive);
+        Process::trees(in_session.chain(known).collect())
+    }
+
+    pub fn has_root(&self) -> bool {
+        self.root.as_ref().is_some_and(Process::is_alive)
+    }
+
+    /// `cuwake snapshot start` becomes another command once it is done.
+    pub fn is_being_restored(&self) -> bool {
+        let line = fs::read(format!("/proc/{}/cmdline", self.session));
+        line.is_ok_and(|line| line.starts_with(b"cuwake\0snapshot\0start\0"))
+    }
+
+    pub fn take_stock(&self, settings: &Settings) -> anyhow::Result<()> {
+        let members = Arc::new(Target::find(&self.session.to_string(), settings)?.members);
+        let tree = self.processes();
+        *self.stock.lock() = Stock { members, tree };
+        Ok(())
+    }
+
+    pub fn members(&self) -> Arc<Vec<Member>> {
+        self.stock.lock().members.clone()
+    }
+
+    pub fn is_up_now(&self) {
+        self.up_since.get_or_init(Instant::now);
+    }
+
+    pub fn time_up(&self) -> Option<Duration> {
+        self.up_since.get().map(Instant::elapsed)
+    }
+
+    pub fn gpus(&self) -> BTreeSet<Uuid> {
+        self.members().iter().filter_map(Member::page).flat_map(|page| page.gpus()).collect()
+    }
+
+    /// What its images take in host memory, or would if they were fetched.
+    pub fn host_bytes(&self) -> u64 {
+        let bytes = |member: &Member| {
+            let Tally { bytes, zero_bytes, .. } =
+                Tally::of(&*member.page().filter(|_| parking::is_parked(member))?);
+            bytes?.checked_sub(zero_bytes?)
+        };
+        self.members().iter().map(|member| bytes(member).unwrap_or(member.field(Field::PoolBytes))).sum()
+    }
+
+    /// From `/proc` and the status pages, so it never waits.
+    pub fn sight(&self) -> Sighting {
+        if !self.has_root() {
+            return Sighting::Dead("its process has exited".to_owned());
+        }
+        let members = self.members();
+        let (live, dead): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.is_alive());
+        // Helpers such as nvidia-smi come and go.
+        if let Some(member) = dead.iter().find(|member| member.may_have_context() && member.page().is_some())
+        {
+            return Sighting::Dead(format!("{member} has exited"));
+        }
+        let state = |member: &Member| Some(member.state_behind(member.page()?.state()));
+        let all_are = |wanted, members: &[&Member]| {
+            members.iter().filter_map(|member| state(member)).all(|state| state == wanted)
+        };
+        let holders: Vec<_> = live.iter().copied().filter(|member| member.may_have_context()).collect();
+        if let Some(member) = live.iter().find(|member| state(member) == Some(State::Failed)) {
+            Sighting::Dead(format!("the driver has lost {member}"))
+        } else if live.iter().any(|member| parking::is_parked(member)) {
+            Sighting::At(Stage::Stored)
+        } else if all_are(State::Running, &live) {
+            Sighting::At(Stage::Awake)
+        } else if all_are(State::Checkpointed, &holders) {
+            Sighting::At(Stage::Parked)
+        } else {
+            Sighting::Moving
+        }
+    }
+
+    /// A closer look, after a request has failed.
+    pub fn examine(&self) -> Sighting {
+        match self.sight() {
+            Sighting::At(_) | Sighting::Moving if !is_listening(self.port) => {
+                Sighting::Dead(format!("it no longer listens on port {}", self.port))
+            }
+            sighting => sighting,
+        }
+    }
+
+    /// Returns when its ports and its GPU memory are free.
+    pub fn end(&self, is_polite: bool, settings: &Settings) -> anyhow::Result<()> {
+        let (processes, counted) = (self.processes(), self.members());
+        let members: Vec<_> = processes.iter().filter_map(Member::with_shim).collect();
+        // Killing a process that CRIU restored while it holds the GPU is reported to freeze some hosts.
+        let is_restored =
+            |member: &&Member| member.process.as_ref().is_some_and(Process::is_in_inner_pid_namespace);
+        let restored: Vec<_> = members.iter().filter(is_restored).collect();
+        for member in restored.iter().filter(|member| !parking::is_off_gpu(member)) {
+            let options = Options { timeout: Duration::from_secs(60), ..Options::default() };
+            if let Err(error) = cycle::checkpoint(&member.pid.to_string(), options, settings) {
+                output::remark(format_args!("warning: {member} is ended on the GPU: {error:#}"));
+            }
+        }
+        if is_polite && restored.is_empty() && matches!(self.sight(), Sighting::At(Stage::Awake)) {
+            self.root.iter().for_each(|root| root.signal(Signal::TERM));
+            let deadline = Instant::now() + FAREWELL;
+            while processes.iter().any(Process::is_alive) && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+        let mut doomed: Vec<_> = processes.into_iter().chain(self.stock.lock().tree.clone()).collect();
+        // One may have forked meanwhile.
+        while !doomed.is_empty() {
+            Process::kill_all(&doomed)?;
+            doomed = self.processes();
+        }
+        members.iter().chain(counted.iter()).for_each(parking::discard_for_the_dead);
+        // Reading it clears their sockets away.
+        registry::members(settings);
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! The slow work: each job on a model, and the question of whether one fits on its GPU.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+
+use super::claim::Claim;
+use super::fleet::Fleet;
+use super::instance::{Instance, Sighting};
+use super::plan::{self, Job, Stage, View};
+use super::upstream::Upstream;
+use crate::cli::args::{Arrival, Options};
+use crate::cli::checks::Checks;
+use crate::cli::store::Store;
+use crate::cli::transaction::{Transaction, Turns};
+use crate::cli::{cycle, gpus, parking};
+use crate::common::cuda::State;
+use crate::common::settings::Settings;
+
+const HEALTH_PERIOD: Duration = Duration::from_millis(25);
+
+pub struct Workshop {
+    pub fleet: Arc<Fleet>,
+    /// One for each model.
+    pub claims: Vec<Claim>,
+    pub settings: Settings,
+    pub upstream: Upstream,
+    pub runtime: tokio::runtime::Handle,
+}
+
+impl Workshop {
+    /// What an earlier serve started as this model, if any of it lives.
+    pub fn left_behind(&self, model: usize) -> Option<Instance> {
+        let (port, session) = self.claims[model].last_launch()?;
+        Instance::adopt(&self.fleet.config.models[model].name, port, session)
+    }
+
+    pub fn run(&self, job: Job, model: usize, instance: Option<Arc<Instance>>) -> anyhow::Result<()> {
+        let Some(instance) = instance else {
+            return if job == Job::Start { self.start(model) } else { Ok(()) };
+        };
+        let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
+        match job {
+            Job::Start => self.adopt(model, &instance),
+            Job::Park => {
+                cycle::checkpoint(&label, options, settings).and_then(|_| instance.take_stock(settings))
+            }
+            Job::Wake => cycle::restore(&label, &Arrival::default(), options, settings).map(drop),
+            Job::Store => {
+                let store = Store::chosen(self.fleet.config.store.as_deref())?;
+                cycle::checkpoint_to(&store, &label, options, settings).map(drop)
+            }
+            Job::Fetch => cycle::on_targets(&[&label], settings, |targets| {
+                let _turns = Turns::take(&targets[0], options)?;
+                parking::bring_back(&targets[0].members)
+            }),
+            Job::End => instance.end(self.fleet.is_closed(), settings).map(|()| self.claims[model].clear()),
+        }
+    }
+
+    fn start(&self, model: usize) -> anyhow::Result<()> {
+        // An earlier ending may have given up on something.
+        self.left_behind(model).map_or(Ok(()), |remains| remains.end(false, &self.settings))?;
+        let config = &self.fleet.config;
+        let instance =
+            Arc::new(Instance::launch(&config.models[model], config.store.as_deref(), &self.claims[model])?);
+        self.fleet.seats()[model].instance = Some(instance.clone());
+        self.wait_until_ready(model, &instance)
+    }
+
+    /// The last serve may have been killed at any moment: of a start, or between two steps.
+    fn adopt(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
+        let label = instance.session.to_string();
+        if instance.is_being_restored() || instance.take_stock(&self.settings).is_err() {
+            return self.wait_until_ready(model, instance);
+        }
+        let is_running = cycle::on_targets(&[&label], &self.settings, |targets| {
+            let mut transaction =
+                Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
+            let is_running = transaction.handles.iter().all(|handle| handle.is(State::Running));
+            if is_running { Ok(true) } else { transaction.checkpoint().map(|()| false) }
+        })?;
+        if is_running {
+            return self.wait_until_ready(model, instance);
+        }
+        instance.is_up_now();
+        Ok(())
+    }
+
+    fn wait_until_ready(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
+        let model = &self.fleet.config.models[model];
+        let deadline = Instant::now() + model.start_timeout;
+        loop {
+            // vLLM's health check passes while a snapshot's images are still on their way.
+            let is_ready = match instance.is_being_restored() {
+                true => Err(anyhow::anyhow!("its snapshot is still being restored")),
+                false => self.runtime.block_on(self.upstream.check_health(instance.port, &model.health)),
+            };
+            let Err(why_not) = is_ready.and_then(|()| instance.take_stock(&self.settings)) else {
+                instance.is_up_now();
+                return Ok(());
+            };
+            if !instance.has_root()
+                && let Sighting::Dead(why) = instance.sight()
+            {
+                bail!("{why}; its own output says why");
+            }
+            ensure!(!self.fleet.is_closed(), "serve is stopping");
+            ensure!(
+                Instant::now() < deadline,
+                "it was not ready within {:?}: {why_not:#}",
+                model.start_timeout
+            );
+            std::thread::sleep(HEALTH_PERIOD);
+        }
+    }
+
+    pub fn shortage(
+        &self,
+        model: usize,
+        leaving: &[usize],
+        views: &[View],
+        instances: &[Option<Arc<Instance>>],
+    ) -> Option<String> {
+        if views[model].stage == Stage::Down {
+            // Its size is at best a guess, so with nothing more to park it may try.
+            let has_neighbour = plan::neighbours(views, model).iter().any(|other| !leaving.contains(other));
+            return (has_neighbour && !self.has_room_to_start(model, &views[model])).then(String::new);
+        }
+        let members_of = |model: &usize| Some(instances[*model].as_ref()?.members());
+        let (arriving, leaving) =
+            (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
+        let checks = Checks::new(None, &self.settings);
+        let is_away = |member: &&crate::cli::target::Member| member.is_alive() && parking::is_off_gpu(member);
+        let room = checks.room_for(&arriving.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()?;
+        let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
+        Some(checks.shortage(&room, &leaving)?.to_string())
+    }
+
+    fn has_room_to_start(&self, model: usize, view: &View) -> bool {
+        let its_gpus = gpus::all()
+            .unwrap_or_default()
+            .iter()
+            .filter(|gpu| view.gpus.is_empty() || view.gpus.contains(&gpu.uuid));
+        let free = its_gpus.filter_map(|gpu| Some(gpu.memory()?.free)).min();
+        free.zip(self.fleet.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
+    }
+}

@@ -1,0 +1,157 @@
+//! Models that die or fail, and a serve that does.
+
+use super::*;
+
+#[test]
+fn a_request_outlives_its_model_until_the_answer_has_begun() {
+    on_site(1, "", |mut site| {
+        // The shell lives on, as vLLM's API server does for a while.
+        let _serve = site
+            .custom_model("a", &format!("command = ['sh', '-c', '{}; sleep 600']", Site::command()))
+            .serve();
+        let (shell, mut begun) = (site.pid("a"), site.stream("a"));
+        let silent = site.post("a", r#","stream":true,"pause_ms":1500"#).unwrap();
+        wait_until("the model has both", || site.count("a asked") == 2);
+        kill(number(&site.rig.status("a")["pid"]) as u32);
+
+        assert!(
+            std::iter::repeat_with(|| begun.chunk())
+                .find(|chunk| !matches!(chunk, Ok(Some(_))))
+                .unwrap()
+                .is_err()
+        );
+        assert_completes(silent, "a", 1);
+        assert!(!site.rig.processes().contains(&(shell as i32)));
+
+        assert_rejected(site.post("a", r#","prompt":"crash""#), 502, "a gave no answer in 3 tries");
+        site.ask("a");
+        assert_eq!(site.count("a started"), 5);
+    });
+}
+
+#[test]
+fn a_failed_wake_is_tried_again_and_then_the_model_is_started_afresh() {
+    on_site(1, "idle = 50ms", |mut site| {
+        let _serve = site.model("a", "").serve();
+        for (fault, starts) in [("once 999", 1), ("error 999", 2), ("lose 2", 3), ("die", 4)] {
+            site.wait_for("a", "state", "parked");
+            let _fault = site.rig.fault_in(site.pid("a"), "restore", fault);
+            site.ask("a");
+            assert_eq!(site.count("a started"), starts, "{fault}");
+        }
+        assert_eq!(site.rig.statuses("").len(), 1);
+    });
+}
+
+#[test]
+fn a_model_that_cannot_start_says_why_and_holds_no_other_up() {
+    on_site(2, "min_stay = 0\nmax_wait = 1s", |mut site| {
+        let stranger = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
+        let mut taken = site.rig.launch("taken");
+        taken.tell("init");
+        let never = site.path("never");
+        site.custom_model("missing", "command = 'no-such-server'")
+            .model("squatted", &format!("port = {}", stranger.local_addr().unwrap().port()))
+            .model("slow", &format!("start_timeout = 100ms\nenv.WAIT_FOR = {never:?}"))
+            .model("taken", "")
+            .model("good", "");
+        let serve = site.serve();
+        assert_rejected(site.post("missing", ""), 503, "its process has exited");
+        assert_rejected(site.post("squatted", ""), 503, "something else listens on port");
+        assert_rejected(site.post("slow", ""), 503, "it was not ready within 100ms");
+        wait_until("the back-off has grown", || site.jobs("missing", "starting", "failed") >= 5.0);
+        assert_rejected(site.post("missing", ""), 503, "missing ");
+        wait_until("it is served", || site.post("good", "").and_then(Answer::on).unwrap().status == 200);
+
+        serve.signal(Signal::INT);
+        serve.finish().exits(0, &["missing: it exited with code 127"]);
+        // It had the name, but serve did not start it.
+        assert_eq!(site.rig.processes(), [taken.pid as i32]);
+    });
+}
+
+#[test]
+fn the_next_serve_adopts_the_models_in_any_state() {
+    on_site(1, "min_stay = 0", |mut site| {
+        site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "");
+        let serve = site.launch();
+        wait_until("a is starting", || site.count("a started") == 1);
+        drop(serve);
+        fs::write(site.path("go"), "").unwrap();
+        let mut serve = site.serve();
+        let pids = ["a", "b"].map(|name| site.pid(name));
+
+        for (model, phase) in
+            [(1, "lock"), (1, "checkpoint-copy"), (0, "restore"), (0, "restore-copy"), (0, "unlock")]
+        {
+            site.ask("b");
+            let hold = site.rig.fault_in(pids[model], phase, "hold");
+            let _cut = site.post("a", "");
+            hold.wait_until_reached();
+            drop(serve);
+            serve = site.launch();
+            drop(hold);
+            site.ask("a");
+        }
+        site.rig.cuwake(&format!("checkpoint b --to {}", site.path("store").display())).success();
+        drop(serve);
+        let _serve = site.serve();
+        assert_eq!(["a", "b"].map(|name| site.health(name)["state"].clone()), ["awake", "stored"]);
+        site.ask("b");
+        assert_eq!((["a", "b"].map(|name| site.pid(name)), site.count("a started")), (pids, 1));
+    });
+}
+
+#[test]
+fn a_stop_lets_open_requests_end_and_may_keep_the_models() {
+    on_site(1, "keep_models = true", |mut site| {
+        let serve = site.model("a", "").serve();
+        let (pid, open) = (site.pid("a"), site.post("a", r#","max_tokens":40,"pause_ms":10"#).unwrap());
+        site.wait_for("a", "in_flight", 1);
+        serve.signal(Signal::TERM);
+        assert_completes(open, "a", 40);
+        serve.finish().success();
+        let _serve = site.serve();
+        assert_eq!(site.pid("a"), pid);
+    });
+}
+
+#[test]
+fn a_record_that_names_a_stranger_s_session_is_passed_over() {
+    on_site(1, "", |mut site| {
+        let mut stranger = crate::subject::Subject::start(site.rig.command("setsid").arg(program("subject")));
+        assert_eq!(stranger.ask("pid"), stranger.pid.to_string());
+        fs::create_dir_all(site.rig.runtime_dir()).unwrap();
+        fs::write(site.rig.runtime_dir().join("serve-a"), format!("1 {}\n", stranger.pid)).unwrap();
+        let serve = site.model("a", "").serve();
+        site.ask("a");
+        serve.signal(Signal::TERM);
+        serve.finish().success();
+        stranger.finish();
+    });
+}
+
+#[test]
+fn a_model_starts_from_its_snapshot_again_and_again_or_else_the_ordinary_way() {
+    on_site(1, "idle = 200ms\nmin_stay = 0", |mut site| {
+        let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
+        let serve = site.model("a", "snapshot = 'saved'").serve();
+        site.wait_for("a", "state", "parked");
+        site.rig.cuwake("snapshot save a saved").success();
+        site.ask("a");
+        for _ in 0..2 {
+            kill(number(&site.rig.status("a")["pid"]) as u32);
+            site.ask("a");
+            site.wait_for("a", "state", "parked");
+            site.ask("a");
+        }
+        drop(serve);
+        let serve = site.serve();
+        site.ask("a");
+        assert_eq!(site.count("a started"), 1);
+        serve.signal(Signal::TERM);
+        serve.finish().success();
+        assert!(site.rig.processes().is_empty());
+        site.rig.cuwake("snapshot verify saved").success();
+    });
+}

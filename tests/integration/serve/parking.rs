@@ -1,0 +1,127 @@
+//! When models leave the GPU and the host's memory, and how they come back.
+
+use super::*;
+use crate::parking::listed;
+
+#[test]
+fn an_idle_model_is_parked_despite_probes_and_many_requests_share_one_wake() {
+    on_site(1, "idle = 300ms", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let probe =
+            || ["/health", "/v1/models", "/metrics", "/version"].map(|path| http::get(site.address, path).0);
+        wait_until("it is parked", || probe()[3] == 503 && site.health("a")["state"] == "parked");
+        assert_eq!(probe(), [200, 200, 200, 503]);
+        assert_eq!(site.rig.status("a")["gpu_bytes"], 0);
+
+        let hold = site.rig.fault_in(site.pid("a"), "restore", "hold");
+        let waiting: Vec<_> = (0..20).map(|_| site.post("a", "").unwrap()).collect();
+        site.wait_for("a", "waiting", 20);
+        assert_eq!(site.scrape().find("serve_queue_depth", &[]), Some(20.0));
+        drop(hold);
+        waiting.into_iter().for_each(|connection| assert_completes(connection, "a", 1));
+        let scrape = site.scrape();
+        assert_eq!(scrape.find("serve_wake_seconds_count", &[]), Some(1.0));
+        assert_eq!(scrape.find("restores_total", &[&format!("pid=\"{}\"", site.pid("a"))]), Some(1.0));
+        scrape.check_with_promtool(site.rig);
+    });
+}
+
+#[test]
+fn a_model_keeps_the_gpu_until_its_last_request_ends_and_takes_no_new_one() {
+    on_site(1, "idle = 50ms\nmin_stay = 0", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        let mut stream = site.stream("a");
+        let for_b = site.post("b", "").unwrap();
+        site.wait_for("b", "waiting", 1);
+        // Far past its idle time, and the time that serve needs to see that b wants the GPU.
+        (0..200).for_each(|_| assert!(stream.chunk().unwrap().is_some()));
+        let for_a = site.post("a", "").unwrap();
+        site.wait_for("a", "waiting", 1);
+        assert_eq!((site.health("a")["state"].clone(), site.count("b asked")), ("awake".into(), 0));
+
+        drop(stream);
+        assert_completes(for_a, "a", 1);
+        assert_eq!(site.count("b answered"), 1);
+        assert_completes(for_b, "b", 1);
+    });
+}
+
+#[test]
+fn the_least_recently_used_model_makes_room() {
+    on_site(2, "min_stay = 0", |mut site| {
+        let _serve = site.model("a", "").model("b", "").model("c", "").serve();
+        let states = || ["a", "b", "c"].map(|name| site.health(name)["state"].clone());
+        ["c", "a", "c", "b"].into_iter().for_each(|name| site.ask(name));
+        assert_eq!(states(), ["parked", "awake", "awake"]);
+        site.ask("a");
+        assert_eq!(states(), ["awake", "awake", "parked"]);
+    });
+}
+
+#[test]
+fn models_start_one_at_a_time_and_beside_each_other_if_their_size_is_known() {
+    on_site(2, "", |mut site| {
+        site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "gpu_memory = 40M");
+        let _serve = site.launch();
+        let for_b = site.post("b", "").unwrap();
+        site.wait_for("b", "waiting", 1);
+        wait_until("a has started", || site.count("a started") == 1);
+        assert_eq!(site.health("b")["state"], "down");
+        fs::write(site.path("go"), "").unwrap();
+        assert_completes(for_b, "b", 1);
+        assert_eq!(site.jobs("a", "parking", "done"), 0.0);
+    });
+}
+
+#[test]
+fn past_the_budget_images_go_to_the_store_and_none_is_left_there() {
+    on_site(1, "min_stay = 0\nhost_memory = 60M", |mut site| {
+        crate::parking::store(site.rig);
+        let serve = site.model("a", "").model("b", "").model("c", "").serve();
+        site.ask("c");
+        site.ask("b");
+        site.wait_for("a", "state", "stored");
+        assert_eq!(site.health("c")["state"], "parked");
+        site.ask("a");
+        assert_eq!((site.health("c")["state"].clone(), site.count("a started")), ("stored".into(), 1));
+
+        serve.signal(Signal::TERM);
+        serve.finish().success();
+        assert!(site.rig.processes().is_empty() && listed(site.rig, "name").is_empty());
+    });
+}
+
+#[test]
+fn a_gpu_that_another_program_fills_gives_a_503_that_names_it_and_loses_nothing() {
+    on_site(1, "idle = 50ms\nmax_wait = 2s", |mut site| {
+        let _serve = site.model("a", "").serve();
+        site.wait_for("a", "state", "parked");
+        let mut hog = site.rig.launch("hog");
+        hog.tell("context 0");
+        assert_rejected(site.post("a", ""), 503, &format!("pid {} (subject) holds", hog.pid));
+        drop(hog);
+        site.ask("a");
+        assert_eq!(site.count("a started"), 1);
+    });
+}
+
+#[test]
+fn it_follows_what_other_commands_do_and_outlasts_a_failed_parking() {
+    on_site(1, "idle = never\nmin_stay = 0", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        let mut stream = site.stream("b");
+        site.rig.cuwake("checkpoint b").success();
+        wait_until("the stream has woken it", || site.jobs("b", "waking", "done") == 1.0);
+        assert!(stream.chunk().unwrap().is_some());
+        drop(stream);
+
+        let _fault = site.rig.fault_in(site.pid("b"), "checkpoint", "once 2");
+        site.ask("a");
+        assert_eq!(site.jobs("b", "parking", "failed"), 1.0);
+        site.rig.cuwake("swap a b").success();
+        site.wait_for("b", "state", "awake");
+        site.wait_for("a", "state", "parked");
+        site.ask("a");
+        assert_eq!([site.count("a started"), site.count("b started")], [1, 1]);
+    });
+}

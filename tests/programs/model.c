@@ -1,0 +1,118 @@
+// A small OpenAI-like server whose tokens come from GPU memory: model NAME PORT MIB
+//
+// It reads `max_tokens`, `"stream": true` and `pause_ms` between tokens from a request. `"crash"` kills it. It prints
+// what happens, a line each. With WAIT_FOR in its environment, it listens only once that file exists.
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "kernels.h"
+
+#define SAMPLES 64
+
+static const char *name;
+static u64 weights, stride, samples[SAMPLES];
+
+static void say(const char *event) { dprintf(1, "%s %s\n", name, event); }
+
+static long number_after(const char *text, const char *key, long otherwise) {
+    const char *at = strcasestr(text, key);
+    return at ? strtol(at + strlen(key) + strspn(at + strlen(key), "\": "), NULL, 10) : otherwise;
+}
+
+static int hangs_up(int client, int milliseconds) { return poll(&(struct pollfd){client, POLLRDHUP, 0}, 1, milliseconds); }
+
+static void send_chunk(int client, const char *text) { dprintf(client, "%zx\r\n%s\r\n", strlen(text), text); }
+
+// Returns false if the client has gone.
+static int complete(int client, const char *head, const char *body, long length) {
+    long tokens = number_after(body, "max_tokens", 1), pause_ms = number_after(body, "pause_ms", 0);
+    int streams = strstr(body, "\"stream\":true") || strstr(body, "\"stream\": true");
+    const char *key = strcasestr(head, "\nauthorization: ");
+    char token[96], part[512], headers[512];
+    snprintf(headers, sizeof headers,
+             "HTTP/1.1 200 OK\r\nContent-Type: %s\r\nTransfer-Encoding: chunked\r\n"
+             "X-Pid: %d\r\nX-Length: %ld\r\nX-Key: %.*s\r\nX-Path: %.*s\r\n\r\n",
+             streams ? "text/event-stream" : "application/json", getpid(), length, key ? (int)strcspn(key + 16, "\r") : 0,
+             key ? key + 16 : "", (int)strcspn(head, "\r"), head);
+    if (streams) dprintf(client, "%s", headers);
+    char *text = calloc(tokens + 1, sizeof token);
+    int is_gone = 0;
+    for (long at = 0; at < tokens && !(is_gone = hangs_up(client, pause_ms)); at++) {
+        int is_right = read_word(weights + at % SAMPLES * stride) == samples[at % SAMPLES];
+        snprintf(token, sizeof token, "%s-%ld;", is_right ? name : "WRONG", at);
+        strcat(text, token);
+        snprintf(part, sizeof part,
+                 "data: {\"choices\":[{\"index\":0,\"text\":\"%s\",\"logprobs\":{\"tokens\":[\"%s\"],\"token_logprobs\":[-1]}}]}\n\n",
+                 token, token);
+        if (streams) send_chunk(client, part);
+    }
+    if (!is_gone && streams) send_chunk(client, "data: [DONE]\n\n");
+    if (!is_gone && !streams) {
+        dprintf(client, "%s", headers);
+        send_chunk(client, "{\"choices\":[{\"index\":0,\"text\":\"");
+        send_chunk(client, text);
+        send_chunk(client, "\"}]}");
+    }
+    free(text);
+    say(is_gone ? "dropped" : "answered");
+    if (!is_gone) send_chunk(client, "");
+    return !is_gone;
+}
+
+static void *converse(void *argument) {
+    int client = (int)(long)argument, is_open = 1;
+    FILE *from = fdopen(client, "r");
+    MUST(cuCtxSetCurrent(context));
+    while (is_open) {
+        char head[8192] = "";
+        size_t used = 0;
+        while (!strstr(head, "\r\n\r\n") && used < sizeof head - 2 && fgets(head + used, sizeof head - used, from))
+            used = strlen(head);
+        long length = number_after(head, "\ncontent-length", 0);
+        char *body = calloc(length + 1, 1);
+        is_open = strstr(head, "\r\n\r\n") && fread(body, 1, length, from) == (size_t)length;
+        if (is_open && !strncmp(head, "GET ", 4)) {
+            dprintf(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%zx\r\n{\"data\":[{\"id\":\"%s\"}]}\r\n0\r\n\r\n",
+                    strlen(name) + 20, name);
+        } else if (is_open) {
+            say("asked");
+            if (strstr(body, "\"crash\"")) _exit(7);
+            is_open = complete(client, head, body, length);
+        }
+        free(body);
+    }
+    fclose(from);
+    return NULL;
+}
+
+int main(int count, char **arguments) {
+    MUST(count < 4);
+    name = arguments[1];
+    signal(SIGPIPE, SIG_IGN);
+    say("started");
+    u64 size = atol(arguments[3]) * MIB;
+    open_device(0);
+    MUST(cuMemAlloc_v2(&weights, size));
+    launch(fill, 256, 256, weights, size / 8, getpid(), 0);
+    MUST(cuCtxSynchronize());
+    stride = size / SAMPLES;
+    for (int at = 0; at < SAMPLES; at++) samples[at] = read_word(weights + at * stride);
+    while (getenv("WAIT_FOR") && access(getenv("WAIT_FOR"), F_OK)) usleep(5000);
+
+    int listener = socket(AF_INET, SOCK_STREAM, 0), yes = 1;
+    struct sockaddr_in address = {AF_INET, htons(atoi(arguments[2])), {htonl(INADDR_LOOPBACK)}, {0}};
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+    MUST(bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 1024));
+    for (;;) {
+        pthread_t thread;
+        long client = accept(listener, NULL, NULL);
+        if (client >= 0) MUST(pthread_create(&thread, NULL, converse, (void *)client) || pthread_detach(thread));
+    }
+}
