@@ -26,3 +26,7 @@ impl Failure {
 pub fn refused(reason: impl Into<String>) -> anyhow::Error {
     Failure::Refused(reason.into()).into()
 }
+
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Failure::Refused(_)))
+}

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,6 +17,7 @@ use hyper_util::server::graceful::GracefulShutdown;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
 
 /// How long a client may take over a request's head, or leave an answer unread.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -69,9 +70,12 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     stop: impl Future<Output = ()>,
 ) -> GracefulShutdown {
     let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
+    // The rest of the descriptors are for the way onward, and for the checkpoints.
+    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) / 4;
+    let places = Arc::new(Semaphore::new(most as usize));
     loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+        let (place, accepted) = tokio::select! {
+            accepted = async { (places.clone().acquire_owned().await, listener.accept().await) } => accepted,
             () = &mut stop => return open,
         };
         let Ok((stream, _)) = accepted else {
@@ -90,7 +94,8 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
             .timer(TokioTimer::new())
             .header_read_timeout(PATIENCE)
             .serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(open.watch(connection));
+        let connection = open.watch(connection);
+        tokio::spawn(async move { (connection.await, drop(place)) });
     }
 }
 

@@ -1,7 +1,8 @@
 // A small OpenAI-like server whose tokens come from GPU memory: model NAME PORT MIB
 //
 // It reads `max_tokens`, `"stream": true` and `pause_ms` between tokens from a request. `"crash"` kills it. It prints
-// what happens, a line each. With WAIT_FOR in its environment, it listens only once that file exists.
+// what happens, a line each. With WAIT_FOR in its environment, it listens only once that file exists. PAUSE_MS is the
+// default pause.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -31,7 +32,7 @@ static void send_chunk(int client, const char *text) { dprintf(client, "%zx\r\n%
 
 // Returns false if the client has gone.
 static int complete(int client, const char *head, const char *body, long length) {
-    long tokens = number_after(body, "max_tokens", 1), pause_ms = number_after(body, "pause_ms", 0);
+    long tokens = number_after(body, "max_tokens", 1), pause_ms = number_after(body, "pause_ms", atoi(getenv("PAUSE_MS") ?: "0"));
     int streams = strstr(body, "\"stream\":true") || strstr(body, "\"stream\": true");
     const char *key = strcasestr(head, "\nauthorization: ");
     char token[96], part[512], headers[512];

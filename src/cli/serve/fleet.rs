@@ -30,9 +30,10 @@ pub struct Seat {
     pub instance: Option<Arc<Instance>>,
     /// A request failed on it, so it gets no other until the foreman has seen that it lives.
     pub is_suspect: bool,
-    /// In a row: starts that failed or did not last, and other jobs that failed.
+    /// In a row: starts that failed or did not last, and moves that failed, towards the GPU and away from it.
     pub crashes: u32,
-    pub setbacks: u32,
+    pub failed_arrivals: u32,
+    pub failed_departures: u32,
     pub trouble: Option<String>,
     /// Its first start has ended, one way or the other.
     pub was_tried: bool,
@@ -67,7 +68,8 @@ impl Seat {
             instance: None,
             is_suspect: false,
             crashes: 0,
-            setbacks: 0,
+            failed_arrivals: 0,
+            failed_departures: 0,
             trouble: None,
             was_tried: false,
             waiting,

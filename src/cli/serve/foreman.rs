@@ -12,13 +12,14 @@ use super::fleet::Seat;
 use super::instance::{Instance, Sighting};
 use super::jobs::Workshop;
 use super::plan::{self, Job, Stage, View};
+use crate::cli::failure::is_refusal;
 use crate::cli::output;
 use crate::cli::snapshot::reaper::exit_code;
 
 /// Deaths and timers are noticed this often. A request calls the foreman at once.
 const TICK: Duration = Duration::from_millis(100);
 /// After this many failed wakes or fetches in a row, the model is started afresh.
-const MOST_SETBACKS: u32 = 3;
+const MOST_FAILED_ARRIVALS: u32 = 3;
 /// A model that has lived this long has its back-off forgiven.
 const LASTED: Duration = Duration::from_secs(60);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
@@ -155,10 +156,11 @@ impl Foreman {
     ) {
         let (series, took) = (&self.0.fleet.series, seat.view.since.elapsed().as_secs_f64());
         series.count_job(model, job, outcome.is_ok());
+        let is_refused = outcome.as_ref().is_err_and(is_refusal);
         let failure = outcome.err().map(|error| format!("{} failed: {error:#}", Stage::Busy(job).word()));
         if job == Job::End {
             failure.into_iter().for_each(|failure| self.complain(seat, model, failure));
-            (seat.instance, seat.view.host_bytes, seat.is_suspect, seat.setbacks) = (None, 0, false, 0);
+            (seat.instance, seat.view.host_bytes, seat.is_suspect) = (None, 0, false);
             (seat.view.arrives_after, seat.was_tried) = (back_off(seat.crashes), true);
             return seat.enter(Stage::Down);
         }
@@ -174,15 +176,20 @@ impl Foreman {
                 series.time_wake(model, since.elapsed());
             }
             self.say(model, format_args!("{} after {took:.2} s", stage.word()));
-            (seat.setbacks, seat.trouble, seat.was_tried, seat.is_suspect) = (0, None, true, false);
-            seat.view.leaves_after = Instant::now();
+            (seat.trouble, seat.was_tried, seat.is_suspect) = (None, true, false);
+            (seat.failed_arrivals, seat.failed_departures, seat.view.leaves_after) = (0, 0, Instant::now());
             return seat.enter(stage);
         };
-        seat.setbacks += 1;
         match job {
-            Job::Park | Job::Store => seat.view.leaves_after = back_off(seat.setbacks + 2),
-            Job::Wake | Job::Fetch if seat.setbacks < MOST_SETBACKS => {
-                seat.view.arrives_after = back_off(seat.setbacks)
+            Job::Park | Job::Store => {
+                seat.failed_departures += 1;
+                seat.view.leaves_after = back_off(seat.failed_departures + 2);
+            }
+            // The cause lies outside the model, so a new one would fare no better.
+            Job::Wake | Job::Fetch if is_refused => seat.view.arrives_after = back_off(2),
+            Job::Wake | Job::Fetch if seat.failed_arrivals + 1 < MOST_FAILED_ARRIVALS => {
+                seat.failed_arrivals += 1;
+                seat.view.arrives_after = back_off(2 * seat.failed_arrivals - 1);
             }
             _ => return self.give_up(seat, model, failure),
         }

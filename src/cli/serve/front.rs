@@ -92,10 +92,13 @@ impl Front {
 
     async fn route(&self, request: Request<Incoming>) -> Result<(usize, Whole), Rejection> {
         let (whole, config) = (self.intake.read(request).await?, &self.fleet.config);
-        let model = match whole.model().await? {
-            Some(name) => config.index_of(&name).ok_or_else(|| Rejection::no_such_model(&name))?,
-            None if config.models.len() == 1 => 0,
-            None => return Err(Rejection::malformed("name a `model`, in the body or the query".to_owned())),
+        let model = match whole.model().await {
+            Ok(Some(name)) => config.index_of(&name).ok_or_else(|| Rejection::no_such_model(&name))?,
+            _ if config.models.len() == 1 => 0,
+            Err(rejection) => return Err(rejection),
+            Ok(None) => {
+                return Err(Rejection::malformed("name a `model`, in the body or the query".to_owned()));
+            }
         };
         Ok((model, whole))
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use super::claim::Claim;
-use super::config::Model;
+use super::config::{Config, Model};
 use super::plan::Stage;
 use crate::cli::args::Options;
 use crate::cli::tally::Tally;
@@ -48,6 +48,10 @@ pub enum Sighting {
     Dead(String),
 }
 
+fn state_of(member: &Member) -> Option<State> {
+    Some(member.state_behind(member.page()?.state()))
+}
+
 fn is_listening(port: u16) -> bool {
     let connected =
         TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_millis(200));
@@ -55,17 +59,30 @@ fn is_listening(port: u16) -> bool {
     !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
 }
 
-fn command_for(model: &Model, store: Option<&str>) -> anyhow::Result<Command> {
-    // By this path it is found even after an upgrade has replaced the file.
+/// A stranger on the port would pass the health check, and get the requests.
+fn port_for(model: &Model, config: &Config) -> anyhow::Result<u16> {
+    let is_free = |port: &u16| {
+        let is_another_s = |other: &Model| other.port == *port && other.name != model.name;
+        !config.models.iter().any(is_another_s) && !is_listening(*port)
+    };
+    let last = if model.takes_any_port { model.port.saturating_add(100) } else { model.port };
+    let free = (model.port..=last).find(is_free);
+    free.with_context(|| format!("something else listens on port {}; give the model another", model.port))
+}
+
+fn command_for(model: &Model, port: u16, store: Option<&str>) -> anyhow::Result<Command> {
+    let fill_in = |text: &String| text.replace("{name}", &model.name).replace("{port}", &port.to_string());
+    // Unlike `current_exe`, this path outlasts an upgrade.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("cuwake").envs(&model.env).env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
+    command.envs(model.env.iter().map(|(variable, value)| (variable, fill_in(value))));
+    command.arg0("cuwake").env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
     match model.snapshot.as_deref().zip(store) {
         Some((snapshot, store)) => command
             .args(["snapshot", "start", snapshot, "--store", store, "--name", &model.name])
             .args((!model.command.is_empty()).then_some("--or")),
         None => command.args(["run", "--"]),
     };
-    command.args(&model.command);
+    command.args(model.command.iter().map(fill_in));
     if let Some(path) = &model.log {
         let log = File::options().append(true).create(true).open(path);
         let log = log.with_context(|| format!("cannot write {}", path.display()))?;
@@ -85,14 +102,10 @@ impl Instance {
         }
     }
 
-    pub fn launch(model: &Model, store: Option<&str>, claim: &Claim) -> anyhow::Result<Self> {
-        // Its health check would pass, and its requests go to a stranger.
-        ensure!(
-            !is_listening(model.port),
-            "something else listens on port {}; give the model another",
-            model.port
-        );
-        let (mut command, record) = (command_for(model, store)?, claim.recorder(model.port)?);
+    pub fn launch(model: &Model, config: &Config, claim: &Claim) -> anyhow::Result<Self> {
+        let port = port_for(model, config)?;
+        let (mut command, record) =
+            (command_for(model, port, config.store.as_deref())?, claim.recorder(port)?);
         let prepare = move || {
             rustix::process::setsid()?;
             http::restore_descriptor_limit();
@@ -103,7 +116,7 @@ impl Instance {
         };
         // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.
         let child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot run cuwake")?;
-        Ok(Self::new(model.port, child.id() as i32))
+        Ok(Self::new(port, child.id() as i32))
     }
 
     /// `None` unless something in that session carries the name, since its number may have passed to another.
@@ -127,6 +140,12 @@ impl Instance {
         self.root.as_ref().is_some_and(Process::is_alive)
     }
 
+    /// The member that the driver has given up on.
+    pub fn lost_member(&self) -> Option<String> {
+        let is_lost = |member: &&Member| member.is_alive() && state_of(member) == Some(State::Failed);
+        self.members().iter().find(is_lost).map(Member::to_string)
+    }
+
     /// `cuwake snapshot start` becomes another command once it is done.
     pub fn is_being_restored(&self) -> bool {
         let line = fs::read(format!("/proc/{}/cmdline", self.session));
@@ -135,6 +154,11 @@ impl Instance {
 
     pub fn take_stock(&self, settings: &Settings) -> anyhow::Result<()> {
         let members = Arc::new(Target::find(&self.session.to_string(), settings)?.members);
+        // Only their pages say where they stand.
+        ensure!(
+            members.iter().all(|member| member.page().is_some()),
+            "it has a CUDA process without the shim; its command must pass LD_PRELOAD on"
+        );
         let tree = self.processes();
         *self.stock.lock() = Stock { members, tree };
         Ok(())
@@ -173,17 +197,15 @@ impl Instance {
         }
         let members = self.members();
         let (live, dead): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.is_alive());
-        // Helpers such as nvidia-smi come and go.
-        if let Some(member) = dead.iter().find(|member| member.may_have_context() && member.page().is_some())
-        {
+        let holders: Vec<_> = live.iter().copied().filter(|member| member.may_have_context()).collect();
+        // Helpers come and go. An engine that loses one of several ranks exits by itself.
+        if let Some(member) = dead.iter().find(|member| holders.is_empty() && member.may_have_context()) {
             return Sighting::Dead(format!("{member} has exited"));
         }
-        let state = |member: &Member| Some(member.state_behind(member.page()?.state()));
         let all_are = |wanted, members: &[&Member]| {
-            members.iter().filter_map(|member| state(member)).all(|state| state == wanted)
+            members.iter().copied().filter_map(state_of).all(|state| state == wanted)
         };
-        let holders: Vec<_> = live.iter().copied().filter(|member| member.may_have_context()).collect();
-        if let Some(member) = live.iter().find(|member| state(member) == Some(State::Failed)) {
+        if let Some(member) = self.lost_member() {
             Sighting::Dead(format!("the driver has lost {member}"))
         } else if live.iter().any(|member| parking::is_parked(member)) {
             Sighting::At(Stage::Stored)
@@ -233,6 +255,7 @@ impl Instance {
             Process::kill_all(&doomed)?;
             doomed = self.processes();
         }
+        ensure!(!self.has_root(), "pid {} cannot be found, yet lives", self.session);
         members.iter().chain(counted.iter()).for_each(parking::discard_for_the_dead);
         // Reading it clears their sockets away.
         registry::members(settings);

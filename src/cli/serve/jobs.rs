@@ -3,22 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 
 use super::claim::Claim;
 use super::fleet::Fleet;
-use super::instance::{Instance, Sighting};
+use super::instance::Instance;
 use super::plan::{self, Job, Stage, View};
 use super::upstream::Upstream;
 use crate::cli::args::{Arrival, Options};
 use crate::cli::checks::Checks;
 use crate::cli::store::Store;
+use crate::cli::target::Member;
 use crate::cli::transaction::{Transaction, Turns};
 use crate::cli::{cycle, gpus, parking};
 use crate::common::cuda::State;
 use crate::common::settings::Settings;
 
-const HEALTH_PERIOD: Duration = Duration::from_millis(25);
+const HEALTH_PERIOD: Duration = Duration::from_millis(100);
+/// From then on, /health and a 503 say what a start is waiting for.
+const SLOW_START: Duration = Duration::from_secs(1);
 
 pub struct Workshop {
     pub fleet: Arc<Fleet>,
@@ -63,57 +66,59 @@ impl Workshop {
         // An earlier ending may have given up on something.
         self.left_behind(model).map_or(Ok(()), |remains| remains.end(false, &self.settings))?;
         let config = &self.fleet.config;
-        let instance =
-            Arc::new(Instance::launch(&config.models[model], config.store.as_deref(), &self.claims[model])?);
+        let instance = Arc::new(Instance::launch(&config.models[model], config, &self.claims[model])?);
         self.fleet.seats()[model].instance = Some(instance.clone());
-        self.wait_until_ready(model, &instance)
+        self.wait_until_ready(model, &instance, || self.check_health(model, &instance))
     }
 
     /// The last serve may have been killed at any moment: of a start, or between two steps.
     fn adopt(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
         let label = instance.session.to_string();
-        if instance.is_being_restored() || instance.take_stock(&self.settings).is_err() {
-            return self.wait_until_ready(model, instance);
-        }
-        let is_running = cycle::on_targets(&[&label], &self.settings, |targets| {
-            let mut transaction =
-                Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
-            let is_running = transaction.handles.iter().all(|handle| handle.is(State::Running));
-            if is_running { Ok(true) } else { transaction.checkpoint().map(|()| false) }
-        })?;
-        if is_running {
-            return self.wait_until_ready(model, instance);
+        let mut is_running = false;
+        // So that one that is lost shows as that. One that has no CUDA yet is counted once it is ready.
+        let _ = instance.take_stock(&self.settings);
+        self.wait_until_ready(model, instance, || {
+            is_running = is_running
+                || cycle::on_targets(&[&label], &self.settings, |targets| {
+                    let mut transaction =
+                        Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
+                    let is_running = transaction.handles.iter().all(|handle| handle.is(State::Running));
+                    if is_running { Ok(true) } else { transaction.checkpoint().map(|()| false) }
+                })?;
+            if is_running { self.check_health(model, instance) } else { Ok(()) }
+        })
+    }
+
+    fn check_health(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
+        self.runtime
+            .block_on(self.upstream.check_health(instance.port, &self.fleet.config.models[model].health))
+    }
+
+    fn wait_until_ready(
+        &self,
+        model: usize,
+        instance: &Instance,
+        mut check: impl FnMut() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let (config, began) = (&self.fleet.config, Instant::now());
+        let limit = config.models[model].start_timeout;
+        let mut check = || {
+            // vLLM's health check passes while a snapshot's images are still on their way.
+            ensure!(!instance.is_being_restored(), "its snapshot is still being restored");
+            check().and_then(|()| instance.take_stock(&self.settings))
+        };
+        while let Err(why_not) = check() {
+            ensure!(instance.has_root(), "its process has exited; its own output says why");
+            ensure!(instance.lost_member().is_none(), "{why_not:#}");
+            ensure!(!self.fleet.is_closed() || config.keep_models, "serve is stopping");
+            ensure!(began.elapsed() < limit, "it was not ready within {limit:?}: {why_not:#}");
+            if began.elapsed() > SLOW_START {
+                self.fleet.seats()[model].trouble = Some(format!("{why_not:#}"));
+            }
+            std::thread::sleep(HEALTH_PERIOD);
         }
         instance.is_up_now();
         Ok(())
-    }
-
-    fn wait_until_ready(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
-        let model = &self.fleet.config.models[model];
-        let deadline = Instant::now() + model.start_timeout;
-        loop {
-            // vLLM's health check passes while a snapshot's images are still on their way.
-            let is_ready = match instance.is_being_restored() {
-                true => Err(anyhow::anyhow!("its snapshot is still being restored")),
-                false => self.runtime.block_on(self.upstream.check_health(instance.port, &model.health)),
-            };
-            let Err(why_not) = is_ready.and_then(|()| instance.take_stock(&self.settings)) else {
-                instance.is_up_now();
-                return Ok(());
-            };
-            if !instance.has_root()
-                && let Sighting::Dead(why) = instance.sight()
-            {
-                bail!("{why}; its own output says why");
-            }
-            ensure!(!self.fleet.is_closed(), "serve is stopping");
-            ensure!(
-                Instant::now() < deadline,
-                "it was not ready within {:?}: {why_not:#}",
-                model.start_timeout
-            );
-            std::thread::sleep(HEALTH_PERIOD);
-        }
     }
 
     pub fn shortage(
@@ -132,7 +137,7 @@ impl Workshop {
         let (arriving, leaving) =
             (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
         let checks = Checks::new(None, &self.settings);
-        let is_away = |member: &&crate::cli::target::Member| member.is_alive() && parking::is_off_gpu(member);
+        let is_away = |member: &&Member| member.is_alive() && parking::is_off_gpu(member);
         let room = checks.room_for(&arriving.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()?;
         let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
         Some(checks.shortage(&room, &leaving)?.to_string())

@@ -58,16 +58,19 @@ pub fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let front = Arc::new(Front::new(fleet.clone(), upstream, exporter));
     output::remark(format_args!("serving http://{}/v1", listener.local_addr()?));
 
-    runtime.block_on(async {
+    let outcome = runtime.block_on(async {
         let open = http::serve(listener, move |request| front.clone().answer(request), stop.is_asked()).await;
         output::remark("stopping");
         tokio::select! {
             _ = tokio::time::timeout(GRACE, open.shutdown()) => {}
             () = stop.is_asked() => {}
         }
+        fleet.close();
+        tokio::select! {
+            Ok(Ok(outcome)) = tokio::task::spawn_blocking(|| foreman.join()) => outcome,
+            () = stop.is_asked() => Err(anyhow::anyhow!("some models may be left, for the next serve to adopt")),
+        }
     });
-    fleet.close();
-    let outcome = foreman.join().unwrap_or_else(|_| Err(anyhow::anyhow!("the models are left as they are")));
     drop(inside);
     runtime.shutdown_background();
     outcome

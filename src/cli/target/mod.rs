@@ -10,7 +10,7 @@ use anyhow::{anyhow, bail};
 pub use self::connection::Connection;
 pub use self::member::{Member, PROMPTLY};
 pub use self::process::{Process, pid_namespace};
-use super::failure::Failure;
+use super::failure::is_refusal;
 use crate::common::page::Field;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
@@ -76,7 +76,7 @@ impl Target {
 
     /// For the metrics.
     pub fn count_if_refused(&self, error: &anyhow::Error) {
-        if matches!(error.downcast_ref(), Some(Failure::Refused(_))) {
+        if is_refusal(error) {
             let keeper =
                 self.members.iter().max_by_key(|member| (member.page().is_some(), member.may_have_context()));
             keeper.and_then(Member::page).inspect(|page| page.add(Field::Refusals, 1));

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use procfs::process::Stat;
+use procfs::{ProcError, ProcResult};
 use rustix::process::{Pid, Signal};
 
 use crate::common::page::{self, Field, MappedPage};
@@ -29,9 +30,21 @@ pub fn pid_namespace() -> u64 {
     fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
 }
 
+fn stat_of(pid: i32) -> ProcResult<Stat> {
+    procfs::process::Process::new(pid)?.stat()
+}
+
+fn is_live(stat: &Stat) -> bool {
+    !matches!(stat.state, 'Z' | 'X') && stat.flags & PF_EXITING == 0
+}
+
 fn live_stat(pid: i32) -> Option<Stat> {
-    let stat = procfs::process::Process::new(pid).ok()?.stat().ok()?;
-    (!matches!(stat.state, 'Z' | 'X') && stat.flags & PF_EXITING == 0).then_some(stat)
+    stat_of(pid).ok().filter(is_live)
+}
+
+/// The error is about us, and says nothing of the process.
+fn is_our_shortage(error: &ProcError) -> bool {
+    matches!(error, ProcError::Io(error, _) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)))
 }
 
 impl Process {
@@ -85,7 +98,10 @@ impl Process {
     }
 
     pub fn is_alive(&self) -> bool {
-        live_stat(self.pid).is_some_and(|stat| stat.starttime == self.started)
+        stat_of(self.pid).map_or_else(
+            |error| is_our_shortage(&error),
+            |stat| is_live(&stat) && stat.starttime == self.started,
+        )
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -107,10 +123,9 @@ impl Process {
 
     /// A thread that has let go of them may still be closing them, until it is gone or a zombie.
     fn has_open_files(&self) -> bool {
-        let Ok(process) = procfs::process::Process::new(self.pid) else { return false };
         let is_over =
             |stat: Stat| stat.starttime != self.started || (stat.state == 'Z' && stat.num_threads <= 1);
-        !process.stat().map_or(true, is_over)
+        stat_of(self.pid).map_or_else(|error| is_our_shortage(&error), |stat| !is_over(stat))
     }
 
     pub fn is_in_inner_pid_namespace(&self) -> bool {

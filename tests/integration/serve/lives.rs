@@ -53,12 +53,21 @@ fn a_model_that_cannot_start_says_why_and_holds_no_other_up() {
         site.custom_model("missing", "command = 'no-such-server'")
             .model("squatted", &format!("port = {}", stranger.local_addr().unwrap().port()))
             .model("slow", &format!("start_timeout = 100ms\nenv.WAIT_FOR = {never:?}"))
+            .custom_model(
+                "bare",
+                &format!("start_timeout = 500ms\ncommand = 'env -u LD_PRELOAD {}'", Site::command()),
+            )
             .model("taken", "")
             .model("good", "");
         let serve = site.serve();
-        assert_rejected(site.post("missing", ""), 503, "its process has exited");
-        assert_rejected(site.post("squatted", ""), 503, "something else listens on port");
-        assert_rejected(site.post("slow", ""), 503, "it was not ready within 100ms");
+        let assert_fails = |name, why| {
+            let answer = || site.post(name, "").and_then(Answer::on).and_then(Answer::text).unwrap();
+            wait_until(why, || answer().contains(why));
+        };
+        assert_fails("missing", "its process has exited");
+        assert_fails("squatted", "something else listens on port");
+        assert_fails("slow", "it was not ready within 100ms");
+        assert_fails("bare", "must pass LD_PRELOAD on");
         wait_until("the back-off has grown", || site.jobs("missing", "starting", "failed") >= 5.0);
         assert_rejected(site.post("missing", ""), 503, "missing ");
         wait_until("it is served", || site.post("good", "").and_then(Answer::on).unwrap().status == 200);
@@ -153,5 +162,51 @@ fn a_model_starts_from_its_snapshot_again_and_again_or_else_the_ordinary_way() {
         serve.finish().success();
         assert!(site.rig.processes().is_empty());
         site.rig.cuwake("snapshot verify saved").success();
+    });
+}
+
+#[test]
+fn a_stopped_model_is_neither_given_up_on_nor_lost_to_a_restart() {
+    on_site(1, "idle = 50ms\nmax_wait = 3s", |mut site| {
+        let serve = site.model("a", "").serve();
+        site.wait_for("a", "state", "parked");
+        let pid = Pid::from_raw(site.pid("a") as i32).unwrap();
+        rustix::process::kill_process(pid, Signal::STOP).unwrap();
+        assert_rejected(site.post("a", ""), 503, "is stopped; continue it");
+        drop(serve);
+        let _serve = site.launch();
+        assert_rejected(site.post("a", ""), 503, "is stopped; continue it");
+        rustix::process::kill_process(pid, Signal::CONT).unwrap();
+        site.ask("a");
+        assert_eq!(site.count("a started"), 1);
+    });
+}
+
+#[test]
+fn a_flood_of_connections_costs_no_model() {
+    on_site(1, "idle = 500ms", |mut site| {
+        site.model("a", "");
+        fs::write(site.path("models.toml"), &site.text).unwrap();
+        let mut limited = site.rig.command("prlimit");
+        let mut serve = Running::start(
+            limited.arg("--nofile=128").arg(&*crate::rig::CUWAKE).arg("serve").arg(site.path("models.toml")),
+        );
+        serve.address();
+        site.ask("a");
+        let flood: Vec<_> = (0..200).map(|_| std::net::TcpStream::connect(site.address).unwrap()).collect();
+        wait_until("it is parked meanwhile", || site.rig.status("a")["state"] == "checkpointed");
+        drop(flood);
+        site.ask("a");
+        assert_eq!(site.count("a started"), 1);
+    });
+}
+
+#[test]
+fn a_default_port_moves_on_past_one_that_is_in_use() {
+    on_site(1, "", |mut site| {
+        let _taken = TcpListener::bind(("127.0.0.1", site.address.port() + 1)).unwrap();
+        site.text += &format!("[[model]]\nname = 'a'\ncommand = '{}'", Site::command());
+        let _serve = site.serve();
+        site.ask("a");
     });
 }

@@ -17,10 +17,10 @@ use crate::http::{self, Answer};
 use crate::metrics::Scrape;
 use crate::rig::{Rig, Running, number, on_simulator, program, wait_until};
 
-/// Below those that the kernel gives out, so that it stays free while its server is down.
+/// Below those that the kernel gives out, so that it stays free while its server is down. The next two are ours too.
 fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let next = || 10_000 + (std::process::id() % 100) as u16 * 200 + TAKEN.fetch_add(1, Relaxed);
+    let next = || 10_000 + (std::process::id() % 50) as u16 * 400 + TAKEN.fetch_add(3, Relaxed);
     std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 

@@ -14,7 +14,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use self::typed::{
-    Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SnapshotName, Text, Time, Words,
+    Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SizeLimit, SnapshotName, Text, Time,
+    TimeLimit, Words,
 };
 use crate::cli::failure::Failure;
 use crate::cli::store::Store;
@@ -55,10 +56,10 @@ struct Keys {
     max_queue: Option<std::num::NonZeroUsize>,
     /// How long a request may wait for its model [default: 2m]
     #[arg(long, value_name = "TIME")]
-    max_wait: Option<Time>,
+    max_wait: Option<TimeLimit>,
     /// The largest request [default: 32MiB]
     #[arg(long, value_name = "SIZE")]
-    max_body: Option<Size>,
+    max_body: Option<SizeLimit>,
     /// Leave the models as they are at exit, for the next serve to adopt
     #[arg(long)]
     #[serde(default)]
@@ -91,7 +92,7 @@ struct ModelKeys {
     health: Option<Health>,
     /// How long a start may take [default: 15m]
     #[arg(long, value_name = "TIME")]
-    start_timeout: Option<Time>,
+    start_timeout: Option<TimeLimit>,
     /// Append its output to this file
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -134,6 +135,9 @@ pub struct Model {
     pub name: String,
     pub aliases: Vec<String>,
     pub port: u16,
+    /// The port is a default, so a later one will do.
+    pub takes_any_port: bool,
+    /// These and the variables may hold `{name}` and `{port}`.
     pub command: Vec<String>,
     pub snapshot: Option<String>,
     pub env: BTreeMap<String, String>,
@@ -218,7 +222,9 @@ impl Config {
         if keys.snapshot.is_some() && self.store.is_none() {
             return Err(flaw(format!("the snapshot of {name} needs a store; set `store`")));
         }
-        let takes_any_port = keys.snapshot.is_none() && words.iter().any(|word| word.contains("{port}"));
+        let takes_any_port = keys.port.is_none()
+            && keys.snapshot.is_none()
+            && words.iter().any(|word| word.contains("{port}"));
         let next_port = u16::try_from(usize::from(self.listen.port()) + 1 + self.models.len()).ok();
         let port =
             keys.port.map(u16::from).or(next_port.filter(|_| takes_any_port && self.listen.port() != 0));
@@ -233,7 +239,6 @@ impl Config {
         if let Some(twice) = keys.aliases.iter().chain([&name]).find(|name| self.index_of(name).is_some()) {
             return Err(flaw(format!("an earlier model is called {twice} too")));
         }
-        let fill_in = |text: &str| text.replace("{name}", &name).replace("{port}", &port.to_string());
         let mut env = default_variables();
         let settings = [
             ("CUWAKE_ENGINE", keys.engine.map(|engine| engine.0)),
@@ -247,12 +252,13 @@ impl Config {
             .map(|(variable, value)| (variable, Some(value.span().start), value.into_inner().0));
         for (variable, place, value) in given.chain(settings) {
             check_variable(&variable, &value).map_err(|why| (place, why))?;
-            env.insert(variable, fill_in(&value));
+            env.insert(variable, value);
         }
         Ok(Model {
             aliases: keys.aliases,
             port,
-            command: words.iter().map(|word| fill_in(word)).collect(),
+            takes_any_port,
+            command: words,
             snapshot: keys.snapshot.map(|snapshot| snapshot.0),
             env,
             health: keys.health.map_or("/health".to_owned(), |path| path.0),

@@ -49,13 +49,14 @@ fn each_model_gets_its_own_port_words_and_overrides() {
         "vllm",
         "serve",
         "my model",
-        "--port=9001",
+        "--port={port}",
         "--served-model-name",
-        "meta/llama-3.1",
+        "{name}",
         "-cc",
         "{\"mode\":0}",
     ];
     assert_eq!(llama.command, words);
+    assert_eq!([llama, qwen].map(|model| (model.port, model.takes_any_port)), [(9001, true), (7, false)]);
     assert_eq!((llama.idle, llama.min_stay.as_secs(), qwen.min_stay.as_secs()), (None, 1, 0));
     assert_eq!(
         [&llama.env["CUDA_VISIBLE_DEVICES"], &llama.env["SCALE"], &qwen.env["CUWAKE_ENGINE"]],
@@ -79,6 +80,7 @@ fn a_mistake_is_named_with_its_line() {
         (format!("{MODEL}env.CUWAKE_NAME = 'b'"), ":4: serve finds its models by"),
         (format!("{MODEL}{MODEL}"), ":4: an earlier model is called a too"),
         (format!("{MODEL}[[model]]\nname = 'b'\ncommand = 'x'\nport = 8001"), ":4: port 8001 is taken"),
+        (format!("max_wait = 0\n{MODEL}"), ":1: 0 would let nothing through"),
         (format!("max_queue = 0\n{MODEL}"), ":1: invalid value"),
         (format!("store = 'ftp://x'\n{MODEL}"), ":1: ftp:// is no kind of store"),
         ("[[model]]\nname = 'a b'".to_owned(), ":2: expected up to 63 letters"),

@@ -95,6 +95,8 @@ typed! {
     Address(SocketAddr) = parse_address;
     Size(u64) = parse_size;
     Time(Duration) = parse_duration;
+    SizeLimit(u64) = |text| not_zero(parse_size(text)?);
+    TimeLimit(Duration) = |text| not_zero(parse_duration(text)?);
     Idle(Option<Duration>) = parse_idle;
     Name(String) = settings::parse_name;
     SnapshotName(String) = manifest::parse_name;
@@ -102,6 +104,14 @@ typed! {
     PoolSize(String) = |text| (if text == "auto" { Ok(0) } else { parse_size(text) }).map(|_| text.to_owned());
     Location(String) = |text| Store::chosen(Some(text)).map(|store| store.location).map_err(|error| format!("{error:#}"));
     Health(String) = parse_path;
+}
+
+fn not_zero<T: Default + PartialEq>(limit: T) -> Result<T, String> {
+    if limit == T::default() {
+        Err("0 would let nothing through; for no limit, give a large one".to_owned())
+    } else {
+        Ok(limit)
+    }
 }
 
 fn parse_idle(text: &str) -> Result<Option<Duration>, String> {

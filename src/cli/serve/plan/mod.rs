@@ -95,6 +95,18 @@ pub fn plan(views: &[View], now: Instant, host_memory: Option<u64>, shortage: im
             make_way(views, now, shortage, &mut plan).or_else(|| Some((idle_one(views, now)?, Job::Park)));
         plan.jobs.extend(job);
     }
+    // A drain outlasts a short job on another GPU, or a busy model would never run dry.
+    let mut running =
+        views.iter().map(|view| view.stage).chain(plan.jobs.iter().map(|(_, job)| Stage::Busy(*job)));
+    if running.any(|stage| matches!(stage, Stage::Busy(Job::Park | Job::Wake | Job::End))) {
+        let is_awaited = |view: &View| {
+            let waits = |other: &&View| {
+                matches!(other.stage, Stage::Parked | Stage::Down) && other.wanted_since.is_some()
+            };
+            view.is_draining && views.iter().filter(waits).any(|other| may_share_a_gpu(view, other))
+        };
+        plan.draining.extend(those(views, is_awaited));
+    }
     plan
 }
 

@@ -88,6 +88,16 @@ fn a_wait_on_one_gpu_holds_up_no_wake_on_another() {
 }
 
 #[test]
+fn a_drain_outlasts_a_wake_on_another_gpu_but_not_a_start() {
+    let mut host = Host::new(&[Awake, Parked, Busy(Job::Wake)], 1);
+    (host.views[0].is_draining, host.views[2].gpus) = (true, [Uuid([2; 16])].into());
+    host.want(1, 0);
+    assert_eq!(host.plan(9).draining, [0]);
+    host.views[2].stage = Busy(Job::Start);
+    assert_eq!(host.plan(9), Plan::default());
+}
+
+#[test]
 fn a_start_that_no_one_waits_for_displaces_only_an_unused_model() {
     let mut host = Host::new(&[Awake, Down], 1);
     host.views[0].last_used = host.at(8);
