@@ -1,10 +1,5 @@
-#!/usr/bin/env python3
-"""Dumps and restores a PyTorch process with CRIU's CUDA plugin, and times the plugin's calls.
+"""A PyTorch process through CRIU's CUDA plugin: once with NVIDIA's command and no shim, and once with cuwake as both."""
 
-It runs once with NVIDIA's cuda-checkpoint and no shim, and once with cuwake as both. Run it as root.
-"""
-
-import argparse
 import os
 import shutil
 import signal
@@ -13,6 +8,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from .server import end_restored
+from .setup import Cycle, Lacks, Setup, expect, needs_package, report
+
+# Of random data. PyTorch adds 2.
+GIB = 8
 
 PROGRAM = """
 import signal, sys, torch
@@ -38,25 +39,25 @@ def line_of(log: Path, number: int) -> str:
         if len(lines := log.read_text().split("\n")) > number:
             return lines[number - 1]
         time.sleep(0.1)
-    sys.exit("the program did not answer")
+    raise RuntimeError("the program did not answer")
 
 
-def measure(arguments: argparse.Namespace, launcher: list[str], command: Path, scratch: Path) -> float:
+def measure(criu_dir: Path, launcher: list[str], command: Path, scratch: Path) -> Cycle:
     stopwatch, calls, log = scratch / "cuda-checkpoint", scratch / "calls", scratch / "program.log"
     stopwatch.write_text(STOPWATCH.format(command=command, log=calls))
     stopwatch.chmod(0o755)
 
     def criu(*action: str) -> float:
         calls.write_text("")
-        places = ["--images-dir", str(scratch), "--libdir", str(arguments.criu.absolute() / "plugins")]
+        places = ["--images-dir", str(scratch), "--libdir", str(criu_dir / "plugins")]
         environment = {**os.environ, "PATH": f"{scratch}:{os.environ['PATH']}"}
         subprocess.run(
-            [arguments.criu / "criu", *action, *places, "--network-lock", "skip"], env=environment, check=True
+            [criu_dir / "criu", *action, *places, "--network-lock", "skip"], env=environment, check=True
         )
         return sum(float(end) - float(start) for start, end in map(str.split, calls.read_text().splitlines()))
 
     with log.open("a") as output:
-        python = [*launcher, sys.executable, "-c", PROGRAM, str(arguments.gib)]
+        python = [*launcher, sys.executable, "-c", PROGRAM, str(GIB)]
         program = subprocess.Popen(
             python, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True
         )
@@ -69,37 +70,25 @@ def measure(arguments: argparse.Namespace, launcher: list[str], command: Path, s
         os.kill(program.pid, signal.SIGUSR1)
         intact = line_of(log, 2) == before
     finally:
-        # Killing a restored process that holds the GPU is reported to freeze some hosts.
-        subprocess.run(["cuwake", "checkpoint", str(program.pid)], check=True)
-        os.kill(program.pid, signal.SIGKILL)
-    if not intact:
-        sys.exit("the digest differs")
-    print(
-        f"{'cuwake' if launcher else 'driver alone'}: GPU part {dump:.2f} + {restore:.2f} s, same digest",
-        flush=True,
-    )
-    return dump + restore
+        end_restored(program.pid)
+    expect(intact, "the digest differs")
+    return dump, restore
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("criu", type=Path, help="a directory with criu and plugins/, as from build-criu.sh")
-    parser.add_argument("nvidia", type=Path, help="NVIDIA's cuda-checkpoint")
-    parser.add_argument("--gib", type=int, default=8, help="random data on the GPU; PyTorch adds 2 GiB")
-    arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    with tempfile.TemporaryDirectory() as links:
-        link = Path(links, "cuda-checkpoint")
-        link.symlink_to(os.path.abspath(shutil.which("cuwake") or sys.exit("cuwake is not on PATH")))
-        totals = []
-        for launcher, command in [
-            ([], arguments.nvidia),
-            (["cuwake", "run", "--pool", f"{arguments.gib + 4}GiB"], link),
-        ]:
-            with tempfile.TemporaryDirectory() as scratch:
-                totals.append(measure(arguments, launcher, command.absolute(), Path(scratch)))
-    print(f"{totals[0] / totals[1]:.1f}x")
-
-
-if __name__ == "__main__":
-    main()
+def compare(setup: Setup) -> None:
+    setup.needs_gpu()
+    needs_package("torch")
+    if not setup.criu or not setup.nvidia:
+        raise Lacks("--criu, --nvidia and root")
+    link = Path(tempfile.mkdtemp(dir=setup.scratch), "cuda-checkpoint")
+    link.symlink_to(os.path.abspath(shutil.which("cuwake") or "cuwake"))
+    baseline = None
+    ways = [
+        ("driver alone", [], setup.nvidia),
+        ("cuwake", ["cuwake", "run", "--pool", f"{GIB + 4}GiB"], link),
+    ]
+    for title, launcher, command in ways:
+        with tempfile.TemporaryDirectory() as scratch:
+            cycle = measure(setup.criu, launcher, command, Path(scratch))
+        report(f"{title}, the plugin's calls", [cycle], baseline)
+        baseline = cycle

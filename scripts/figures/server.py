@@ -1,49 +1,64 @@
-"""An OpenAI-compatible server on this host, for the scripts that time one."""
+"""An OpenAI-compatible server on this host: starting it, asking it and ending it."""
 
 import json
+import os
+import shlex
+import signal
+import socket
 import subprocess
-import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from .setup import ROOT, Cycle, Setup, cuwake, expect, output_of, seconds
 
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Answer = list[tuple[str, float]]
+PORT = 8100
+PROMPT = list(range(100, 140))
+
+WORKER = "--worker-extension-cls figures.vllm_worker.Worker"
+VLLM_FULL = f"{WORKER} --gpu-memory-utilization 0.9"
+VLLM_SMALL = f"{WORKER} --gpu-memory-utilization 0.2 --kv-cache-memory-bytes {8 << 30}"
+SGLANG_SMALL = "--max-total-tokens 65536 --sleep-on-idle"
 
 
-def output_of(*command: str) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def environment() -> dict[str, str]:
+    path = [str(ROOT / "scripts"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    # The first turns on /sleep and /collective_rpc.
+    switches = {"VLLM_SERVER_DEV_MODE": "1", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+    return {**os.environ, **switches, "PYTHONPATH": ":".join(path)}
 
 
 @dataclass
 class Server:
-    target: str
+    name: str
+    pid: int
     port: int
+    log: Path
+
+    def open(self, path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        url = f"http://127.0.0.1:{self.port}{path}"
+        return LOCAL.open(
+            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=300
+        )
+
+    def call_worker(self, method: str) -> str:
+        """One of `vllm_worker.Worker`'s."""
+        return str(self.open(f"/collective_rpc?model={self.name}", {"method": method}).read())
 
     def answer(self, tokens: int, halfway: Callable[[], object] = lambda: None) -> Answer:
         """Streams greedy tokens with their log-probabilities, and calls `halfway` in the middle."""
-        url = f"http://127.0.0.1:{self.port}/v1"
-        request = {
-            "model": json.load(LOCAL.open(f"{url}/models"))["data"][0]["id"],
-            "prompt": list(range(100, 140)),
-            "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logprobs": 1,
-            "stream": True,
-        }
-        headers = {"Content-Type": "application/json"}
-        post = urllib.request.Request(f"{url}/completions", json.dumps(request).encode(), headers)
+        request = {"model": self.name, "prompt": PROMPT, "max_tokens": tokens, "temperature": 0}
         answer: Answer = []
-        for line in LOCAL.open(post, timeout=120):
+        for line in self.open(
+            "/v1/completions", {**request, "ignore_eos": True, "logprobs": 1, "stream": True}
+        ):
             if line.startswith(b"data: {") and (part := json.loads(line[6:])["choices"][0]["logprobs"]):
                 before = len(answer)
                 answer += zip(part["tokens"], part["token_logprobs"], strict=True)
@@ -51,14 +66,95 @@ class Server:
                     halfway()
         return answer
 
-    def processes(self) -> Any:
-        return json.loads(output_of("cuwake", "status", self.target, "--json"))["processes"]
+    def reference(self, tokens: int) -> Answer:
+        # The first request fills the prefix cache, which changes the bits of later ones.
+        self.answer(8)
+        answer = self.answer(tokens)
+        expect(len(answer) == tokens and self.answer(tokens) == answer, "the answer differs with no cycle")
+        return answer
 
-    def cycle(self, while_parked: Callable[[], object] = lambda: None) -> tuple[float, float]:
+    def check(self, expected: Answer, halfway: Callable[[], object] = lambda: None) -> None:
+        expect(self.answer(len(expected), halfway) == expected, "the answer differs")
+
+    def processes(self) -> Any:
+        return cuwake("status", str(self.pid))["processes"]
+
+    def cycle(self, while_parked: Callable[[], object] = lambda: None) -> Cycle:
         """The wall time of the two commands."""
-        out = seconds(lambda: output_of("cuwake", "checkpoint", self.target))
-        listed = output_of("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").split()
-        if any(str(process["pid"]) in listed for process in self.processes()):
-            sys.exit("a checkpointed process is still on the GPU")
+        out = seconds(lambda: output_of("cuwake", "checkpoint", str(self.pid)))
+        expect(not any(process["gpu_bytes"] for process in self.processes()), "it is still on the GPU")
         while_parked()
-        return out, seconds(lambda: output_of("cuwake", "restore", self.target))
+        return out, seconds(lambda: output_of("cuwake", "restore", str(self.pid)))
+
+    def wait_until_ready(self, process: "subprocess.Popen[bytes]", path: str = "/health") -> None:
+        while process.poll() is None:
+            with suppress(OSError):
+                self.open(path).read()
+                return
+            time.sleep(0.1)
+        raise RuntimeError(f"{self.name} exited:\n{self.log.read_text()[-3000:]}")
+
+
+def tree(pid: int) -> list[int]:
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        # Threads come and go.
+        with suppress(OSError):
+            children += (task / "children").read_text().split()
+    return [pid, *(below for child in children for below in tree(int(child)))]
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+    return "State:\tZ" in status and "Threads:\t1\n" in status
+
+
+def end(root: int) -> None:
+    pids = tree(root)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    while not all(map(has_ended, pids)):
+        time.sleep(0.05)
+
+
+def end_restored(root: int) -> None:
+    # Killing a process that CRIU restored while it holds the GPU is reported to freeze some hosts.
+    cuwake("checkpoint", str(root))
+    end(root)
+
+
+@contextmanager
+def launched(server: Server, words: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
+    with socket.socket() as probe:
+        expect(probe.connect_ex(("127.0.0.1", server.port)) != 0, f"port {server.port} is in use")
+    # CRIU takes a log only if it is opened to append.
+    with server.log.open("a") as log:
+        process = subprocess.Popen(
+            words, env=environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+    server.pid = process.pid
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            end(process.pid)
+        process.wait()
+
+
+@contextmanager
+def running(
+    setup: Setup, name: str, command: str, run_flags: str | None, port: int = PORT
+) -> Iterator[Server]:
+    """With no `run_flags` it has no shim. vLLM's dummy weights would hide corruption, so they are replaced."""
+    server = Server(name, 0, port, setup.logs / f"{name}.log")
+    words = shlex.split(command.replace("{name}", name).replace("{port}", str(port)))
+    shim = [] if run_flags is None else ["cuwake", "run", "--name", name, *run_flags.split(), "--"]
+    with launched(server, shim + words) as process:
+        server.wait_until_ready(process)
+        if WORKER in command:
+            server.call_worker("scramble_weights")
+        yield server

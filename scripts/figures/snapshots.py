@@ -1,71 +1,59 @@
-#!/usr/bin/env python3
-"""Times a server's first token from a snapshot, and checks that its answer is the one from before. Run it as root.
+"""The time from a snapshot to the first token, with the answer checked."""
 
-save   saves it twice, with requests in between, and ends it
-start  starts it from the snapshot, then checkpoints and ends it
-bare   does both with CRIU and the driver alone, for a server without the shim whose log is opened to append
-"""
-
-import argparse
 import json
 import os
-import signal
 import subprocess
-import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from served import Server, output_of, seconds
+from .engines import fill_cache
+from .server import SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, end_restored, running, tree
+from .setup import Lacks, Setup, cuwake, say, seconds
 
 TOKENS = 32
+READY_FOR_CRIU = "--engine direct --for-snapshot"
 CRIU_FLAGS = "--shell-job --tcp-established --network-lock=skip --file-locks --link-remap --ghost-limit=1G"
 
 
-def cuwake(*arguments: str) -> Any:
-    return json.loads(output_of("cuwake", *arguments, "--json"))
+@contextmanager
+def new_store(setup: Setup, parent: Path = Path("/dev/shm")) -> Iterator[Path]:
+    if not setup.criu or os.geteuid() != 0:
+        raise Lacks("--criu, and root")
+    with tempfile.TemporaryDirectory(dir=parent) as store:
+        yield Path(store)
 
 
-def tree(pid: int) -> list[int]:
-    children = [
-        child
-        for task in Path(f"/proc/{pid}/task").iterdir()
-        for child in (task / "children").read_text().split()
-    ]
-    return [pid, *(below for child in children for below in tree(int(child)))]
+def save(server: Server, store: Path, *flags: str) -> None:
+    saved = cuwake("snapshot", "save", server.name, "timed", "--store", str(store), *flags)
+    sizes = ", ".join(f"{key} {value / 2**30:.3f} GiB" for key, value in saved.items() if "bytes" in key)
+    say(f"saved in {saved['seconds']:.1f} s: {sizes}")
 
 
-def end(root: int) -> None:
-    # Killing a restored process that holds the GPU is reported to freeze some hosts.
-    cuwake("checkpoint", str(root))
-    for pid in tree(root):
-        os.kill(pid, signal.SIGKILL)
-    time.sleep(2)
-
-
-def remember_answer(server: Server, reference: Path) -> None:
-    # The first request fills the prefix cache, which changes the bits of later ones.
-    server.answer(8)
-    reference.write_text(json.dumps(server.answer(TOKENS)))
-
-
-def check_answer(server: Server, reference: Path, since: float) -> None:
+def first_token(server: Server, expected: Answer, since: float) -> None:
     server.answer(1)
-    print(f"first token after {time.perf_counter() - since:.2f} s", flush=True)
-    if json.dumps(server.answer(TOKENS)) != reference.read_text():
-        sys.exit("the answer differs")
-    print("identical tokens and log-probabilities", flush=True)
+    took = time.perf_counter() - since
+    server.check(expected)
+    say(f"first token after {took:.2f} s, and an identical answer")
 
 
-def save(server: Server, store: Path, reference: Path) -> None:
-    remember_answer(server, reference)
-    for flags in ([], ["--end"]):
-        for _ in range(3):
-            server.answer(TOKENS)
-        report = cuwake("snapshot", "save", server.target, "timed", "--store", str(store), *flags)
-        sizes = ", ".join(f"{key} {value / 2**30:.3f} GiB" for key, value in report.items() if "bytes" in key)
-        print(f"saved in {report['seconds']:.1f} s: {sizes}", flush=True)
+def start(server: Server, store: Path, expected: Answer) -> None:
+    # The server keeps the command's stdout.
+    command = ["cuwake", "snapshot", "start", "timed", "--store", str(store), "--detach", "--json"]
+    output = server.log.with_suffix(".started")
+    with output.open("w") as log:
+        started = time.perf_counter()
+        subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=log)
+    text = output.read_text()
+    laps = json.JSONDecoder().raw_decode(text, text.index('{\n  "snapshot"'))[0]
+    try:
+        first_token(server, expected, started)
+        say(", ".join(f"{key} {value:.2f}" for key, value in laps.items() if "seconds" in key))
+    finally:
+        end_restored(laps["pid"])
 
 
 def time_to_read(store: Path) -> float:
@@ -85,65 +73,67 @@ def time_to_read(store: Path) -> float:
     return took
 
 
-def start(server: Server, store: Path, reference: Path, is_cold: bool) -> None:
-    if is_cold:
-        print(f"reading the store takes {time_to_read(store):.2f} s", flush=True)
-    # The server keeps the command's stdout.
-    command = ["cuwake", "snapshot", "start", "timed", "--store", str(store), "--detach", "--json"]
-    with reference.with_suffix(".log").open("w+") as log:
-        started = time.perf_counter()
-        subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=log)
-    text = reference.with_suffix(".log").read_text()
-    report = json.JSONDecoder().raw_decode(text, text.index('{\n  "snapshot"'))[0]
-    try:
-        check_answer(server, reference, started)
-        print(
-            ", ".join(f"{key} {value:.2f}" for key, value in report.items() if "seconds" in key), flush=True
-        )
-    finally:
-        end(report["pid"])
+def resident(server: Server) -> str:
+    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in tree(server.pid))
+    return f"{pages * os.sysconf('SC_PAGESIZE') / 2**30:.2f} GiB"
 
 
-def bare(server: Server, images: Path, reference: Path) -> None:
+def large(setup: Setup) -> None:
+    with new_store(setup) as memory, new_store(setup, setup.disk) as disk:
+        with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", READY_FOR_CRIU) as server:
+            expected, before = server.reference(TOKENS), resident(server)
+            out = cuwake("checkpoint", server.name, "--to", str(disk))
+            say(f"the processes' memory: {before} before, {resident(server)} while parked on the disk")
+            back = cuwake("restore", server.name)["seconds"]
+            say(f"parking: {out['seconds']:.2f} + {out['stored']['seconds']:.2f} s, and {back:.2f} s back")
+            save(server, memory)
+            for _ in range(3):
+                server.check(expected)
+            save(server, memory)
+            save(server, disk, "--end")
+        for _ in range(2):
+            start(server, memory, expected)
+        say(f"reading the store on the disk takes {time_to_read(disk):.2f} s")
+        start(server, disk, expected)
+
+
+def sglang(setup: Setup) -> None:
+    with new_store(setup) as store:
+        with running(setup, "sglang", f"{setup.sglang} {SGLANG_SMALL}", READY_FOR_CRIU) as server:
+            expected = server.reference(TOKENS)
+            save(server, store, "--end")
+        for _ in range(2):
+            start(server, store, expected)
+
+
+def against_bare(setup: Setup) -> None:
+    command = f"{setup.vllm} {VLLM_SMALL}"
+    with new_store(setup) as store:
+        with running(setup, "llama", command, READY_FOR_CRIU) as server:
+            fill_cache(server)
+            expected = server.reference(TOKENS)
+            save(server, store, "--end")
+        start(server, store, expected)
+
     def criu(*action: str) -> None:
-        (images / "no-plugins").mkdir(parents=True, exist_ok=True)
-        places = ["--images-dir", str(images), "--libdir", str(images / "no-plugins")]
+        places = ["--images-dir", str(images), "--libdir", str(images)]
         subprocess.run(["criu", *action, *CRIU_FLAGS.split(), *places], check=True, stdin=subprocess.DEVNULL)
 
-    remember_answer(server, reference)
-    pids = tree(int(server.target))
-    cuwake("checkpoint", server.target)
-    criu("dump", "--tree", server.target)
-    while any(Path(f"/proc/{pid}").exists() for pid in pids):
-        time.sleep(0.1)
-    started = time.perf_counter()
-    criu("restore", "--restore-detached")
-    try:
-        print(f"CRIU took {time.perf_counter() - started:.2f} s", flush=True)
-        cuwake("restore", server.target)
-        check_answer(server, reference, started)
-    finally:
-        end(int(server.target))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=["save", "start", "bare"])
-    parser.add_argument("target", help="the server's name, or its pid for bare")
-    parser.add_argument("port", type=int)
-    parser.add_argument("store", type=Path, help="a directory; the expected answer is kept beside it")
-    parser.add_argument(
-        "--cold", action="store_true", help="first time a plain read of the store from its disk"
-    )
-    arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    server, store = Server(arguments.target, arguments.port), arguments.store
-    reference = store.with_suffix(".json")
-    if arguments.task == "start":
-        start(server, store, reference, arguments.cold)
-    else:
-        {"save": save, "bare": bare}[arguments.task](server, store, reference)
-
-
-if __name__ == "__main__":
-    main()
+    say("CRIU and the driver alone:")
+    with new_store(setup) as images:
+        # cuwake only turns io_uring off for this one.
+        with running(setup, "bare", f"env -u LD_PRELOAD {command}", "--for-snapshot") as server:
+            fill_cache(server)
+            expected, pids = server.reference(TOKENS), tree(server.pid)
+            cuwake("checkpoint", str(server.pid))
+            criu("dump", "--tree", str(server.pid))
+        while any(Path(f"/proc/{pid}").exists() for pid in pids):
+            time.sleep(0.1)
+        started = time.perf_counter()
+        criu("restore", "--restore-detached")
+        try:
+            say(f"CRIU took {time.perf_counter() - started:.2f} s")
+            cuwake("restore", str(server.pid))
+            first_token(server, expected, started)
+        finally:
+            end_restored(server.pid)

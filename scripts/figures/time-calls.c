@@ -1,10 +1,7 @@
-// Times the cheapest CUDA call and a kernel launch, to show what the open gate costs. From the checkout's root:
-//   cc -O2 scripts/time-calls.c -o /tmp/time-calls -l:libcuda.so.1
-//   /tmp/time-calls; cuwake run --engine direct -- /tmp/time-calls
+// Times the cheapest CUDA call and a kernel launch, to show what the open gate costs.
 #include <time.h>
 
-#define KERNELS "tests/programs/kernels.ptx"
-#include "../tests/programs/kernels.h"
+#include "../../tests/programs/kernels.h"
 
 int cuCtxGetDevice(int *);
 

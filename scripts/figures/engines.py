@@ -1,0 +1,161 @@
+"""Real vLLM and SGLang through cycles, with their answers checked."""
+
+import re
+import statistics
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .server import PORT, SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running
+from .setup import Cycle, Setup, expect, gpu_held_open, output_of, report, say, seconds
+
+TOKENS = 128
+
+
+def fill_cache(server: Server) -> None:
+    server.call_worker("fill_cache")
+    server.open(f"/reset_prefix_cache?model={server.name}", {}).read()
+
+
+def decoding_rate(server: Server) -> float:
+    return 256 / seconds(lambda: server.answer(256))
+
+
+def checked_cycles(server: Server, expected: Answer, rounds: range) -> list[Cycle]:
+    def one() -> Cycle:
+        cycle = server.cycle()
+        server.check(expected)
+        return cycle
+
+    return [one() for _ in rounds]
+
+
+def against_twin(setup: Setup, ours: Server, twin: Server, expected: Answer) -> Cycle:
+    """Each holds the GPU open for the other. Returns the baseline."""
+    twin.answer(8)
+    first, baseline = twin.cycle(), twin.cycle()
+    report("driver alone, first", [first])
+    report("driver alone, warm", [baseline])
+    report("staged, first", checked_cycles(ours, expected, range(1)), baseline)
+    report("staged, warm", checked_cycles(ours, expected, setup.times(5)), baseline)
+    return baseline
+
+
+def cycle_from_outside(server: Server, command: Path) -> Cycle:
+    pids = [str(process["pid"]) for process in server.processes()]
+
+    def toggle_all() -> None:
+        calls = [subprocess.Popen([command, "--toggle", "--pid", pid]) for pid in pids]
+        expect({call.wait() for call in calls} == {0}, "the toggle failed")
+
+    return seconds(toggle_all), seconds(toggle_all)
+
+
+def shim_cpu_nanoseconds(server: Server) -> int:
+    tasks = [
+        task for process in server.processes() for task in Path(f"/proc/{process['pid']}/task").iterdir()
+    ]
+    nanoseconds = 0
+    for task in tasks:
+        try:
+            if (task / "comm").read_text().startswith(("cuwake-crew", "cuwake-pool")):
+                nanoseconds += int((task / "schedstat").read_text().split()[0])
+        except OSError:
+            continue
+    return nanoseconds
+
+
+def vllm_staged(setup: Setup) -> None:
+    command = f"{setup.vllm} {VLLM_SMALL}"
+    with (
+        running(setup, "llama", command, "") as ours,
+        running(setup, "twin", command, None, PORT + 1) as twin,
+    ):
+        for server in (ours, twin):
+            fill_cache(server)
+        expected = ours.reference(256)
+        baseline = against_twin(setup, ours, twin, expected)
+        ours.check(expected, ours.cycle)
+        if setup.nvidia:
+            report("from outside", [cycle_from_outside(ours, setup.nvidia) for _ in setup.times(3)], baseline)
+            ours.check(expected)
+        say("identical tokens and log-probabilities after each, and with a cycle in mid-stream")
+
+        cpu_before = shim_cpu_nanoseconds(ours)
+        rounds = [(decoding_rate(ours), decoding_rate(twin)) for _ in setup.times(5)]
+        with_shim, without = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        say(f"decoding: {with_shim:.1f} tokens/s with the shim, {without:.1f} without")
+        say(f"CPU used by the shim's threads meanwhile: {shim_cpu_nanoseconds(ours) - cpu_before} ns")
+
+
+def sglang(setup: Setup) -> None:
+    command = f"{setup.sglang} {SGLANG_SMALL}"
+    with (
+        running(setup, "sglang", command, "") as ours,
+        running(setup, "twin", command, None, PORT + 1) as twin,
+    ):
+        against_twin(setup, ours, twin, ours.reference(32))
+    with running(setup, "sglang", command, "--engine direct") as ours:
+        report("direct, warm", checked_cycles(ours, ours.reference(32), range(4))[1:])
+
+
+def capacity_and_decoding(setup: Setup, server: Server) -> None:
+    capacities = re.findall(r"GPU KV cache size: (\S+) tokens", server.log.read_text()) or ["unknown"]
+    rates = [decoding_rate(server) for _ in setup.times(7)]
+    say(f"the cache holds {capacities[-1]} tokens; decoding: {statistics.median(rates):.1f} tokens/s")
+
+
+def vllm_direct(setup: Setup) -> None:
+    with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
+        expected = server.reference(TOKENS)
+        report("cache unused, first", checked_cycles(server, expected, range(1)))
+        report("cache unused, warm", checked_cycles(server, expected, setup.times(5)))
+        server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
+        with gpu_held_open():
+            report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(3)))
+            for step in ("checkpoint", "restore"):
+                output_of("cuwake", step, server.name, "--trace", str(setup.logs / f"vllm-{step}.json"))
+        capacity_and_decoding(setup, server)
+
+        fill_cache(server)
+        digest = server.call_worker("digest_memory")
+        report("all of the cache changed", [server.cycle()])
+        report("cache filled and unchanged", [server.cycle() for _ in range(2)])
+        expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
+        say("identical answers after each cycle with the cache unused, and digests after the others")
+
+
+def vllm_plain(setup: Setup) -> None:
+    with running(setup, "plain", f"{setup.vllm} {VLLM_FULL}", None) as server:
+        expected = server.reference(TOKENS)
+        capacity_and_decoding(setup, server)
+        report("driver alone, first", checked_cycles(server, expected, range(1)))
+
+
+def vllm_load(setup: Setup) -> None:
+    with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
+        expected = server.reference(TOKENS)
+
+        def stream(done: threading.Event) -> list[Answer]:
+            answers = []
+            while not done.is_set():
+                answers.append(server.answer(TOKENS))
+            return answers
+
+        for streams, rounds in [(1, setup.times(50)), (8, setup.times(10))]:
+            done = threading.Event()
+            with ThreadPoolExecutor(streams) as threads:
+                clients = [threads.submit(stream, done) for _ in range(streams)]
+                try:
+                    for _ in rounds:
+                        time.sleep(0.15)
+                        server.cycle()
+                finally:
+                    done.set()
+            answers = [answer for client in clients for answer in client.result()]
+            complete, same = sum(len(answer) == TOKENS for answer in answers), answers.count(expected)
+            say(f"{streams} streams, {len(rounds)} cycles: {len(answers)} answers, {same} identical")
+            # Streams that share a batch get other bits, with or without a cycle.
+            expect(complete == len(answers) and (streams > 1 or same == complete), "an answer is wrong")

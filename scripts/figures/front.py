@@ -1,0 +1,116 @@
+"""`cuwake serve` in front of two models that cannot share the GPU, through the official openai client."""
+
+import http.client
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+from .engines import fill_cache
+from .server import PORT, PROMPT, VLLM_FULL, Server, launched
+from .setup import Setup, cuwake, expect, needs_package, say, seconds
+
+NAMES = ("first", "second")
+
+
+def spread(times: list[float]) -> str:
+    return f"{statistics.median(times):.3f} s (median of {len(times)}), {max(times):.3f} s at worst"
+
+
+def client_of(server: Server) -> Callable[[str], tuple[float, str]]:
+    """Asks a model, and gives the time to the first token with the whole text."""
+    import openai
+
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    url = f"http://127.0.0.1:{server.port}/v1"
+    client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
+    expect([model.id for model in client.models.list()] == list(NAMES), "the list of models is wrong")
+
+    def ask(model: str) -> tuple[float, str]:
+        started = time.perf_counter()
+        stream = client.completions.create(
+            model=model,
+            prompt=PROMPT,
+            max_tokens=32,
+            temperature=0,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        parts = [(time.perf_counter() - started, part.choices[0].text) for part in stream]
+        return parts[0][0], "".join(text for _, text in parts)
+
+    return ask
+
+
+def added_latency(front: Server, model: Server) -> None:
+    """With a request that needs no GPU, whose own spread would drown the difference."""
+    body = json.dumps({"model": model.name, "prompt": "Hello", "pause_ms": 0})
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port) for server in (front, model)]
+
+    def ask(connection: http.client.HTTPConnection) -> None:
+        connection.request("POST", "/tokenize", body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        expect(bool(response.read()) and response.status == 200, "/tokenize failed")
+
+    rounds = [[seconds(partial(ask, each)) for each in connections] for _ in range(2000)]
+    through, straight = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
+    say(
+        f"a request takes {through:.3f} ms through serve and {straight:.3f} ms straight (medians of 2000, in turns)"
+    )
+
+
+def throughput(setup: Setup, front: Server, model: Server) -> None:
+    def rate(server: Server, streams: int) -> float:
+        with ThreadPoolExecutor(streams) as threads:
+            return 256 * streams / seconds(lambda: list(threads.map(server.answer, [256] * streams)))
+
+    for streams in (1, 32):
+        rounds = [(rate(front, streams), rate(model, streams)) for _ in setup.times(5)]
+        through, straight = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        say(f"{streams} streams: {through:.1f} tokens/s through serve and {straight:.1f} straight")
+
+
+def measure(setup: Setup) -> None:
+    needs_package("openai")
+    config = f'listen = {PORT}\nidle = "never"\nmin_stay = 0\nmax_wait = "10m"\n'
+    for name, command in zip(NAMES, (setup.vllm, setup.second_vllm), strict=True):
+        config += f"[[model]]\nname = {json.dumps(name)}\ncommand = {json.dumps(f'{command} {VLLM_FULL}')}\n"
+    (setup.scratch / "models.toml").write_text(config)
+    front = Server(NAMES[0], 0, PORT, setup.logs / "serve.log")
+    words = ["cuwake", "serve", str(setup.scratch / "models.toml")]
+    # For a rehearsal: a GPU that holds one toy server, which decodes at about the real pace.
+    with patch.dict(os.environ, CUWAKE_SIM_MEMORY="48MiB", PAUSE_MS="6"), launched(front, words) as process:
+        front.wait_until_ready(process, "/ready")
+        ask = client_of(front)
+        expected: dict[str, str] = {}
+
+        def first_token(name: str) -> float:
+            took, text = ask(name)
+            expect(text == expected[name], f"the answer of {name} differs")
+            return took
+
+        def from_parked() -> float:
+            cuwake("checkpoint", front.name)
+            while json.load(front.open(f"/v1/models/{front.name}"))["state"] != "parked":
+                time.sleep(0.01)
+            return first_token(front.name)
+
+        for name in NAMES:
+            replace(front, name=name).call_worker("scramble_weights")
+            # The first request fills the prefix cache, which changes the bits of later ones.
+            expected[name] = [ask(name)[1] for _ in range(2)][1]
+        say(f"first token, switching: {spread([first_token(NAMES[turn % 2]) for turn in setup.times(30)])}")
+        first_token(front.name)
+        say(f"first token, parked: {spread([from_parked() for _ in setup.times(5)])}")
+        added_latency(front, replace(front, port=PORT + 1))
+        throughput(setup, front, replace(front, port=PORT + 1))
+
+        fill_cache(front)
+        expected[front.name] = [ask(front.name)[1] for _ in range(2)][1]
+        say(f"first token, parked with a filled cache: {spread([from_parked() for _ in setup.times(3)])}")
+        say("every answer was identical")

@@ -1,0 +1,31 @@
+"""Other ways to free a GPU. Each leaves the context on it, and drops the cache."""
+
+import importlib
+import subprocess
+import sys
+
+from .server import VLLM_FULL, running
+from .setup import ROOT, Cycle, Setup, needs_package, report, say, seconds
+
+
+def vllm_sleep(setup: Setup) -> None:
+    with running(setup, "sleeper", f"{setup.vllm} {VLLM_FULL} --enable-sleep-mode", None) as server:
+        server.answer(8)
+
+        def cycle() -> Cycle:
+            out = seconds(lambda: server.open("/sleep?level=1", {}).read())
+            left.add(setup.used_on_gpu())
+            return out, seconds(lambda: server.open("/wake_up", {}).read())
+
+        left: set[str] = set()
+        report("sleep level 1, first", [cycle()])
+        report("sleep level 1, warm", [cycle() for _ in setup.times(5)])
+        server.answer(8)
+        say(f"left on the GPU: {', '.join(left)}")
+
+
+def memory_saver(setup: Setup) -> None:
+    setup.needs_gpu()
+    needs_package("torch_memory_saver")
+    with importlib.import_module("torch_memory_saver").configure_subprocess():
+        subprocess.run([sys.executable, "-m", "figures.saver_workload"], check=True, cwd=ROOT / "scripts")

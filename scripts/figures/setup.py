@@ -1,0 +1,99 @@
+"""What the sections share: the options, and ways to run and time things."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+Cycle = tuple[float, float]
+
+
+class Lacks(Exception):
+    """A section cannot run here."""
+
+
+class Setup:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.vllm: str = arguments.vllm
+        self.second_vllm: str = arguments.second_vllm
+        self.sglang: str = arguments.sglang
+        self.nvidia: Path | None = arguments.nvidia and arguments.nvidia.absolute()
+        self.criu: Path | None = arguments.criu and arguments.criu.absolute()
+        self.disk: Path = arguments.disk
+        self.logs: Path = (arguments.logs or scratch).absolute()
+        self.is_rehearsal: bool = arguments.rehearse
+        self.scratch = scratch
+        self.logs.mkdir(parents=True, exist_ok=True)
+
+    def times(self, count: int) -> range:
+        return range(min(count, 2) if self.is_rehearsal else count)
+
+    def needs_gpu(self) -> None:
+        if self.is_rehearsal:
+            raise Lacks("a real GPU")
+
+    def compile(self, source: Path) -> str:
+        program = str(self.scratch / source.stem)
+        kernels = f'-DKERNELS="{ROOT}/tests/programs/kernels.ptx"'
+        search = [f"-L{folder}" for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+        output_of("cc", "-O2", "-pthread", kernels, str(source), "-o", program, *search, "-l:libcuda.so.1")
+        return program
+
+    def used_on_gpu(self) -> str:
+        if self.is_rehearsal:
+            return "unknown"
+        return output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader").strip()
+
+
+def needs_package(name: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise Lacks(f"`pip install {name}`")
+
+
+def output_of(*command: str) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def cuwake(*arguments: str) -> Any:
+    return json.loads(output_of("cuwake", *arguments, "--json"))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def expect(is_so: bool, otherwise: str) -> None:
+    if not is_so:
+        raise RuntimeError(otherwise)
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def report(title: str, cycles: list[Cycle], baseline: Cycle | None = None) -> None:
+    out, back = (statistics.median(way) for way in zip(*cycles, strict=True))
+    count = f" (median of {len(cycles)})" if len(cycles) > 1 else ""
+    ratio = f", {sum(baseline) / (out + back):.1f}x" if baseline else ""
+    say(f"{title}{count}: {out:.3f} + {back:.3f} s{ratio}")
+
+
+@contextmanager
+def gpu_held_open() -> Iterator[None]:
+    program = "import ctypes, sys; print(ctypes.CDLL('libcuda.so.1').cuInit(0), flush=True); sys.stdin.read()"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        expect(holder.stdout is not None and holder.stdout.readline() == b"0\n", "cuInit failed")
+        yield
