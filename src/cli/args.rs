@@ -95,6 +95,13 @@ pub enum Command {
     },
     /// Time the driver alone, cuwake and the link, side by side
     Bench(Bench),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man {
+        /// Write a page for each command there instead
+        dir: Option<PathBuf>,
+    },
     #[command(hide = true)]
     BenchWorker(Shape),
     #[command(hide = true)]

@@ -12,6 +12,7 @@ mod failure;
 mod gpus;
 mod http;
 mod inspect;
+mod manual;
 mod metrics;
 mod output;
 mod parking;
@@ -71,6 +72,8 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Doctor { json } => doctor::doctor(json),
         Command::Status { target, json } => status::status(target.as_deref(), json),
         Command::Bench(arguments) => bench::bench(arguments),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { dir } => manual::man(dir.as_deref()),
         Command::BenchWorker(shape) => bench::worker::serve(shape),
         Command::Inspect { target, find, json } => inspect::inspect(&target, find, json),
         Command::Snapshot(arguments) => snapshot::snapshot(arguments),

@@ -175,3 +175,27 @@ fn bench_falls_back_to_the_simulated_driver_and_says_so() {
             .exits(1, &["cannot put 64 MiB on the GPU"]);
     });
 }
+
+#[test]
+fn completions_and_manual_pages_offer_the_public_commands() {
+    on_simulator(|rig| {
+        let script = rig.dir.path().join("cuwake.bash");
+        std::fs::write(&script, rig.cuwake("completions bash").success().stdout).unwrap();
+        let complete = |line: &str| {
+            let (last, word) = (line.split(' ').count() - 1, line.rsplit(' ').next().unwrap());
+            let call = format!(
+                "COMP_WORDS=({line}) COMP_CWORD={last}; _cuwake cuwake {word}; echo ${{COMPREPLY[*]}}"
+            );
+            let call = format!("source {}; {call}", script.display());
+            crate::rig::finish(rig.command("bash").args(["-c", &call])).success().stdout
+        };
+        assert_eq!([complete("cuwake sn"), complete("cuwake restore --wa")], ["snapshot\n", "--wait\n"]);
+
+        assert!(rig.cuwake("man").success().stdout.contains("Exit codes"));
+        let pages = rig.dir.path().join("man/man1");
+        rig.cuwake(&format!("man {}", pages.display())).success();
+        assert!(std::fs::read_to_string(pages.join("cuwake-snapshot-start.1")).unwrap().contains("detach"));
+        assert!(!pages.join("cuwake-bench-worker.1").exists());
+        rig.cuwake("man /proc/nowhere").exits(1, &["cannot write to /proc/nowhere"]);
+    });
+}

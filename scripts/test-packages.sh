@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# usage: with-old-glibc.sh test-packages.sh
+# Installs cuwake outside the checkout in each of the three ways, and runs its benchmark there. The git install takes
+# the last commit. All three are debug builds, which can share the compiled dependencies in target/.
+set -euo pipefail
+
+checkout=$(realpath "$(dirname "$0")/..")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export XDG_DATA_HOME=$scratch/data CUWAKE_RUNTIME_DIR=$scratch/run CUWAKE_SIM_DIR=$scratch/sim
+cd "$scratch"
+
+bench() {
+    CUWAKE_SIM_CONTEXT=16MiB "$scratch/$1/bin/cuwake" bench --simulate --size 16MiB --cycles 1 >"$1.txt" 2>&1 ||
+        { cat "$1.txt" && exit 1; }
+    grep -q '^direct  ' "$1.txt"
+    echo "installed from the $1, it runs the benchmark"
+}
+
+python3 -m venv wheel
+wheel/bin/pip install -q --disable-pip-version-check maturin
+(cd "$checkout" && "$scratch/wheel/bin/maturin" build -q --locked --compatibility manylinux_2_28 --out "$scratch")
+wheel/bin/pip install -q --disable-pip-version-check --no-index cuwake-*manylinux_2_28*.whl
+bench wheel
+# maturin checks the command, but cannot see the libraries inside it.
+newest=$(objdump -T wheel/bin/cuwake "$(wheel/bin/cuwake lib)" "$(wheel/bin/cuwake lib --simulate)/libcuda.so.1" |
+    grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)
+echo "the wheel needs $newest"
+printf '%s\n' "$newest" GLIBC_2.28 | sort -C -V
+
+install() {
+    cargo install -q --locked --debug --config profile.dev.package.cuwake.opt-level=0 \
+        --target-dir "$checkout/target" --root "$scratch/$1" "${@:2}"
+    bench "$1"
+}
+cargo package -q --locked --no-verify --allow-dirty --manifest-path "$checkout/Cargo.toml" --target-dir packed
+tar -xf packed/package/cuwake-*.crate
+install crate --path cuwake-*/
+# A repository of its own, since cargo cannot fetch from a shallow clone.
+mkdir source
+git -C "$checkout" archive HEAD | tar -x -C source
+git -C source init -q
+git -C source add -A
+git -C source -c user.name=test -c user.email= commit -q -m test
+install repository --git "file://$scratch/source"
