@@ -9,8 +9,8 @@ home=$(realpath -m "$(dirname "$0")/../target/old-glibc")
 sysroot=$home/$machine-conda-linux-gnu/sysroot
 if [ ! -x "$home/cc" ]; then
     micromamba create -q -y -p "$home" -c conda-forge "sysroot_linux-${machine/x86_64/64}=2.28"
-    # Debian's gcc looks in the host's library folders before a sysroot's.
-    printf '#!/bin/sh\nexec gcc --sysroot=%q -B%q -L%q -L%q "$@"\n' \
+    # Debian's gcc looks in the host's library folders before a sysroot's, and its libgcc_s wants the host's glibc.
+    printf '#!/bin/sh\nexec gcc --sysroot=%q -B%q -L%q -L%q -Wl,--allow-shlib-undefined "$@"\n' \
         "$sysroot" "$sysroot/usr/lib64" "$sysroot/usr/lib64" "$sysroot/lib64" >"$home/cc"
     chmod +x "$home/cc"
 fi
