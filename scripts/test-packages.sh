@@ -17,9 +17,10 @@ bench() {
     echo "installed from the $1, it runs the benchmark"
 }
 
+quick=(-q --locked --config profile.dev.package.cuwake.opt-level=0)
 python3 -m venv wheel
 wheel/bin/pip install -q --disable-pip-version-check maturin
-(cd "$checkout" && "$scratch/wheel/bin/maturin" build -q --locked --compatibility manylinux_2_28 --out "$scratch")
+(cd "$checkout" && "$scratch/wheel/bin/maturin" build "${quick[@]}" --compatibility manylinux_2_28 --out "$scratch")
 wheel/bin/pip install -q --disable-pip-version-check --no-index cuwake-*manylinux_2_28*.whl
 bench wheel
 # maturin checks the command, but cannot see the libraries inside it.
@@ -29,8 +30,7 @@ echo "the wheel needs $newest"
 printf '%s\n' "$newest" GLIBC_2.28 | sort -C -V
 
 install() {
-    cargo install -q --locked --debug --config profile.dev.package.cuwake.opt-level=0 \
-        --target-dir "$checkout/target" --root "$scratch/$1" "${@:2}"
+    cargo install "${quick[@]}" --debug --target-dir "$checkout/target" --root "$scratch/$1" "${@:2}"
     bench "$1"
 }
 cargo package -q --locked --no-verify --allow-dirty --manifest-path "$checkout/Cargo.toml" --target-dir packed

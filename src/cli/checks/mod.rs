@@ -39,14 +39,9 @@ impl<'a> Checks<'a> {
         if self.are_skipped() || members.is_empty() {
             return Ok(());
         }
-        super::trace::span("check", || {
-            self.driver_supports(members)?;
-            if self.force == Some(Force::HostMemory) {
-                Ok(())
-            } else {
-                self.host_has_room(members, going_direct)
-            }
-        })
+        let _span = super::trace::begin("check");
+        self.driver_supports(members)?;
+        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members, going_direct) }
     }
 
     pub fn are_skipped(&self) -> bool {

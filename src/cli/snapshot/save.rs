@@ -14,7 +14,7 @@ use crate::cli::args::{Arrival, Options};
 use crate::cli::failure::{Failure, refused};
 use crate::cli::store::manifest::{Manifest, Snapshot};
 use crate::cli::store::{Save, Store};
-use crate::cli::target::{Process, Target, registry};
+use crate::cli::target::{Member, Process, Target, registry};
 use crate::cli::transaction::{Transaction, Turns};
 use crate::cli::{compat, cycle, output, parking};
 use crate::common::page::Text;
@@ -23,74 +23,84 @@ use crate::common::units::Bytes;
 
 pub fn save(store: &Store, arguments: &super::Save, json: bool) -> anyhow::Result<()> {
     let (started, settings) = (Instant::now(), crate::cli::settings()?);
-    let super::Save { target: label, name, end, options } = arguments;
+    let super::Save { target: label, name, .. } = arguments;
     if name.starts_with(parking::PREFIX) {
         bail!(Failure::Usage(format!("names that start with {} are for parked images", parking::PREFIX)));
     }
     criu::check()?;
-    let (manifest, written) = cycle::on_targets(&[label], &settings, |targets| {
-        let target = &targets[0];
-        let root = root_of(target)?;
-        io_uring::check(&Process::trees(vec![root.clone()]))?;
-        parking::check_members(&target.members)?;
-        let save = store.begin_save()?;
-
-        let mut transaction = Transaction::begin(
-            target,
-            Options { needs_images: true, ..*options },
-            Duration::ZERO,
-            &settings,
-        )?;
-        let was_on_gpu = transaction.off_gpu().is_empty();
-        transaction.checkpoint()?;
-        // CRIU cannot dump our connections, so only the turns are kept.
-        let turns = transaction.into_turns();
-        let mut parked_as = None;
-        let saved = parking::park(label, &target.members, store, &save).and_then(|(parked, images)| {
-            parked_as = Some(parked);
-            let written_for_gpu = save.written();
-            let snapshot = Some(dump(target, &root, &save)?);
-            ensure!(
-                target.members.iter().all(|member| !member.may_have_context()
-                    || (parking::is_parked(member) && parking::is_off_gpu(member))),
-                "someone else has restored it"
-            );
-            let manifest = Manifest { in_use: false, snapshot, ..images };
-            let replaces = store.names()?.contains(name);
-            save.commit(name, &manifest)?;
-            replaces.then(|| store.owe_sweep());
-            Ok((manifest, [save.written(), written_for_gpu]))
-        });
-
-        let left = match saved.is_ok() && *end {
-            true => end_tree(&root, target, &settings),
-            false => carry_on(target, turns, was_on_gpu, *options, &settings),
-        };
-        if let Some(parked) = parked_as.filter(|_| left.is_ok()) {
-            let _ = store.remove(&parked);
-            saved.is_err().then(|| store.owe_sweep());
-        }
-        save.finish();
-        match (saved, left) {
-            (Ok(saved), Ok(())) => Ok(saved),
-            (Ok(_), Err(error)) => Err(anyhow!("{name} is saved, but {error:#}")),
-            (Err(error), Ok(())) => Err(anyhow!("cannot save {label}: {error:#}\n  It is as it was.")),
-            (Err(error), Err(second)) => Err(anyhow!("cannot save {label}: {error:#}\n  and {second:#}")),
-        }
+    let Saved { manifest, written, written_for_gpu } = cycle::on_targets(&[label], &settings, |targets| {
+        save_and_leave(&targets[0], store, arguments, &settings)
     })?;
 
     let (entry, seconds) = (Entry::of(name, &manifest, store)?, started.elapsed().as_secs_f64());
     if json {
         let mut report = serde_json::to_value(&entry)?;
         (report["written_bytes"], report["written_gpu_bytes"], report["seconds"]) =
-            (written[0].into(), written[1].into(), seconds.into());
+            (written.into(), written_for_gpu.into(), seconds.into());
         return output::json(&report);
     }
     let [gpu, cpu, stored, written] =
-        [entry.gpu_bytes, entry.cpu_bytes, entry.stored_bytes, written[0]].map(Bytes);
+        [entry.gpu_bytes, entry.cpu_bytes, entry.stored_bytes, written].map(Bytes);
     output::line(format_args!(
         "saved {name} in {seconds:.2} s: {gpu} of GPU data and {cpu} of CPU data take {stored}, of which {written} is new"
     ))
+}
+
+struct Saved {
+    manifest: Manifest,
+    written: u64,
+    written_for_gpu: u64,
+}
+
+/// Leaves the target as it was, or ends it if asked to and the snapshot is safe.
+fn save_and_leave(
+    target: &Target,
+    store: &Store,
+    arguments: &super::Save,
+    settings: &Settings,
+) -> anyhow::Result<Saved> {
+    let super::Save { target: label, name, end, options } = arguments;
+    let root = root_of(target)?;
+    io_uring::check(&Process::trees(vec![root.clone()]))?;
+    parking::check_members(&target.members)?;
+    let save = store.begin_save()?;
+
+    let mut transaction =
+        Transaction::begin(target, Options { needs_images: true, ..*options }, Duration::ZERO, settings)?;
+    let was_on_gpu = transaction.off_gpu().is_empty();
+    transaction.checkpoint()?;
+    // CRIU cannot dump our connections, so only the turns are kept.
+    let turns = transaction.into_turns();
+    let parked = parking::park(label, &target.members, store, &save);
+    let parked_as = parked.as_ref().ok().map(|(name, _)| name.clone());
+    let saved = parked.and_then(|(_, images)| {
+        let written_for_gpu = save.written();
+        let manifest = Manifest { in_use: false, snapshot: Some(dump(target, &root, &save)?), ..images };
+        let is_away = |member: &Member| {
+            !member.may_have_context() || (parking::is_parked(member) && parking::is_off_gpu(member))
+        };
+        ensure!(target.members.iter().all(is_away), "someone else has restored it");
+        let replaces = store.names()?.contains(name);
+        save.commit(name, &manifest)?;
+        replaces.then(|| store.owe_sweep());
+        Ok(Saved { manifest, written: save.written(), written_for_gpu })
+    });
+
+    let left = match saved.is_ok() && *end {
+        true => end_tree(&root, target, settings),
+        false => carry_on(target, turns, was_on_gpu, *options, settings),
+    };
+    if let Some(parked) = parked_as.filter(|_| left.is_ok()) {
+        let _ = store.remove(&parked);
+        saved.is_err().then(|| store.owe_sweep());
+    }
+    save.finish();
+    match (saved, left) {
+        (Ok(saved), Ok(())) => Ok(saved),
+        (Ok(_), Err(error)) => Err(anyhow!("{name} is saved, but {error:#}")),
+        (Err(error), Ok(())) => Err(anyhow!("cannot save {label}: {error:#}\n  It is as it was.")),
+        (Err(error), Err(second)) => Err(anyhow!("cannot save {label}: {error:#}\n  and {second:#}")),
+    }
 }
 
 /// The one process that all the others descend from.
@@ -150,9 +160,8 @@ fn dump(target: &Target, root: &Process, save: &Save) -> anyhow::Result<Snapshot
     let thread = |file: &str| file.strip_prefix("core-")?.strip_suffix(".img")?.parse().ok();
     let highest_pid =
         files.iter().filter_map(|file| thread(&file.name)).max().context("CRIU dumped no process")?;
-    let socket_dir = |member: &crate::cli::target::Member| {
-        Some(member.page()?.text(Text::Socket)?.rsplit_once('/')?.0.to_owned())
-    };
+    let socket_dir =
+        |member: &Member| Some(member.page()?.text(Text::Socket)?.rsplit_once('/')?.0.to_owned());
     let runtime_dirs: BTreeSet<_> = target.members.iter().filter_map(socket_dir).collect();
     Ok(Snapshot {
         host: host::describe(&target.members)?,

@@ -57,13 +57,11 @@ pub fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
             "{name} runs already, as pid {pid}, and a second copy would need the same ports; end that one first"
         )));
     }
-    let mut lingers = false;
-    let outcome = manifest.and_then(|manifest| {
-        bring_up(&store, &manifest, name.clone(), &arguments, &settings, started, &mut lingers)
-    });
+    let outcome = manifest
+        .and_then(|manifest| bring_up(&store, &manifest, name.clone(), &arguments, &settings, started));
     drop(store);
     let report = match outcome {
-        Err(error) if !arguments.or.is_empty() && !lingers => {
+        Err(error) if !arguments.or.is_empty() && !error.is::<Lingers>() => {
             output::remark(format_args!("{error:#}\n  Starting it the ordinary way."));
             return run::run(Run {
                 name,
@@ -93,7 +91,11 @@ pub fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
         .into())
 }
 
-/// After a failure nothing of it is left, unless `lingers` is set.
+#[derive(Debug, thiserror::Error)]
+#[error("it is left as pid {0}")]
+struct Lingers(i32);
+
+/// After a failure nothing of it is left, unless the error is `Lingers`.
 fn bring_up(
     store: &Store,
     manifest: &Manifest,
@@ -101,7 +103,6 @@ fn bring_up(
     arguments: &Start,
     settings: &Settings,
     started: Instant,
-    lingers: &mut bool,
 ) -> anyhow::Result<Report> {
     let label = &arguments.name;
     let snapshot = manifest.snapshot.as_ref().with_context(|| {
@@ -154,14 +155,12 @@ fn bring_up(
     };
     let (arrived, pid) = (arrive(dir), reaper.pid());
     // Killing a restored process that holds the GPU is reported to freeze some hosts.
-    *lingers = arrived.is_ok()
+    let lingers = arrived.is_ok()
         || target.members.iter().any(|member| member.is_alive() && !parking::is_off_gpu(member));
-    if *lingers {
+    if lingers {
         reaper.release();
     }
-    arrived.map_err(|error| {
-        if *lingers { error.context(format!("it is left as pid {}", root.pid)) } else { error }
-    })?;
+    arrived.map_err(|error| if lingers { error.context(Lingers(root.pid)) } else { error })?;
     lap();
     Ok(Report {
         snapshot: label.clone(),

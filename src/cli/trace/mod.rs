@@ -40,13 +40,27 @@ pub fn to_file<T>(path: Option<&Path>, work: impl FnOnce() -> anyhow::Result<T>)
     outcome
 }
 
-/// A piece of the command's own work.
+/// A piece of the command's own work, which ends when this is dropped.
+pub struct Span<'a> {
+    title: &'a str,
+    began: u64,
+}
+
+pub fn begin(title: &str) -> Span<'_> {
+    Span { title, began: now() }
+}
+
+impl Drop for Span<'_> {
+    fn drop(&mut self) {
+        TRACE.get().inspect(|trace| {
+            trace.timeline.span(Track::of_this_thread(), self.title, self.began..now(), None)
+        });
+    }
+}
+
 pub fn span<T>(title: &str, work: impl FnOnce() -> T) -> T {
-    let Some(trace) = TRACE.get() else { return work() };
-    let began = now();
-    let result = work();
-    trace.timeline.span(Track::of_this_thread(), title, began..now(), None);
-    result
+    let _span = begin(title);
+    work()
 }
 
 /// Gives each member a track and counters. One that has them keeps its first label.

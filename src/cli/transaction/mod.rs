@@ -207,16 +207,7 @@ impl<'a> Transaction<'a> {
         arrival: &Arrival,
         unchecked: bool,
     ) -> anyhow::Result<GpuTurns> {
-        trace::span("wait for room", || self.poll_for_room(arriving, leaving, arrival, unchecked))
-    }
-
-    fn poll_for_room(
-        &self,
-        arriving: &[&Member],
-        leaving: &[&Member],
-        arrival: &Arrival,
-        unchecked: bool,
-    ) -> anyhow::Result<GpuTurns> {
+        let _span = trace::begin("wait for room");
         let room = self.checks.room_for(arriving, &arrival.device_map)?;
         let gpus = &room.gpus() | &self.checks.gpus_of(leaving);
         let give_up_at = Instant::now() + arrival.wait;

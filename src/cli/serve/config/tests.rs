@@ -98,6 +98,10 @@ fn a_mistake_is_named_with_its_line() {
 }
 
 #[test]
-fn the_example_reads() {
+fn the_examples_read() {
+    let in_pod = Keys { store: Some("/store".parse().unwrap()), ..Keys::default() };
+    let config =
+        Config::parse(include_bytes!("../../../../examples/kubernetes/models.toml"), in_pod).unwrap();
+    assert_eq!(config.models[0].snapshot.as_deref(), Some("llama-8b"));
     assert_eq!(parse(include_str!("../../../../examples/models.toml")).unwrap().models.len(), 2);
 }

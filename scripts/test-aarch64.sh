@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# usage: test-aarch64.sh [cargo test's arguments]
+# Builds for aarch64 on an x86-64 host, and runs the hook and copy tests under qemu-user. Run it as root on Debian,
+# with micromamba and Linux 6.7 or later.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools=$PWD/target/aarch64-tools
+if [ ! -e "$tools/path/cc" ]; then
+    apt-get -qq install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
+    # The oldest Rust that Cargo.toml allows.
+    micromamba create -q -y -p "$tools" -c conda-forge rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94
+    # Static, so that LD_PRELOAD reaches only the guest. Unpacked, since installing registers it for the whole host.
+    (cd "$tools" && apt-get -qq download qemu-user-static && dpkg -x qemu-user-static_*.deb qemu)
+    mkdir -p "$tools/path"
+    ln -s "$(command -v aarch64-linux-gnu-gcc)" "$tools/path/cc"
+fi
+
+export CARGO_TARGET_DIR=$PWD/target/aarch64 RUSTC=$tools/bin/rustc QEMU_LD_PREFIX=/usr/aarch64-linux-gnu TEST_DRIVER=sim
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+# The tests compile their programs with `cc`.
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="env PATH=$tools/path:$PATH"
+[ $# -gt 0 ] || set -- -- shim:: common:: host_process:: cycles:: direct:: direct_gate::
+
+# The tests start programs that start others, so the kernel must know the format: in a namespace of our own.
+rule=':aarch64:M::\x7fELF\x02\x01\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x02\x00\xb7\x00'
+rule+=':\xff\xff\xff\xff\xff\xff\xff\x00\xff\xff\xff\xff\xff\xff\xff\xff\xfe\xff\xff\xff'
+rule+=":$tools/qemu/usr/bin/qemu-aarch64-static:F"
+# shellcheck disable=SC2016 # the inner shell expands these
+exec unshare --map-root-user --mount bash -ec \
+    'mount -t binfmt_misc none /proc/sys/fs/binfmt_misc; printf %s "$0" >/proc/sys/fs/binfmt_misc/register; exec "$@"' \
+    "$rule" "$tools/bin/cargo" test --locked --no-fail-fast --target aarch64-unknown-linux-gnu --lib --test integration "$@"
