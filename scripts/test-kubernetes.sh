@@ -8,7 +8,7 @@ tools=$PWD/target/kubernetes
 [ -x "$tools/bin/kubectl" ] || micromamba create -q -y -p "$tools" -c conda-forge kubernetes-server kubernetes-client etcd
 PATH=$tools/bin:$PATH
 scratch=$(mktemp -d)
-trap 'jobs -p | xargs -r kill -KILL; wait; rm -rf "$scratch"' EXIT
+trap 'jobs -p | xargs -r kill -KILL; wait 2>/dev/null; rm -rf "$scratch"' EXIT
 
 openssl genrsa -out "$scratch/key" 2048 2>/dev/null
 token=$(openssl rand -hex 16)

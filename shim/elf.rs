@@ -81,8 +81,7 @@ pub struct Import {
 }
 
 fn page_start(address: usize) -> usize {
-    // SAFETY: this only reads the auxiliary vector.
-    address & !(unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize - 1)
+    address & !(super::sys::base_page() - 1)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

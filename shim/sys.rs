@@ -86,6 +86,12 @@ pub fn page_faults() -> u64 {
     (usage.ru_minflt + usage.ru_majflt) as u64
 }
 
+/// 4 KiB, or up to 64 on Arm.
+pub fn base_page() -> usize {
+    // SAFETY: getauxval only reads.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
 pub fn thread_id() -> i32 {
     // SAFETY: gettid takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }

@@ -1,6 +1,6 @@
 # The init container's image: cuwake and CRIU, to be copied into another container. docs/kubernetes.md builds it.
 FROM debian:12-slim AS pack
-COPY scripts/build-criu.sh /src/scripts/
+COPY scripts/apt-from.sh scripts/build-criu.sh /src/scripts/
 COPY examples/kubernetes/pack.sh /src/examples/kubernetes/
 COPY target/wheels/*.whl /src/
 RUN apt-get -qq update && apt-get -qq install -y gcc libc6-dev unzip xz-utils \

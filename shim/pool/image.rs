@@ -219,7 +219,9 @@ impl Image {
                     return true;
                 }
             }
-            if !self.region.discard(page) {
+            // An emulator may answer yes and keep the bytes.
+            let address = self.region.addresses().start + page * PAGE;
+            if !(self.region.discard(page) && self.residency.is_untouched(address)) {
                 return false;
             }
         }

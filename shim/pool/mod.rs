@@ -31,7 +31,7 @@ pub use self::shelf::Shelf;
 use self::stock::Stock;
 use super::copy::Crew;
 use super::log::{log, note};
-use super::sys::Bell;
+use super::sys::{Bell, base_page};
 use crate::common::cuda::State;
 use crate::common::journal;
 use crate::common::page::{Field, Note, Page};
@@ -287,7 +287,7 @@ impl Pool {
         let Some(index) = self.overlapping(address, length) else { return false };
         let mut books = self.books();
         let buffer = self.windows[index].get();
-        if address != buffer.start || length.div_ceil(4096) != buffer.len().div_ceil(4096) {
+        if address != buffer.start || length.div_ceil(base_page()) != buffer.len().div_ceil(base_page()) {
             return false;
         }
         self.status.set(Field::PoolBegan, journal::now());
@@ -332,7 +332,7 @@ impl Pool {
             let mut region = books.slots[index].image.take_region(&self.janitor);
             let given = region.take_front(buffer.end.saturating_sub(region.addresses().start).div_ceil(PAGE));
             // SAFETY: past the buffer's last small page, the addresses are still ours.
-            unsafe { region::unmap(buffer.end.next_multiple_of(4096)..given.addresses().end) };
+            unsafe { region::unmap(buffer.end.next_multiple_of(base_page())..given.addresses().end) };
             std::mem::forget(given);
             self.janitor.retire(region);
             self.status.set_pool_range(index, 0..0);

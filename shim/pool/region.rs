@@ -151,8 +151,13 @@ impl Region {
     /// Moves one page to the front of `target`, and leaves zeros in its place. Needs Linux 5.7. After a failure
     /// `target` is empty.
     pub fn give_page(&mut self, page: usize, target: &mut Self) -> bool {
-        let moved = target.receive(self.addresses_of(page..page + 1).start, 0..1, libc::MREMAP_DONTUNMAP);
-        if !moved {
+        let address = self.addresses_of(page..page + 1).start;
+        let moved = target.receive(address, 0..1, libc::MREMAP_DONTUNMAP);
+        if moved {
+            // qemu-user takes the place for unmapped until it is told otherwise.
+            // SAFETY: the page is ours, and has this protection already.
+            unsafe { libc::mprotect(address as _, PAGE, READ_WRITE) };
+        } else {
             // The kernel may have unmapped that page and given it to another thread, so it is no longer ours.
             mem::forget(mem::take(target).take_front(1));
         }

@@ -16,11 +16,11 @@ pub struct Residency {
 
 impl Residency {
     pub fn of_this_host() -> Self {
-        // SAFETY: zeros are a valid `sysinfo`, which the kernel fills; getauxval only reads.
+        // SAFETY: zeros are a valid `sysinfo`, which the kernel fills.
         unsafe {
             let mut info: libc::sysinfo = std::mem::zeroed();
             let host_swaps = libc::sysinfo(&mut info) != 0 || info.totalswap > 0;
-            Self { base_page: libc::getauxval(libc::AT_PAGESZ) as usize, host_swaps }
+            Self { base_page: crate::shim::sys::base_page(), host_swaps }
         }
     }
 

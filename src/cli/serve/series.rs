@@ -39,7 +39,7 @@ impl Series {
         for name in &series.names {
             series.wakes.with_label_values(&[name]);
             for code in ["200", "429", "502", "503"] {
-                series.requests.with_label_values(&[name, code]);
+                series.requests.with_label_values(&[name.as_str(), code]);
             }
         }
         Ok(series)
@@ -54,7 +54,7 @@ impl Series {
 
     pub fn count_job(&self, model: usize, job: Job, is_done: bool) {
         let outcome = if is_done { "done" } else { "failed" };
-        self.jobs.with_label_values(&[&self.names[model], Stage::Busy(job).word(), outcome]).inc();
+        self.jobs.with_label_values(&[self.names[model].as_str(), Stage::Busy(job).word(), outcome]).inc();
     }
 
     pub fn time_wake(&self, model: usize, time: Duration) {
