@@ -2,7 +2,8 @@
 """Measures the figures in docs/benchmarks.md, and draws the README's chart.
 
 Run it on an idle GPU with `cuwake` on PATH, and as root for the sections that use CRIU. With no section it runs them
-all. One that lacks a package or a path says so, and the rest go on.
+all, which starts about 15 servers, and skips those that lack a package or a path. Stop it with SIGTERM or Ctrl-C, since
+its servers would outlive a SIGKILL.
 """
 
 import argparse
@@ -98,6 +99,7 @@ def main() -> None:
                 SECTIONS[name](setup)
             except Lacks as what:
                 print(f"skipped: it needs {what}", flush=True)
+                failed += [name] if arguments.sections else []
             except Exception:  # noqa: BLE001 - the other sections can still run
                 traceback.print_exc()
                 failed.append(name)

@@ -42,14 +42,14 @@ def line_of(log: Path, number: int) -> str:
     raise RuntimeError("the program did not answer")
 
 
-def measure(criu_dir: Path, launcher: list[str], command: Path, scratch: Path) -> Cycle:
+def measure(criu_dir: Path, launcher: list[str], command: Path, scratch: Path, images: str) -> Cycle:
     stopwatch, calls, log = scratch / "cuda-checkpoint", scratch / "calls", scratch / "program.log"
     stopwatch.write_text(STOPWATCH.format(command=command, log=calls))
     stopwatch.chmod(0o755)
 
     def criu(*action: str) -> float:
         calls.write_text("")
-        places = ["--images-dir", str(scratch), "--libdir", str(criu_dir / "plugins")]
+        places = ["--images-dir", images, "--libdir", str(criu_dir / "plugins")]
         environment = {**os.environ, "PATH": f"{scratch}:{os.environ['PATH']}"}
         subprocess.run(
             [criu_dir / "criu", *action, *places, "--network-lock", "skip"], env=environment, check=True
@@ -88,7 +88,7 @@ def compare(setup: Setup) -> None:
         ("cuwake", ["cuwake", "run", "--pool", f"{GIB + 4}GiB"], link),
     ]
     for title, launcher, command in ways:
-        with tempfile.TemporaryDirectory() as scratch:
-            cycle = measure(setup.criu, launcher, command, Path(scratch))
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir="/dev/shm") as images:
+            cycle = measure(setup.criu, launcher, command, Path(scratch), images)
         report(f"{title}, the plugin's calls", [cycle], baseline)
         baseline = cycle

@@ -94,9 +94,16 @@ def measure(setup: Setup) -> None:
             expect(text == expected[name], f"the answer of {name} differs")
             return took
 
+        def is_parked(name: str) -> bool:
+            return bool(json.load(front.open(f"/v1/models/{name}"))["state"] == "parked")
+
+        def after_switch(name: str) -> float:
+            expect(is_parked(name), "both models fit on the GPU, so there is no switch to time")
+            return first_token(name)
+
         def from_parked() -> float:
             cuwake("checkpoint", front.name)
-            while json.load(front.open(f"/v1/models/{front.name}"))["state"] != "parked":
+            while not is_parked(front.name):
                 time.sleep(0.01)
             return first_token(front.name)
 
@@ -104,7 +111,7 @@ def measure(setup: Setup) -> None:
             replace(front, name=name).call_worker("scramble_weights")
             # The first request fills the prefix cache, which changes the bits of later ones.
             expected[name] = [ask(name)[1] for _ in range(2)][1]
-        say(f"first token, switching: {spread([first_token(NAMES[turn % 2]) for turn in setup.times(30)])}")
+        say(f"first token, switching: {spread([after_switch(NAMES[turn % 2]) for turn in setup.times(30)])}")
         first_token(front.name)
         say(f"first token, parked: {spread([from_parked() for _ in setup.times(5)])}")
         added_latency(front, replace(front, port=PORT + 1))

@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 from .server import VLLM_FULL, running
-from .setup import ROOT, Cycle, Setup, needs_package, report, say, seconds
+from .setup import ROOT, Cycle, Setup, expect, needs_package, report, say, seconds
 
 
 def vllm_sleep(setup: Setup) -> None:
     with running(setup, "sleeper", f"{setup.vllm} {VLLM_FULL} --enable-sleep-mode", None) as server:
-        server.answer(8)
+        expected = server.reference(32)
 
         def cycle() -> Cycle:
             out = seconds(lambda: server.open("/sleep?level=1", {}).read())
@@ -20,7 +20,8 @@ def vllm_sleep(setup: Setup) -> None:
         left: set[str] = set()
         report("sleep level 1, first", [cycle()])
         report("sleep level 1, warm", [cycle() for _ in setup.times(5)])
-        server.answer(8)
+        # Sleep has dropped the prefix cache, which changes the bits of the first answer.
+        expect(server.reference(32) == expected, "the answer differs")
         say(f"left on the GPU: {', '.join(left)}")
 
 

@@ -142,6 +142,9 @@ def launched(server: Server, words: list[str]) -> Iterator["subprocess.Popen[byt
     finally:
         if process.poll() is None:
             end(process.pid)
+        # What it has left behind would hold the GPU.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

@@ -1,5 +1,6 @@
 """The time from a snapshot to the first token, with the answer checked."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -7,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .engines import fill_cache
@@ -15,6 +16,7 @@ from .server import SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, end_res
 from .setup import Lacks, Setup, cuwake, say, seconds
 
 TOKENS = 32
+PR_SET_CHILD_SUBREAPER = 36
 READY_FOR_CRIU = "--engine direct --for-snapshot"
 CRIU_FLAGS = "--shell-job --tcp-established --network-lock=skip --file-locks --link-remap --ghost-limit=1G"
 
@@ -120,6 +122,8 @@ def against_bare(setup: Setup) -> None:
         subprocess.run(["criu", *action, *CRIU_FLAGS.split(), *places], check=True, stdin=subprocess.DEVNULL)
 
     say("CRIU and the driver alone:")
+    # CRIU needs the old pids free, and pid 1 of a container may not reap the orphans that a dump leaves.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with new_store(setup) as images:
         # cuwake only turns io_uring off for this one.
         with running(setup, "bare", f"env -u LD_PRELOAD {command}", "--for-snapshot") as server:
@@ -127,8 +131,9 @@ def against_bare(setup: Setup) -> None:
             expected, pids = server.reference(TOKENS), tree(server.pid)
             cuwake("checkpoint", str(server.pid))
             criu("dump", "--tree", str(server.pid))
-        while any(Path(f"/proc/{pid}").exists() for pid in pids):
-            time.sleep(0.1)
+        for pid in pids:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
         started = time.perf_counter()
         criu("restore", "--restore-detached")
         try:

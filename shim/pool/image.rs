@@ -219,9 +219,7 @@ impl Image {
                     return true;
                 }
             }
-            // An emulator may answer yes and keep the bytes.
-            let address = self.region.addresses().start + page * PAGE;
-            if !(self.region.discard(page) && self.residency.is_untouched(address)) {
+            if !self.region.discard(page) {
                 return false;
             }
         }

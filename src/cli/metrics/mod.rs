@@ -35,7 +35,7 @@ impl Exporter {
 
     fn fill(&self, sheet: &mut Sheet) {
         let settings = self.settings.lock();
-        processes::describe(&target::members_on_host(&settings), sheet);
+        processes::describe(target::members_on_host(&settings), sheet);
         self.snapshots.iter().for_each(|snapshots| snapshots.describe(sheet));
     }
 

@@ -1,4 +1,4 @@
-//! Each process's series. They come from its status page, so a scrape neither waits for a step nor stops a CRIU dump.
+//! Each process's series. They come from its status page, so the process does nothing for a scrape.
 
 use super::Sheet;
 use crate::cli::gpus::{self, Gpu};
@@ -31,17 +31,19 @@ const COUNTERS: [(&str, &str, Field); 6] = [
     ("refusals_total", "Commands that were refused, counted on one process of the target.", Field::Refusals),
 ];
 
-pub fn describe(members: &[Member], sheet: &mut Sheet) {
+pub fn describe(members: Vec<Member>, sheet: &mut Sheet) {
     sheet.add("processes", "Processes that have the shim.", &[], members.len() as f64);
     gpus::forget_processes();
     let gpus = gpus::all().unwrap_or_default();
-    for member in members {
-        let Some(page) = member.page() else { continue };
+    for mut member in members {
         // Pids of other containers may clash, and their sockets' names do not.
         let pid = match (&member.process, member.turn_order().1) {
             (None, Some(socket)) => socket.to_string_lossy().trim_end_matches(".sock").to_owned(),
             _ => member.pid.to_string(),
         };
+        // One in another container has sent its page once, and is not asked again for each figure.
+        member.socket = None;
+        let (member, Some(page)) = (&member, member.page()) else { continue };
         let mut series = Series { sheet, target: member.name().unwrap_or_else(|| pid.clone()), pid };
         series.standing(member, &page, gpus);
         series.history(&page);
