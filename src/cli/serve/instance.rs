@@ -156,8 +156,8 @@ impl Instance {
         let members = Arc::new(Target::find(&self.session.to_string(), settings)?.members);
         // Only their pages say where they stand.
         ensure!(
-            members.iter().all(|member| member.page().is_some()),
-            "it has a CUDA process without the shim; its command must pass LD_PRELOAD on"
+            members.iter().any(|member| member.page().is_some()),
+            "it runs without the shim; its command must pass LD_PRELOAD on"
         );
         let tree = self.processes();
         *self.stock.lock() = Stock { members, tree };
