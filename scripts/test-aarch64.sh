@@ -23,7 +23,7 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="env PATH=$tools/path:$PATH"
 unfit=(
     # qemu-user has no seccomp, THP switch or memory policy.
-    hugetlb_is_used mremap_may_be_refused status_shows_the_measured_share the_gpu_s_numa_node
+    a_sandbox_may_hide hugetlb_is_used mremap_may_be_refused status_shows_the_measured_share the_gpu_s_numa_node
     # It ignores MADV_POPULATE_WRITE and MADV_DONTFORK.
     the_pool_is_preallocated the_pool_s_settings workers_forked_after_cuda
     # This preloads the shim into the host's own programs.

@@ -219,7 +219,8 @@ impl Image {
                     return true;
                 }
             }
-            if !self.region.discard(page) {
+            let address = self.region.addresses().start + page * PAGE;
+            if !self.region.discard(page) || self.residency.is_seen_to_stay(address) {
                 return false;
             }
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 
-use super::region::PAGE;
+use super::region::{PAGE, Region};
 
 /// Enough for the smallest base page, 4 KiB.
 const ENTRIES: usize = PAGE / 4096;
@@ -27,6 +27,13 @@ impl Residency {
     /// True only if no part of the 2 MiB at `address` has memory behind it, so that all of it reads as zeros.
     pub fn is_untouched(&self, address: usize) -> bool {
         if self.host_swaps { self.absent_from_pagemap(address) } else { Self::absent_from_core(address) }
+    }
+
+    /// For a page that was just discarded, which qemu-user may only claim to have done. Where the kernel calls no
+    /// page untouched, nothing can be seen, and its word stands.
+    pub fn is_seen_to_stay(&self, address: usize) -> bool {
+        !self.is_untouched(address)
+            && Region::reserve(1).is_none_or(|fresh| self.is_untouched(fresh.addresses().start))
     }
 
     fn absent_from_core(address: usize) -> bool {
@@ -54,7 +61,7 @@ impl Residency {
 
 #[cfg(test)]
 mod tests {
-    use super::super::region::{Placement, Region};
+    use super::super::region::Placement;
     use super::*;
 
     #[test]

@@ -216,6 +216,16 @@ fn hugetlb_is_used_if_it_can_be_faulted_in_and_falls_back_if_not() {
 }
 
 #[test]
+fn a_sandbox_may_hide_what_is_resident_or_only_claim_to_free_a_page() {
+    on_simulator(|rig| {
+        rig.set("CUWAKE_PAGES", "thp");
+        let [hidden, deaf] = ["no-mincore", "deaf-discard"].map(|restriction| restricted(rig, restriction));
+        let zeros = |status: &serde_json::Value| crate::rig::number(&status["last_cycle"]["zero_bytes"]);
+        assert!(zeros(&hidden) >= zeros(&deaf) + 12 * MIB, "{hidden} {deaf}");
+    });
+}
+
+#[test]
 fn mremap_may_be_refused() {
     for quirks in ["", "fixed-mmap"] {
         on_simulator(|rig| {

@@ -1,4 +1,4 @@
-// usage: restrict no-thp|no-mempolicy|no-populate|no-mremap|one-cpu COMMAND...
+// usage: restrict no-thp|no-mempolicy|no-populate|no-mremap|no-mincore|deaf-discard|one-cpu COMMAND...
 // Runs a command in the kind of sandbox that a container or an older kernel makes.
 #define _GNU_SOURCE
 #include <errno.h>
@@ -31,12 +31,15 @@ static void deny(int call, int argument, unsigned mask, unsigned value, int erro
 
 int main(int argc, char **argv) {
     (void)argc;
-    enum { POPULATE_WRITE = 23, MOVE_TO_FIXED = 2 };
+    enum { POPULATE_WRITE = 23, MOVE_TO_FIXED = 2, DONTNEED = 4 };
     if (!strcmp(argv[1], "no-thp")) MUST(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
     if (!strcmp(argv[1], "no-mempolicy")) deny(SYS_mbind, 0, 0, 0, EPERM);
     // What the kernel answers for a hugetlb page that would raise SIGBUS.
     if (!strcmp(argv[1], "no-populate")) deny(SYS_madvise, 2, ~0u, POPULATE_WRITE, EFAULT);
     if (!strcmp(argv[1], "no-mremap")) deny(SYS_mremap, 3, MOVE_TO_FIXED, MOVE_TO_FIXED, EINVAL);
+    if (!strcmp(argv[1], "no-mincore")) deny(SYS_mincore, 0, 0, 0, ENOSYS);
+    // It succeeds and does nothing.
+    if (!strcmp(argv[1], "deaf-discard")) deny(SYS_madvise, 2, ~0u, DONTNEED, 0);
     if (!strcmp(argv[1], "one-cpu")) {
         cpu_set_t one = {0};
         CPU_SET(sched_getcpu(), &one);
