@@ -5,7 +5,7 @@ import os
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from .setup import Cycle, expect, output_of, report, say, seconds
+from .setup import Cycle, expect, report, say, seconds, used_on_real_gpu
 
 WORDS_IN_A_GIB = 1 << 27
 
@@ -31,8 +31,7 @@ def main() -> None:
         expect([block.sum().item() for block in weights] == sums, "the weights have changed")
     saver.pause()
     del os.environ["LD_PRELOAD"]
-    left = output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader").strip()
-    say(f"left on the GPU: {left}; {len(cache)} GiB of cache dropped")
+    say(f"left on the GPU: {used_on_real_gpu()}; {len(cache)} GiB of cache dropped")
     saver.resume()
 
 

@@ -49,9 +49,11 @@ class Setup:
         return program
 
     def used_on_gpu(self) -> str:
-        if self.is_rehearsal:
-            return "unknown"
-        return output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader").strip()
+        return "unknown" if self.is_rehearsal else used_on_real_gpu()
+
+
+def used_on_real_gpu() -> str:
+    return output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader").strip()
 
 
 def needs_package(name: str) -> None:

@@ -136,8 +136,9 @@ pub fn find(gpus: &[Gpu], uuid: Uuid) -> Option<&Gpu> {
     gpus.iter().find(|gpu| gpu.uuid == uuid).or(gpus.first().filter(|_| gpus.len() == 1))
 }
 
-/// What `pid` holds on each GPU that lists it.
-pub fn held_by(gpus: &[Gpu], pid: i32) -> Vec<(Uuid, u64)> {
+/// What a member holds on each GPU that lists it.
+pub fn held_by(gpus: &[Gpu], member: &Member) -> Vec<(Uuid, u64)> {
+    let Some(pid) = member.process.as_ref().map(|process| process.pid) else { return Vec::new() };
     let on = |gpu: &Gpu| {
         gpu.holders().into_iter().find(|(holder, _)| *holder == pid).map(|(_, bytes)| (gpu.uuid, bytes))
     };
@@ -146,7 +147,7 @@ pub fn held_by(gpus: &[Gpu], pid: i32) -> Vec<(Uuid, u64)> {
 
 /// All that a member in `state` holds. `None` where NVML cannot see it.
 pub fn bytes_of(gpus: &[Gpu], member: &Member, state: Option<State>) -> Option<u64> {
-    let held = member.process.as_ref().map(|process| held_by(gpus, process.pid)).unwrap_or_default();
+    let held = held_by(gpus, member);
     let holds_nothing =
         state == Some(State::Checkpointed) || member.page().is_some_and(|page| page.gpus().is_empty());
     (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum())

@@ -106,9 +106,8 @@ impl Status {
         let page = member.page();
         let page = page.as_deref();
         let staged = page.filter(|_| member.is_staged());
-        let held =
-            member.process.as_ref().map(|process| gpus::held_by(gpus, process.pid)).unwrap_or_default();
-        let used_gpus = page.map_or_else(|| held.iter().map(|(gpu, _)| *gpu).collect(), Page::gpus);
+        let listed = || gpus::held_by(gpus, member).into_iter().map(|(gpu, _)| gpu).collect();
+        let used_gpus = page.map_or_else(listed, Page::gpus);
         let mut notes = member.notes();
         let hazards: Vec<_> = page.into_iter().flat_map(Page::hazards).map(Hazard::description).collect();
         notes.extend(

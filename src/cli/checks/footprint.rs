@@ -32,8 +32,7 @@ impl Checks<'_> {
     }
 
     pub(super) fn footprint(&self, member: &Member) -> Footprint {
-        let listed =
-            member.process.as_ref().map(|process| gpus::held_by(self.gpus, process.pid)).unwrap_or_default();
+        let listed = gpus::held_by(self.gpus, member);
         if !listed.is_empty() || !member.may_have_context() {
             return Footprint::Exact(listed);
         }
