@@ -121,7 +121,7 @@ pub struct Run {
     /// Host memory to preallocate, which speeds up the first checkpoint [env: CUWAKE_POOL]
     #[arg(long, value_name = "SIZE")]
     pub pool: Option<String>,
-    /// Turn io_uring off for this launch, since CRIU cannot dump it
+    /// Make this launch one that CRIU can dump: turn io_uring off, and start a session if it needs one
     #[arg(long)]
     pub for_snapshot: bool,
     /// The program and its arguments

@@ -35,6 +35,7 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
 
     if arguments.for_snapshot {
         snapshot::io_uring::deny()?;
+        snapshot::session::make_dumpable();
     }
     let preload = with_shim(&embedded::shim()?, &env::var_os("LD_PRELOAD").unwrap_or_default());
     let (program, rest) = (&arguments.command[0], &arguments.command[1..]);

@@ -204,6 +204,10 @@ pub struct Rig {
 
 impl Rig {
     fn new(simulated: bool) -> Self {
+        // CRIU needs a session with a number, which some runners do not give us.
+        if procfs::process::Process::myself().unwrap().stat().unwrap().session == 0 {
+            let _ = rustix::process::setsid();
+        }
         let rig = Self { dir: tempfile::tempdir_in("/tmp").unwrap(), simulated, variables: Mutex::default() };
         rig.set("CUWAKE_RUNTIME_DIR", rig.runtime_dir()).set("XDG_DATA_HOME", &*BUILD_DIR);
         if simulated {

@@ -170,6 +170,48 @@ fn io_uring_is_refused_by_name_and_can_be_turned_off_for_one_launch() {
 }
 
 #[test]
+fn a_session_from_outside_the_pid_namespace_is_left_or_refused_with_a_fix_that_works() {
+    on_simulator(|rig| {
+        let (Some(_), counter) = (with_criu(rig), build("examples/counter.c", "counter", &[])) else {
+            return;
+        };
+        let (cuwake, script) = (CUWAKE.display(), rig.dir.path().join("script"));
+        let save_and_start = |launch: &str, has_terminal: bool| {
+            let steps = format!(
+                r#"rm -f "$0.log"; touch "$0.log"
+                # CRIU cannot dump a file that was opened in another mount namespace.
+                for open in /proc/$$/fd/*; do fd=${{open##*/}}; ((fd < 3 || fd == 255)) || exec {{fd}}<&-; done
+                {launch} --name model {counter} 0 </dev/null >>"$0.log" 2>&1 &
+                until grep -q listening "$0.log"; do sleep 0.01; done
+                cat "$0.log" >&2
+                {cuwake} snapshot save model model --end && {cuwake} snapshot start model --detach"#
+            );
+            fs::write(&script, steps).unwrap();
+            let inside = format!("unshare --pid --kill-child --mount-proc bash {}", script.display());
+            if !has_terminal {
+                return finish(rig.command("setsid").args(inside.split(' ')));
+            }
+            let shown = finish(rig.command("script").args(["-qec", &inside, "/dev/null"]));
+            Finished { stderr: shown.stdout.clone(), ..shown }
+        };
+        let refusal = ["refused", "outside this pid namespace", "setsid --wait cuwake run --for-snapshot"];
+        let (plain, ready) = (format!("{cuwake} run"), format!("{cuwake} run --for-snapshot"));
+        save_and_start(&plain, false).exits(3, &refusal);
+        // With a terminal it stays where Ctrl-C reaches it.
+        save_and_start(&ready, true).exits(3, &refusal).exits(3, &["warning: this launch"]);
+        assert!(listed(rig, "name").is_empty());
+        for (launch, has_terminal) in [(ready.clone(), false), (format!("setsid --wait {ready}"), true)] {
+            assert!(
+                !save_and_start(&launch, has_terminal)
+                    .exits(0, &["started model"])
+                    .stderr
+                    .contains("warning")
+            );
+        }
+    });
+}
+
+#[test]
 fn a_host_that_differs_is_refused_up_front_and_or_starts_the_ordinary_way() {
     on_simulator(|rig| {
         let Some(_) = with_criu(rig) else { return };

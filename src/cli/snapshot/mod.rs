@@ -8,6 +8,7 @@ mod host;
 pub mod io_uring;
 pub mod reaper;
 mod save;
+pub mod session;
 pub mod shared_memory;
 mod sockets;
 mod start;

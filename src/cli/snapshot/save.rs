@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 
 use super::catalogue::Entry;
-use super::{criu, files, host, io_uring, sockets};
+use super::{criu, files, host, io_uring, session, sockets};
 use crate::cli::args::{Arrival, Options};
 use crate::cli::failure::{Failure, refused};
 use crate::cli::store::manifest::{Manifest, Snapshot};
@@ -61,7 +61,9 @@ fn save_and_leave(
 ) -> anyhow::Result<Saved> {
     let super::Save { target: label, name, end, options } = arguments;
     let root = root_of(target)?;
-    io_uring::check(&Process::trees(vec![root.clone()]))?;
+    let tree = Process::trees(vec![root.clone()]);
+    io_uring::check(&tree)?;
+    session::check(&tree)?;
     parking::check_members(&target.members)?;
     let save = store.begin_save()?;
 
