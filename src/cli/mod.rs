@@ -28,6 +28,7 @@ mod target;
 mod trace;
 mod transaction;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -81,6 +82,15 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::SnapshotWait { reaper, root } => return snapshot::wait(reaper, root),
     };
     done.map(|()| 0)
+}
+
+/// A path that runs this very build, even after an upgrade has replaced its file.
+fn own_program() -> std::io::Result<PathBuf> {
+    // The file's own path where it still has one, since `ps` shows a process by that.
+    match std::env::current_exe().ok().filter(|path| path.exists()) {
+        Some(path) => Ok(path),
+        None => Ok(Path::new("/proc/self").canonicalize()?.join("exe")),
+    }
 }
 
 /// The settings that this command itself follows. Only the runtime directory is its concern.

@@ -223,7 +223,7 @@ fn open_gpu(simulate: bool) -> anyhow::Result<String> {
     // The loader reads its search path only at the start.
     let rest = env::split_paths(&search_path).filter(|dir| !dir.as_os_str().is_empty());
     let search_path = env::join_paths([simulator].into_iter().chain(rest))?;
-    let mut again = Command::new(env::current_exe()?);
+    let mut again = Command::new(crate::cli::own_program()?);
     Err(again
         .args(env::args_os().skip(1))
         .arg("--simulate")

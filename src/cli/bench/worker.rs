@@ -119,7 +119,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(shape: Shape, set_up: impl FnOnce(&mut Command)) -> anyhow::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(crate::cli::own_program()?);
         command
             .arg("bench-worker")
             .args([shape.size, shape.cache, shape.zeros].map(|bytes| bytes.to_string()))

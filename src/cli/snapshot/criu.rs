@@ -102,7 +102,7 @@ pub fn dump(root: &Process, externals: &[String], dir: &Path) -> anyhow::Result<
     let mut criu = command("dump", dir);
     criu.args(["--leave-running", "--ghost-limit=1G", "--tree", &root.pid.to_string()]);
     criu.args(externals.iter().map(|external| format!("--external={external}")));
-    criu.arg("--action-script").arg(std::env::current_exe()?).env(shared_memory::HOOK_VARIABLE, dir);
+    criu.arg("--action-script").arg(crate::cli::own_program()?).env(shared_memory::HOOK_VARIABLE, dir);
     // Ctrl-C must not stop CRIU while its own code is inside the processes.
     std::os::unix::process::CommandExt::process_group(&mut criu, 0);
     run(criu.stdin(Stdio::null()).stdout(Stdio::null()), dir).context("CRIU cannot dump it")

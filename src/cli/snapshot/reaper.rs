@@ -44,7 +44,7 @@ impl Reaper {
     pub fn start(plan: &Plan) -> anyhow::Result<Self> {
         let (line, theirs) = UnixStream::pair()?;
         rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(crate::cli::own_program()?);
         command
             .args(["snapshot-reaper", &theirs.as_raw_fd().to_string()])
             .env_remove("LD_PRELOAD")

@@ -83,7 +83,7 @@ pub fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
         return Ok(());
     }
     // Afresh, so that what waits has no buffers and no hold on the GPU.
-    let mut waiter = Command::new(std::env::current_exe()?);
+    let mut waiter = Command::new(crate::cli::own_program()?);
     Err(waiter
         .arg("snapshot-wait")
         .args([report.reaper, report.pid].map(|pid| pid.to_string()))

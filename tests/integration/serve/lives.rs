@@ -166,6 +166,29 @@ fn a_model_starts_from_its_snapshot_again_and_again_or_else_the_ordinary_way() {
 }
 
 #[test]
+fn a_model_starts_from_its_snapshot_after_an_upgrade_has_replaced_the_command() {
+    on_site(1, "", |mut site| {
+        let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
+        site.model("a", "snapshot = 'saved'");
+        fs::write(site.path("models.toml"), &site.text).unwrap();
+        let installed = site.path("cuwake");
+        crate::rig::finish(site.rig.command("cp").arg(&*crate::rig::CUWAKE).arg(&installed)).success();
+        let mut serve =
+            Running::start(site.rig.command(&installed).arg("serve").arg(site.path("models.toml")));
+        serve.address();
+        site.ask("a");
+        site.rig.cuwake("snapshot save a saved").success();
+
+        fs::remove_file(&installed).unwrap();
+        fs::write(&installed, "another release").unwrap();
+        kill(site.pid("a"));
+        site.ask("a");
+        assert_eq!(site.count("a started"), 1);
+        assert_eq!(site.jobs("a", "starting", "done"), 2.0);
+    });
+}
+
+#[test]
 fn a_stopped_model_is_neither_given_up_on_nor_lost_to_a_restart() {
     on_site(1, "idle = 50ms\nmax_wait = 3s", |mut site| {
         let serve = site.model("a", "").serve();
