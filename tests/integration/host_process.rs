@@ -45,6 +45,18 @@ fn cuda_is_seen_to_start_by_every_route_and_in_a_child_forked_before_it() {
     });
 }
 
+#[test]
+fn a_process_without_the_shim_is_found_when_it_has_opened_nvml_first() {
+    on_simulator(|rig| {
+        let subject = Subject::start(&mut rig.command(program("nvml_first")));
+        assert_eq!(subject.next_line(), "0");
+        rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
+        assert_eq!(rig.state(&subject), "checkpointed");
+        rig.cuwake(&format!("restore {}", subject.pid)).success();
+        subject.finish();
+    });
+}
+
 /// As vLLM's API server does, and then its engine.
 #[test]
 fn a_process_that_only_uses_nvml_is_a_quiet_target_and_its_forked_child_gets_the_whole_shim() {

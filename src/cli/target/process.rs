@@ -155,10 +155,11 @@ impl Process {
         Some(String::from_utf8_lossy(value?).trim().to_owned())
     }
 
-    /// A quick way to rule a process out without loading the driver.
+    /// A quick way to rule a process out without loading the driver, which NVML starts too.
     pub fn may_use_cuda(&self) -> bool {
-        fs::read(self.dir().join("maps"))
-            .map_or(true, |maps| String::from_utf8_lossy(&maps).contains("/libcuda.so"))
+        let has_driver =
+            |maps: &str| ["/libcuda.so", "/libnvidia-ml.so"].iter().any(|file| maps.contains(file));
+        fs::read(self.dir().join("maps")).map_or(true, |maps| has_driver(&String::from_utf8_lossy(&maps)))
     }
 
     /// As the process itself sees it.
