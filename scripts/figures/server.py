@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,9 +45,14 @@ class Server:
     def open(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         url = f"http://127.0.0.1:{self.port}{path}"
-        return LOCAL.open(
-            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=300
-        )
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        try:
+            return LOCAL.open(request, timeout=300)
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{url} answers {error.code} {error.read()!r}\n{self.log_end()}") from None
+
+    def log_end(self) -> str:
+        return self.log.read_text(errors="replace")[-3000:]
 
     def call_worker(self, method: str) -> str:
         """One of `vllm_worker.Worker`'s."""
@@ -92,7 +98,7 @@ class Server:
                 self.open(path).read()
                 return
             time.sleep(0.1)
-        raise RuntimeError(f"{self.name} exited:\n{self.log.read_text()[-3000:]}")
+        raise RuntimeError(f"{self.name} exited:\n{self.log_end()}")
 
 
 def tree(pid: int) -> list[int]:

@@ -41,8 +41,8 @@ class Worker:
 
     def digest_memory(self) -> str:
         """Each word counts by its place, so one that has moved shows too."""
-        places = torch.arange(1, 2 * WORDS_AT_ONCE, 2, device="cuda")
         storages = [*map(as_words, self.get_model().parameters()), *self.cache_storages()]
+        places = torch.arange(1, 2 * WORDS_AT_ONCE, 2, device=storages[0].device)
         pieces = (piece for words in storages for piece in words.split(WORDS_AT_ONCE))
         sums = [(piece * places[: len(piece)]).sum().item() for piece in pieces]
         return hashlib.sha256(repr(sums).encode()).hexdigest()
