@@ -1,5 +1,6 @@
 //! `cuwake snapshot`, with real CRIU.
 
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -147,6 +148,29 @@ fn a_server_that_was_saved_from_a_terminal_starts_detached_and_on_another_gpu() 
         .unwrap();
         assert_eq!((counted, &status["pid"]), ("102\n".to_owned(), &report["pid"]));
         assert_eq!(status["gpus"][0], crate::rig::simulated_gpu(1));
+    });
+}
+
+/// Probes and a front's kept connections are always there at a save.
+#[test]
+fn connections_inside_the_tree_start_whole_and_those_that_lead_outside_start_closed() {
+    on_simulator(|rig| {
+        let Some(_) = with_criu(rig) else { return };
+        let service = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = service.local_addr().unwrap().port().to_string();
+        let mut original = Subject::start(rig.preloaded(program("connections")).arg(port));
+        let _client = TcpStream::connect(format!("127.0.0.1:{}", original.next_line())).unwrap();
+        assert_eq!(original.next_line(), "accepted");
+        rig.cuwake(&format!("snapshot save {} model", original.pid)).success();
+        let inside = "plain:one:open mapped:two:open left:three:ended";
+        assert_eq!(original.ask("").trim(), format!("{inside} outgoing::open incoming::open"));
+        original.finish();
+
+        for _ in 0..3 {
+            let mut started = start(rig, "model");
+            assert_eq!(started.ask("").trim(), format!("{inside} outgoing::ended incoming::ended"));
+            started.finish();
+        }
     });
 }
 

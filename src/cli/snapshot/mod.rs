@@ -2,6 +2,7 @@
 //! while it dumps, so that it does not copy them too.
 
 pub mod catalogue;
+mod connections;
 pub mod criu;
 mod files;
 mod host;

@@ -13,7 +13,7 @@ use rustix::process::{Pid, WaitOptions};
 use serde::Serialize;
 
 use super::reaper::{self, Plan, Reaper};
-use super::{Start, criu, files, host, sockets};
+use super::{Start, connections, criu, files, host, sockets};
 use crate::cli::args::{Arrival, Options, Run};
 use crate::cli::failure::refused;
 use crate::cli::parking::{self, ReadAhead};
@@ -122,6 +122,7 @@ fn bring_up(
     let mut lap = || laps.push(started.elapsed().as_secs_f64());
 
     let dir = files::unpack(&snapshot.files, store)?;
+    connections::close_those_that_lead_outside(dir.path()).context("cannot edit CRIU's list of files")?;
     lap();
     let (source, plan) = (ReadAhead::none(store), plan(snapshot, dir.path(), settings)?);
     let mut reaper = source.during(manifest, || Reaper::start(&plan))?;
