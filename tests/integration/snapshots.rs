@@ -158,18 +158,29 @@ fn connections_inside_the_tree_start_whole_and_those_that_lead_outside_start_clo
         let Some(_) = with_criu(rig) else { return };
         let service = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = service.local_addr().unwrap().port().to_string();
-        let mut original = Subject::start(rig.preloaded(program("connections")).arg(port));
-        let _client = TcpStream::connect(format!("127.0.0.1:{}", original.next_line())).unwrap();
-        assert_eq!(original.next_line(), "accepted");
+        let original = Subject::start(rig.preloaded(program("connections")).arg(port));
+        let address = format!("127.0.0.1:{}", original.next_line());
+        let _client = TcpStream::connect(&address).unwrap();
+        assert_eq!(original.next_line(), "ready");
         rig.cuwake(&format!("snapshot save {} model", original.pid)).success();
-        let inside = "plain:one:open mapped:two:open left:three:ended";
-        assert_eq!(original.ask("").trim(), format!("{inside} outgoing::open incoming::open"));
-        original.finish();
-
+        let inside = [
+            "plain words:open",
+            "mapped words:open",
+            "half-closed words:ended",
+            "half-open reply:open",
+            "writer-left words:ended",
+            "both-finished words:ended",
+        ];
+        let expect = |mut subject: Subject, others: [&str; 3]| {
+            let mut lines = vec![subject.ask("")];
+            lines.resize_with(inside.len() + others.len(), || subject.next_line());
+            assert_eq!(lines, [&inside[..], &others].concat());
+            subject.finish();
+        };
+        rig.cuwake("snapshot start model").exits(1, &[&format!("{address}, which is in use")]);
+        expect(original, ["outgoing :open", "incoming :open", "unaccepted :open"]);
         for _ in 0..3 {
-            let mut started = start(rig, "model");
-            assert_eq!(started.ask("").trim(), format!("{inside} outgoing::ended incoming::ended"));
-            started.finish();
+            expect(start(rig, "model"), ["outgoing :ended", "incoming :ended", "unaccepted :reset"]);
         }
     });
 }

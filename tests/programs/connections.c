@@ -1,12 +1,18 @@
-// Holds TCP connections: connections PORT
+// Holds TCP connections of each kind: connections PORT
 //
-// It connects to PORT, prints a port of its own and accepts one client there. Three more connections stay inside, each
-// with unread bytes. For a line on stdin it prints what it reads from each of the five, and whether each is still open.
+// It connects to PORT, prints a port of its own and accepts one client there. The rest stay inside. For a line on stdin
+// it prints a line for each: its name, the start of what it reads, and whether it is then open, ended or reset.
 #include <arpa/inet.h>
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "kernels.h"
+
+static struct { const char *name; int socket; } held[16];
+static int held_count;
+
+static void hold(const char *name, int socket) { held[held_count++] = (typeof(held[0])){name, socket}; }
 
 // With AF_INET6 it takes IPv4 clients, under mapped addresses.
 static int listen_in(int family, int *port) {
@@ -15,7 +21,8 @@ static int listen_in(int family, int *port) {
     else inet_pton(AF_INET6, "::ffff:127.0.0.1", &address.sin6_addr);
     int listener = socket(family, SOCK_STREAM, 0);
     if (listener < 0 && family == AF_INET6) return listen_in(AF_INET, port);
-    MUST(bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 1));
+    MUST(setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+    MUST(bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 4));
     MUST(getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}));
     *port = ntohs(address.sin6_port);
     return listener;
@@ -28,36 +35,49 @@ static int connect_to(int port) {
     return connection;
 }
 
-static int accept_one(int listener) {
-    int connection = accept(listener, NULL, NULL);
-    MUST(connection < 0 || close(listener));
-    return connection;
+struct Pair { int writer, reader; };
+
+static struct Pair with_unread_words(int family) {
+    int port, listener = listen_in(family, &port), writer = connect_to(port), reader = accept(listener, NULL, NULL);
+    MUST(reader < 0 || close(listener) || write(writer, "words", 5) != 5);
+    return (struct Pair){writer, reader};
 }
 
-static int with_unread(const char *words, int family, int writer_leaves) {
-    int port, listener = listen_in(family, &port), writer = connect_to(port), reader = accept_one(listener);
-    MUST(write(writer, words, strlen(words)) < 0 || (writer_leaves && close(writer)));
-    return reader;
+static void make_pairs(void) {
+    hold("plain", with_unread_words(AF_INET).reader);
+    hold("mapped", with_unread_words(AF_INET6).reader);
+
+    struct Pair pair = with_unread_words(AF_INET);
+    MUST(shutdown(pair.writer, SHUT_WR) || write(pair.reader, "reply", 5) != 5);
+    hold("half-closed", pair.reader), hold("half-open", pair.writer);
+
+    pair = with_unread_words(AF_INET);
+    MUST(close(pair.writer));
+    hold("writer-left", pair.reader);
+
+    pair = with_unread_words(AF_INET);
+    MUST(shutdown(pair.reader, SHUT_WR) || close(pair.writer));
+    hold("both-finished", pair.reader);
 }
 
-static void report(const char *name, int connection) {
-    char words[32] = "";
-    recv(connection, words, sizeof words - 1, MSG_DONTWAIT);
-    printf("%s:%s:%s ", name, words, recv(connection, &(char){0}, 1, MSG_DONTWAIT) ? "open" : "ended");
+static void report(const char *name, int socket) {
+    char words[8] = "";
+    long read = recv(socket, words, sizeof words - 1, MSG_DONTWAIT);
+    if (read > 0) read = recv(socket, &(char){0}, 1, MSG_DONTWAIT);
+    printf("%s %s:%s\n", name, words, read == 0 ? "ended" : errno == EAGAIN ? "open" : "reset");
 }
 
 int main(int count, char **arguments) {
     MUST(count < 2);
     setlinebuf(stdout);
     open_device(0);
-    int plain = with_unread("one", AF_INET, 0), mapped = with_unread("two", AF_INET6, 0);
-    int left = with_unread("three", AF_INET, 1);
-    int port, outgoing = connect_to(atoi(arguments[1])), listener = listen_in(AF_INET, &port);
+    make_pairs();
+    int port, listener = listen_in(AF_INET, &port);
+    hold("outgoing", connect_to(atoi(arguments[1])));
     printf("%d\n", port);
-    int incoming = accept_one(listener);
-    puts("accepted");
-    for (char line[8]; fgets(line, sizeof line, stdin); puts("")) {
-        report("plain", plain), report("mapped", mapped), report("left", left);
-        report("outgoing", outgoing), report("incoming", incoming);
-    }
+    hold("incoming", accept(listener, NULL, NULL));
+    hold("unaccepted", connect_to(port));
+    puts("ready");
+    for (char line[8]; fgets(line, sizeof line, stdin);)
+        for (int at = 0; at < held_count; at++) report(held[at].name, held[at].socket);
 }

@@ -13,6 +13,7 @@ pub mod session;
 pub mod shared_memory;
 mod sockets;
 mod start;
+mod tcp_image;
 
 use std::ffi::OsString;
 

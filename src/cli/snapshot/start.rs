@@ -122,10 +122,11 @@ fn bring_up(
     let mut lap = || laps.push(started.elapsed().as_secs_f64());
 
     let dir = files::unpack(&snapshot.files, store)?;
-    connections::close_those_that_lead_outside(dir.path()).context("cannot edit CRIU's list of files")?;
+    let listeners = connections::prepare(dir.path()).context("cannot edit CRIU's list of sockets")?;
     lap();
     let (source, plan) = (ReadAhead::none(store), plan(snapshot, dir.path(), settings)?);
-    let mut reaper = source.during(manifest, || Reaper::start(&plan))?;
+    let mut reaper =
+        source.during(manifest, || Reaper::start(&plan).map_err(|error| listeners.explain(error)))?;
     lap();
     let is_root =
         |process: &Process| process.parent == reaper.pid() && process.own_pid() == snapshot.root_pid;
