@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -196,6 +196,18 @@ pub fn finish(command: &mut Command) -> Finished {
     Running::start(command).finish()
 }
 
+/// CRIU cannot dump a session with no number, or a descriptor from elsewhere, and some runners hand those down.
+fn part_from_the_runner() {
+    let myself = procfs::process::Process::myself().unwrap();
+    if myself.stat().unwrap().session == 0 {
+        let _ = rustix::process::setsid();
+    }
+    for descriptor in myself.fd().unwrap().flatten().filter(|descriptor| descriptor.fd > 2) {
+        // SAFETY: it takes no pointer, and every descriptor that the tests open themselves has this flag.
+        unsafe { libc::fcntl(descriptor.fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
 pub struct Rig {
     pub dir: TempDir,
     pub simulated: bool,
@@ -204,10 +216,8 @@ pub struct Rig {
 
 impl Rig {
     fn new(simulated: bool) -> Self {
-        // CRIU needs a session with a number, which some runners do not give us.
-        if procfs::process::Process::myself().unwrap().stat().unwrap().session == 0 {
-            let _ = rustix::process::setsid();
-        }
+        static PARTED: Once = Once::new();
+        PARTED.call_once(part_from_the_runner);
         let rig = Self { dir: tempfile::tempdir_in("/tmp").unwrap(), simulated, variables: Mutex::default() };
         rig.set("CUWAKE_RUNTIME_DIR", rig.runtime_dir()).set("XDG_DATA_HOME", &*BUILD_DIR);
         if simulated {

@@ -214,8 +214,6 @@ fn a_session_from_outside_the_pid_namespace_is_left_or_refused_with_a_fix_that_w
         let save_and_start = |launch: &str, has_terminal: bool| {
             let steps = format!(
                 r#"rm -f "$0.log"; touch "$0.log"
-                # CRIU cannot dump a file that was opened in another mount namespace.
-                for open in /proc/$$/fd/*; do fd=${{open##*/}}; ((fd < 3 || fd == 255)) || exec {{fd}}<&-; done
                 {launch} --name model {counter} 0 </dev/null >>"$0.log" 2>&1 &
                 until grep -q listening "$0.log"; do sleep 0.01; done
                 cat "$0.log" >&2
