@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .server import PORT, SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running
-from .setup import Cycle, Setup, expect, gpu_held_open, output_of, report, say, seconds
+from .setup import Cycle, Setup, expect, gpu_held_open, medians, output_of, report, say, seconds
 
 TOKENS = 128
 
@@ -85,7 +85,7 @@ def vllm_staged(setup: Setup) -> None:
 
         cpu_before = shim_cpu_nanoseconds(ours)
         rounds = [(decoding_rate(ours), decoding_rate(twin)) for _ in setup.times(5)]
-        with_shim, without = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        with_shim, without = medians(rounds)
         say(f"decoding: {with_shim:.1f} tokens/s with the shim, {without:.1f} without")
         say(f"CPU used by the shim's threads meanwhile: {shim_cpu_nanoseconds(ours) - cpu_before} ns")
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from .engines import fill_cache
 from .server import PORT, PROMPT, VLLM_FULL, Server, launched
-from .setup import Setup, cuwake, expect, needs_package, say, seconds
+from .setup import Setup, cuwake, expect, medians, needs_package, say, seconds
 
 NAMES = ("first", "second")
 
@@ -58,7 +58,7 @@ def added_latency(front: Server, model: Server) -> None:
         expect(bool(response.read()) and response.status == 200, "/tokenize failed")
 
     rounds = [[seconds(partial(ask, each)) for each in connections] for _ in range(2000)]
-    through, straight = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
+    through, straight = (1000 * median for median in medians(rounds))
     say(
         f"a request takes {through:.3f} ms through serve and {straight:.3f} ms straight (medians of 2000, in turns)"
     )
@@ -71,7 +71,7 @@ def throughput(setup: Setup, front: Server, model: Server) -> None:
 
     for streams in (1, 32):
         rounds = [(rate(front, streams), rate(model, streams)) for _ in setup.times(5)]
-        through, straight = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        through, straight = medians(rounds)
         say(f"{streams} streams: {through:.1f} tokens/s through serve and {straight:.1f} straight")
 
 

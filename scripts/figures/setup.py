@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """One for each figure that a round gives."""
+    return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
+
+
 def expect(is_so: bool, otherwise: str) -> None:
     if not is_so:
         raise RuntimeError(otherwise)
@@ -85,7 +90,7 @@ def say(text: str) -> None:
 
 
 def report(title: str, cycles: list[Cycle], baseline: Cycle | None = None) -> None:
-    out, back = (statistics.median(way) for way in zip(*cycles, strict=True))
+    out, back = medians(cycles)
     count = f" (median of {len(cycles)})" if len(cycles) > 1 else ""
     ratio = f", {sum(baseline) / (out + back):.1f}x" if baseline else ""
     say(f"{title}{count}: {out:.3f} + {back:.3f} s{ratio}")

@@ -112,11 +112,10 @@ fn one_model_needs_only_flags_and_a_bad_file_is_named_with_its_line() {
         );
         let mut serve = site.rig.start_cuwake(&flags);
         assert_eq!(serve.address(), site.address);
-        assert_completes(
-            http::send(site.address, "POST /v1/completions", "", b"not=json").unwrap(),
-            "solo",
-            1,
-        );
+        for body in ["{}", "not=json"] {
+            let connection = http::send(site.address, "POST /v1/completions", "", body.as_bytes());
+            assert_completes(connection.unwrap(), "solo", 1);
+        }
         assert_eq!(site.rig.status("solo")["path"], "direct");
         site.rig.cuwake(&flags).exits(3, &["another cuwake serve has a model named solo"]);
 

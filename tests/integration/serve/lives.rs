@@ -170,12 +170,9 @@ fn a_model_starts_from_its_snapshot_after_an_upgrade_has_replaced_the_command() 
     on_site(1, "", |mut site| {
         let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
         site.model("a", "snapshot = 'saved'");
-        fs::write(site.path("models.toml"), &site.text).unwrap();
         let installed = site.path("cuwake");
-        crate::rig::finish(site.rig.command("cp").arg(&*crate::rig::CUWAKE).arg(&installed)).success();
-        let mut serve =
-            Running::start(site.rig.command(&installed).arg("serve").arg(site.path("models.toml")));
-        serve.address();
+        crate::rig::finish(site.rig.command("cp").arg(&*CUWAKE).arg(&installed)).success();
+        let _serve = site.launch_with(&mut site.rig.command(&installed));
         site.ask("a");
         site.rig.cuwake("snapshot save a saved").success();
 
@@ -209,12 +206,7 @@ fn a_stopped_model_is_neither_given_up_on_nor_lost_to_a_restart() {
 fn a_flood_of_connections_costs_no_model() {
     on_site(1, "idle = 500ms", |mut site| {
         site.model("a", "");
-        fs::write(site.path("models.toml"), &site.text).unwrap();
-        let mut limited = site.rig.command("prlimit");
-        let mut serve = Running::start(
-            limited.arg("--nofile=128").arg(&*crate::rig::CUWAKE).arg("serve").arg(site.path("models.toml")),
-        );
-        serve.address();
+        let _serve = site.launch_with(site.rig.command("prlimit").arg("--nofile=128").arg(&*CUWAKE));
         site.ask("a");
         let flood: Vec<_> = (0..200).map(|_| std::net::TcpStream::connect(site.address).unwrap()).collect();
         wait_until("it is parked meanwhile", || site.rig.status("a")["state"] == "checkpointed");

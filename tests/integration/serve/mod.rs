@@ -7,6 +7,7 @@ mod parking;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::{fs, io};
 
@@ -15,7 +16,7 @@ use serde_json::Value;
 
 use crate::http::{self, Answer};
 use crate::metrics::Scrape;
-use crate::rig::{Rig, Running, number, on_simulator, program, wait_until};
+use crate::rig::{CUWAKE, Rig, Running, number, on_simulator, program, wait_until};
 
 /// Below those that the kernel gives out, so that it stays free while its server is down. The next two are ours too.
 fn free_port() -> u16 {
@@ -65,8 +66,12 @@ impl Site<'_> {
     }
 
     fn launch(&self) -> Running {
+        self.launch_with(&mut self.rig.command(&*CUWAKE))
+    }
+
+    fn launch_with(&self, cuwake: &mut Command) -> Running {
         fs::write(self.path("models.toml"), &self.text).unwrap();
-        let mut serve = self.rig.start_cuwake(&format!("serve {}", self.path("models.toml").display()));
+        let mut serve = Running::start(cuwake.arg("serve").arg(self.path("models.toml")));
         serve.address();
         serve
     }
