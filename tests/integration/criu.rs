@@ -7,14 +7,14 @@ use rustix::process::{Pid, Signal};
 
 use crate::control_socket::connect;
 use crate::cycles::count_at;
-use crate::rig::{CUWAKE, Running, build, finish, on_each_driver, skip, wait_until};
+use crate::rig::{CUWAKE, Running, counter_example, finish, on_each_driver, skip, wait_until};
 
 #[test]
 fn criu_dumps_and_restores_a_server_while_a_client_idles_on_our_socket() {
     let Some(criu) = env::var_os("TEST_CRIU_DIR").map(PathBuf::from) else {
         return skip("root and TEST_CRIU_DIR, from scripts/build-criu.sh");
     };
-    let counter = build("examples/counter.c", "counter", &[]);
+    let counter = counter_example();
     on_each_driver(|rig| {
         rig.set("PATH", format!("{}:{}", rig.link_dir().display(), env::var("PATH").unwrap()));
         let criu = |command: &[&str]| {

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use rustix::process::Signal;
 
-use crate::rig::{CUWAKE, MIB, Rig, build, number, on_each_driver, on_simulator, wait_until};
+use crate::rig::{CUWAKE, MIB, Rig, counter_example, number, on_each_driver, on_simulator, wait_until};
 use crate::subject::Subject;
 
 #[test]
@@ -217,7 +217,7 @@ pub fn count_at(address: &str) -> impl FnOnce() -> String + use<> {
 #[test]
 fn the_counter_example_keeps_its_count_through_a_cycle() {
     on_each_driver(|rig| {
-        let counter = build("examples/counter.c", "counter", &[]);
+        let counter = counter_example();
         let server =
             Subject::start(rig.command(&*CUWAKE).args(["run", "--name", "counter", "--", &counter, "0"]));
         let address = server.next_line().replace("listening on ", "");

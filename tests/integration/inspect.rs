@@ -4,12 +4,12 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use crate::cycles::count_at;
-use crate::rig::{MIB, build, number, on_each_driver, on_simulator};
+use crate::rig::{MIB, counter_example, number, on_each_driver, on_simulator};
 use crate::subject::Subject;
 
 #[test]
 fn the_counter_can_be_found_in_its_image_and_changed_there() {
-    let counter = build("examples/counter.c", "counter", &[]);
+    let counter = counter_example();
     on_each_driver(|rig| {
         let server = Subject::start(rig.preloaded(&counter).args(["0", "305419895"]));
         let address = server.next_line().replace("listening on ", "");

@@ -104,6 +104,10 @@ pub fn program(name: &str) -> String {
     build(&format!("tests/programs/{name}.c"), name, &[])
 }
 
+pub fn counter_example() -> String {
+    build("examples/counter.c", "counter", &[])
+}
+
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use crate::cycles::count_at;
 use crate::parking::{damage, files_below, kill_at_every_stage, listed, store};
 use crate::rig::{
-    CUWAKE, Finished, MIB, Rig, build, finish, number, on_each_driver, on_simulator, program, skip,
+    CUWAKE, Finished, MIB, Rig, counter_example, finish, number, on_each_driver, on_simulator, program, skip,
     wait_until,
 };
 use crate::s3::Server;
@@ -121,9 +121,8 @@ fn a_tree_starts_beside_the_original_whose_pids_it_has() {
 #[test]
 fn a_server_that_was_saved_from_a_terminal_starts_detached_and_on_another_gpu() {
     on_simulator(|rig| {
-        let (Some(_), counter) = (with_criu(rig), build("examples/counter.c", "counter", &[])) else {
-            return;
-        };
+        let Some(_) = with_criu(rig) else { return };
+        let counter = counter_example();
         let launch = format!("{} run --name model {counter} 0 & wait", CUWAKE.display());
         let terminal = Subject::start(rig.set("CUWAKE_SIM_GPUS", "2").command("script").args([
             "-qc",
@@ -207,9 +206,8 @@ fn io_uring_is_refused_by_name_and_can_be_turned_off_for_one_launch() {
 #[test]
 fn a_session_from_outside_the_pid_namespace_is_left_or_refused_with_a_fix_that_works() {
     on_simulator(|rig| {
-        let (Some(_), counter) = (with_criu(rig), build("examples/counter.c", "counter", &[])) else {
-            return;
-        };
+        let Some(_) = with_criu(rig) else { return };
+        let counter = counter_example();
         let (cuwake, script) = (CUWAKE.display(), rig.dir.path().join("script"));
         let save_and_start = |launch: &str, has_terminal: bool| {
             let steps = format!(

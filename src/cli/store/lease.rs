@@ -57,7 +57,7 @@ fn is_known_dead(name: &str) -> bool {
 
 impl<'a> Lease<'a> {
     pub(super) fn take(backend: &'a dyn Backend, purpose: Purpose) -> anyhow::Result<Self> {
-        let own = Process::find(std::process::id() as i32).context("/proc is not mounted")?;
+        let own = Process::own().context("/proc is not mounted")?;
         let name = format!(
             "{}.{}.{}.{}.{}",
             purpose.word(),

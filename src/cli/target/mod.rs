@@ -138,7 +138,7 @@ fn registered_and(others: impl Iterator<Item = Process>, settings: &Settings) ->
 
 /// A process outside our own launch that already goes by this name.
 pub fn holder_of_name(name: &str, settings: &Settings) -> Option<i32> {
-    let own = Process::find(std::process::id() as i32)?;
+    let own = Process::own()?;
     let own_launch: Vec<_> =
         Process::trees(vec![launcher(own, name)]).iter().map(|process| process.pid).collect();
     let registered =

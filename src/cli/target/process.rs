@@ -60,6 +60,11 @@ impl Process {
         })
     }
 
+    /// This command's process.
+    pub fn own() -> Option<Self> {
+        Self::find(std::process::id() as i32)
+    }
+
     /// The process that has this pid or thread id.
     pub fn owning(thread: i32) -> Option<Self> {
         Self::find(status_numbers(thread, "Tgid:")?.pop()?)
