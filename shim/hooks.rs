@@ -9,7 +9,7 @@ use super::elf::{Object, Slot};
 use super::engine::Engine;
 use super::log::note;
 use super::pool::Pool;
-use super::{Shim, sys, watch};
+use super::{Shim, low_addresses, sys, watch};
 use crate::common::page::Note;
 
 /// A staging buffer holds at least a context, which is hundreds of MiB.
@@ -49,6 +49,10 @@ fn running() -> Option<(&'static Shim, &'static Engine)> {
     Shim::get().and_then(|shim| Some((shim, shim.engine()?)))
 }
 
+fn on_restore_thread() -> Option<(&'static Shim, &'static Engine)> {
+    running().filter(|(_, engine)| engine.restore_thread == sys::thread_id())
+}
+
 /// Runs `work` only if an open staging buffer overlaps one of these addresses.
 #[inline]
 fn if_staged(addresses: &[usize], length: usize, work: impl FnOnce(&Pool) -> bool) -> bool {
@@ -72,8 +76,7 @@ fn abandon(address: *mut c_void, length: usize) {
 /// # Safety
 /// As for `mmap`.
 unsafe fn serve_staging(address: usize, length: usize, flags: c_int) -> Option<usize> {
-    let (shim, Engine { pool, .. }) =
-        running().filter(|(_, engine)| engine.restore_thread == sys::thread_id())?;
+    let (shim, Engine { pool, .. }) = on_restore_thread()?;
     if !all_in_place() {
         note(shim.status, Note::ImportsNotRebound);
         return None;
@@ -108,6 +111,12 @@ unsafe extern "C" fn mmap(
     let serve = || unsafe { serve_staging(address as usize, length, flags) };
     if looks_like_staging && let Some(Some(start)) = sys::shielded(serve) {
         return start as *mut c_void;
+    }
+    if low_addresses::are_wanted(address as usize, protection, flags)
+        && on_restore_thread().is_some()
+        && let Some(start) = low_addresses::reserve(length)
+    {
+        return start;
     }
     // SAFETY: the driver's own call.
     unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) }

@@ -22,6 +22,7 @@ mod gate;
 mod gpus;
 mod hooks;
 mod log;
+mod low_addresses;
 mod pool;
 mod status;
 mod sys;

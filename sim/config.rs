@@ -22,6 +22,8 @@ pub struct Config {
     pub fixed_mmap: bool,
     /// Makes some copies without `memcpy`.
     pub inline_copies: bool,
+    /// Fails a checkpoint where the real driver would search `/proc/self/maps` for low addresses.
+    pub low_buffers: bool,
     /// Reports a PCIe link with half its lanes.
     pub narrow_link: bool,
     pub mig: bool,
@@ -47,6 +49,7 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         in_job: std::env::var_os(crate::common::cuda::JOB_VARIABLE).is_some(),
         fixed_mmap: quirk("fixed-mmap"),
         inline_copies: quirk("inline-copies"),
+        low_buffers: quirk("low-buffers"),
         narrow_link: quirk("narrow-link"),
         mig: quirk("mig"),
         mps: quirk("mps"),

@@ -12,6 +12,7 @@ use std::hash::{BuildHasher, RandomState};
 use super::config::CONFIG;
 use super::faults::{self, Fault};
 use super::process::{self, Process};
+use crate::common::cuda::CudaError;
 
 const CHUNK: usize = 2 << 20;
 const HEAD: usize = (4 << 20) + (128 << 10);
@@ -62,6 +63,17 @@ unsafe fn staged_copy(index: usize, to: *mut u8, from: *const u8, length: usize)
     }
 }
 
+/// Asks for three buffers with the lowest hint, as the real driver does in each step.
+fn gets_low_buffers() -> bool {
+    let buffers =
+        [0x1000, 0x9000, 0x1000].map(|length| (process::map(0x1000, length, libc::PROT_NONE, 0), length));
+    let is_low = |(start, length): (super::Outcome<usize>, usize)| {
+        // SAFETY: it was mapped just above.
+        start.is_ok_and(|start| unsafe { libc::munmap(start as _, length) } == 0 && start < 1 << 32)
+    };
+    buffers.map(is_low) == [true; 3]
+}
+
 impl Transfer {
     pub fn new() -> Self {
         let (bounce, cycle) = ([vec![0; CHUNK], vec![0; CHUNK]], RandomState::new().hash_one(0));
@@ -72,6 +84,9 @@ impl Transfer {
         self.length = image_length(process);
         if self.length == 0 {
             return Ok(());
+        }
+        if CONFIG.low_buffers && !gets_low_buffers() {
+            return Err(Fault::Error(CudaError::OPERATING_SYSTEM));
         }
         self.staging = self.map_staging().map_err(Fault::Error)?;
         let staging = self.staging as *mut u8;

@@ -25,6 +25,7 @@ mod shim {
         mod trial;
     }
     mod log;
+    mod low_addresses;
     mod pool;
     mod sys;
 }

@@ -31,6 +31,15 @@ fn cycles_with(rig: &Rig, variables: &[(&str, &str)]) -> serde_json::Value {
 }
 
 #[test]
+fn the_shim_spares_the_driver_its_search_for_low_addresses() {
+    on_simulator(|rig| {
+        cycles_with(rig.set("CUWAKE_SIM_QUIRKS", "low-buffers"), &[]);
+        let _unhooked = rig.set("CUWAKE_ENGINE", "off").subject("unhooked");
+        rig.cuwake("checkpoint unhooked").exits(1, &["OPERATING_SYSTEM"]);
+    });
+}
+
+#[test]
 fn every_byte_survives_whatever_the_settings_and_the_driver_s_habits() {
     let settings: [&[(&str, &str)]; 6] = [
         &[("CUWAKE_POOL", "32MiB")],
