@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use super::Kernels;
+use super::{Filling, Kernels};
 use crate::shim::sys;
 
 const SMALL_PAGE: usize = 4096;
@@ -56,6 +56,7 @@ impl Job {
                 kernels.copy(to(), from());
                 flush();
             }
+            Task::Load if self.evicts => kernels.fill(to(), from(), Filling::HalfDemoted),
             Task::Load => kernels.copy(to(), from()),
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,

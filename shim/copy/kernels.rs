@@ -4,15 +4,25 @@ use std::ops::Range;
 
 use crate::common::settings::{CacheHint, CopyKernel};
 
-/// libc would stream a large copy.
-const CACHED_PIECE: usize = 128 << 10;
-
-/// Where a copy leaves its bytes: in memory, in the core's own cache, or in the shared one.
+/// Where a copy leaves its bytes. Streaming them to memory costs the CPU least, but the GPU reads fresh bytes
+/// faster from the shared cache. Treating every other page each way shares the cost between the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filling {
     Streamed,
+    /// For a buffer that outgrows the core's own cache.
+    HalfCached,
+    /// For one that does not, where the GPU would read at under half speed.
+    HalfDemoted,
     Cached,
-    Demoted,
+}
+
+impl Filling {
+    pub const ALL: [Self; 4] = [Self::Streamed, Self::HalfCached, Self::HalfDemoted, Self::Cached];
+
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn caches(self, address: usize) -> bool {
+        self == Self::Cached || (self != Self::Streamed && address & 4096 != 0)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -62,21 +72,16 @@ impl Kernels {
 
     /// The vector kernels store past the cache, since no core reads these bytes next.
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
-        dispatch!(self.copy(to, from) else to.copy_from_slice(from));
+        self.fill(to, from, Filling::Streamed);
     }
 
-    /// Copies into a buffer that the GPU reads next.
+    /// Copies into a buffer that the GPU reads next. Where lines are not to be demoted, that way streams.
     pub fn fill(self, to: &mut [u8], from: &[u8], way: Filling) {
-        if way == Filling::Streamed {
-            return self.copy(to, from);
-        }
         assert_eq!(to.len(), from.len());
-        for (to, from) in to.chunks_mut(CACHED_PIECE).zip(from.chunks(CACHED_PIECE)) {
-            to.copy_from_slice(from);
-            if way == Filling::Demoted {
-                self.demote(to.as_ptr_range().start as usize..to.as_ptr_range().end as usize);
-            }
-        }
+        let is_barred = way == Filling::HalfDemoted && self.cache != CacheHint::Demote;
+        #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+        let way = if is_barred { Filling::Streamed } else { way };
+        dispatch!(self.copy(to, from, way) else to.copy_from_slice(from));
     }
 
     pub fn clear(self, bytes: &mut [u8]) {
@@ -140,7 +145,7 @@ mod tests {
     }
 
     fn lengths() -> impl Strategy<Value = usize> {
-        prop_oneof![0..300usize, 0..9000usize]
+        prop_oneof![0..300usize, 0..14_000usize]
     }
 
     proptest! {
@@ -158,7 +163,7 @@ mod tests {
                 kernels.demote(source.as_ptr() as usize..source.as_ptr() as usize + length);
                 prop_assert!(actual == expected, "copy with {}", kernels.name());
 
-                for way in [Filling::Streamed, Filling::Cached, Filling::Demoted] {
+                for way in Filling::ALL {
                     actual[to..to + length].fill(0);
                     kernels.fill(&mut actual[to..to + length], &source[from..], way);
                     prop_assert!(actual == expected, "{way:?} with {}", kernels.name());

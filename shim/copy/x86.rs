@@ -2,8 +2,12 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
+use std::ops::Range;
+
+use super::Filling;
 
 const LINE: usize = 64;
+const PAGE: usize = 4096;
 
 /// Splits off the unaligned ends, so that streaming stores always write whole cache lines.
 fn whole_lines(bytes: &mut [u8]) -> (&mut [u8], &mut [u8], &mut [u8]) {
@@ -12,23 +16,69 @@ fn whole_lines(bytes: &mut [u8]) -> (&mut [u8], &mut [u8], &mut [u8]) {
     (head, lines, tail)
 }
 
+/// What a copy does beside each line of one page. It leaves the lines outside the copy alone, since they are another
+/// thread's.
+struct Hints {
+    /// The CPU's own prefetcher runs too little ahead.
+    reads_next: bool,
+    owns_next: bool,
+    demotes_last: bool,
+}
+
+impl Hints {
+    fn for_page(page: usize, copy: &Range<usize>, way: Filling) -> Self {
+        let has_next = page + 2 * PAGE <= copy.end;
+        Self {
+            reads_next: has_next,
+            owns_next: has_next && way.caches(page + PAGE),
+            demotes_last: way == Filling::HalfDemoted && page > copy.start && way.caches(page - PAGE),
+        }
+    }
+
+    #[inline(always)]
+    fn give(&self, to: usize, from: usize) {
+        if self.reads_next {
+            prefetch_line(from + PAGE);
+        }
+        if self.owns_next {
+            // SAFETY: a prefetch never faults, whatever the address.
+            unsafe { asm!("prefetchw [{}]", in(reg) to + PAGE, options(nostack, preserves_flags, readonly)) };
+        }
+        if self.demotes_last {
+            demote_line(to - PAGE);
+        }
+    }
+}
+
 macro_rules! vector_kernels {
-    ($module:ident, $feature:literal, $width:literal, $load:ident, $stream:ident, $zero:ident) => {
+    ($module:ident, $feature:literal, $width:literal, $load:ident, $store:ident, $stream:ident, $zero:ident) => {
         pub mod $module {
             use super::*;
 
             #[target_feature(enable = $feature)]
-            pub fn copy(to: &mut [u8], from: &[u8]) {
+            pub fn copy(to: &mut [u8], from: &[u8], way: Filling) {
                 let (head, lines, tail) = whole_lines(to);
                 let (from_head, rest) = from.split_at(head.len());
                 let (from_lines, from_tail) = rest.split_at(lines.len());
                 head.copy_from_slice(from_head);
                 tail.copy_from_slice(from_tail);
-                for (to, from) in
-                    lines.as_chunks_mut::<$width>().0.iter_mut().zip(from_lines.as_chunks::<$width>().0)
-                {
-                    // SAFETY: each chunk is one vector wide, and `to` is aligned.
-                    unsafe { $stream(to.as_mut_ptr().cast(), $load(from.as_ptr().cast())) };
+                let whole = lines.as_ptr() as usize..lines.as_ptr() as usize + lines.len();
+                for (to, from) in lines.chunks_mut(PAGE).zip(from_lines.chunks(PAGE)) {
+                    let page = to.as_ptr() as usize;
+                    let (hints, is_cached) = (Hints::for_page(page, &whole, way), way.caches(page));
+                    for (to, from) in to.chunks_exact_mut(LINE).zip(from.chunks_exact(LINE)) {
+                        hints.give(to.as_ptr() as usize, from.as_ptr() as usize);
+                        for (to, from) in to.chunks_exact_mut($width).zip(from.chunks_exact($width)) {
+                            // SAFETY: each chunk is one vector wide, and `to` is aligned.
+                            unsafe {
+                                let (to, vector) = (to.as_mut_ptr().cast(), $load(from.as_ptr().cast()));
+                                if is_cached { $store(to, vector) } else { $stream(to, vector) }
+                            }
+                        }
+                    }
+                }
+                if way == Filling::HalfDemoted {
+                    demote(whole.start.max(whole.end.saturating_sub(PAGE))..whole.end);
                 }
                 // Streaming stores are ordered with nothing else until a fence.
                 _mm_sfence();
@@ -54,14 +104,32 @@ macro_rules! vector_kernels {
     };
 }
 
-vector_kernels!(avx512, "avx512f", 64, _mm512_loadu_si512, _mm512_stream_si512, _mm512_setzero_si512);
-vector_kernels!(avx2, "avx2", 32, _mm256_loadu_si256, _mm256_stream_si256, _mm256_setzero_si256);
+vector_kernels!(
+    avx512,
+    "avx512f",
+    64,
+    _mm512_loadu_si512,
+    _mm512_store_si512,
+    _mm512_stream_si512,
+    _mm512_setzero_si512
+);
+vector_kernels!(
+    avx2,
+    "avx2",
+    32,
+    _mm256_loadu_si256,
+    _mm256_store_si256,
+    _mm256_stream_si256,
+    _mm256_setzero_si256
+);
 
-pub fn demote(addresses: std::ops::Range<usize>) {
-    for line in addresses.step_by(LINE) {
-        // SAFETY: a hint that changes no data and never faults, whatever the address.
-        unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
-    }
+pub fn demote(addresses: Range<usize>) {
+    addresses.step_by(LINE).for_each(demote_line);
+}
+
+fn demote_line(line: usize) {
+    // SAFETY: a hint that changes no data and never faults, whatever the address.
+    unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }
 
 /// # Safety
@@ -76,8 +144,10 @@ pub unsafe fn flush(bytes: &[u8]) {
 }
 
 pub fn prefetch(address: usize, length: usize) {
-    for line in (address..address + length).step_by(LINE) {
-        // SAFETY: a prefetch never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line as *const i8) };
-    }
+    (address..address + length).step_by(LINE).for_each(prefetch_line);
+}
+
+fn prefetch_line(line: usize) {
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(line as *const i8) };
 }

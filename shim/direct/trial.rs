@@ -12,7 +12,7 @@ use crate::shim::copy::Filling;
 const STINT: usize = 192;
 /// The lanes are still starting, and the allocations being mapped.
 const WARM_UP: usize = 3 * STINT;
-const WAYS: [Filling; 3] = [Filling::Streamed, Filling::Cached, Filling::Demoted];
+const WAYS: [Filling; 4] = Filling::ALL;
 
 pub struct Trial {
     since: Instant,
@@ -65,7 +65,7 @@ mod tests {
     fn the_fastest_way_gets_the_rest_of_the_transfer() {
         for fastest in WAYS {
             let (trial, mut nanos) = (Trial::new(Filling::Cached), 0);
-            let ways: Vec<_> = (0..WARM_UP + 4 * STINT)
+            let ways: Vec<_> = (0..WARM_UP + (WAYS.len() + 1) * STINT)
                 .map(|block| {
                     let way = trial.way_at(block, nanos);
                     nanos += if way == fastest { 40 } else { 50 };
@@ -73,7 +73,7 @@ mod tests {
                 })
                 .collect();
             assert!(ways[..WARM_UP].iter().all(|way| *way == Filling::Cached));
-            assert!(ways[WARM_UP + 3 * STINT..].iter().all(|way| *way == fastest));
+            assert!(ways[WARM_UP + WAYS.len() * STINT..].iter().all(|way| *way == fastest));
         }
     }
 }
