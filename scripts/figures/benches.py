@@ -5,8 +5,6 @@ import subprocess
 
 from .setup import ROOT, Lacks, Setup, say
 
-STAGED = "--only driver,crew,preallocated --cycles 1"
-
 
 def bench(setup: Setup, flags: str, before: str = "") -> None:
     command = f"{before} cuwake bench {flags}".strip()
@@ -16,14 +14,14 @@ def bench(setup: Setup, flags: str, before: str = "") -> None:
 
 
 def staged(setup: Setup) -> None:
-    bench(setup, "--size 16GiB")
-    bench(setup, f"--size 15GiB --zeros 56GiB {STAGED}")
-    bench(setup, "--size 8GiB --only pool,crew --cycles 2", before="taskset -c 0,1")
+    bench(setup, "--size 16GiB --only driver,crew,preallocated,direct --cycles 2")
+    bench(setup, "--size 8GiB --only pool,crew --cycles 1", before="taskset -c 0,1")
 
 
 def direct(setup: Setup) -> None:
-    bench(setup, "--workload server --only driver,direct,direct-preallocated --cycles 1")
-    bench(setup, "--size 16GiB --only crew,direct --cycles 2")
+    bench(setup, "--workload server --only driver,crew,direct,direct-preallocated --cycles 1")
+    for before in ("", "env CUDA_DEVICE_MAX_CONNECTIONS=1"):
+        bench(setup, "--size 1GiB --only direct", before)
 
 
 def calls(setup: Setup) -> None:

@@ -107,16 +107,21 @@ def capacity_and_decoding(setup: Setup, server: Server) -> None:
     say(f"the cache holds {capacities[-1]} tokens; decoding: {statistics.median(rates):.1f} tokens/s")
 
 
+def trace_cycle(setup: Setup, server: Server, title: str) -> None:
+    for step in ("checkpoint", "restore"):
+        output_of("cuwake", step, server.name, "--trace", str(setup.logs / f"vllm-{title}-{step}.json"))
+
+
 def vllm_direct(setup: Setup) -> None:
     with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
         expected = server.reference(TOKENS)
         report("cache unused, first", checked_cycles(server, expected, range(1)))
         report("cache unused, warm", checked_cycles(server, expected, setup.times(5)))
         server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
+        trace_cycle(setup, server, "alone")
         with gpu_held_open():
-            report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(3)))
-            for step in ("checkpoint", "restore"):
-                output_of("cuwake", step, server.name, "--trace", str(setup.logs / f"vllm-{step}.json"))
+            report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(5)))
+            trace_cycle(setup, server, "held")
         capacity_and_decoding(setup, server)
 
         fill_cache(server)

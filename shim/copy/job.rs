@@ -57,7 +57,7 @@ impl Job {
                 flush();
             }
             Task::Load if self.evicts => kernels.fill(to(), from(), Filling::HalfDemoted),
-            Task::Load => kernels.copy(to(), from()),
+            Task::Load => kernels.fill(to(), from(), Filling::Streamed),
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,
             Task::Scan => flush(),

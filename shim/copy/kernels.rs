@@ -70,18 +70,19 @@ impl Kernels {
         format!("{}+{}", self.kernel.word(), self.cache.word())
     }
 
-    /// The vector kernels store past the cache, since no core reads these bytes next.
+    /// Copies out of a buffer that the GPU has just written. The vector kernels store past the cache, since no core
+    /// reads these bytes next.
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
-        self.fill(to, from, Filling::Streamed);
+        dispatch!(self.copy(to, from, Filling::Streamed, false) else to.copy_from_slice(from));
     }
 
-    /// Copies into a buffer that the GPU reads next. Where lines are not to be demoted, that way streams.
+    /// Copies into a buffer that the GPU reads next. It reads ahead, since the source is in no cache. Where lines are
+    /// not to be demoted, that way streams.
     pub fn fill(self, to: &mut [u8], from: &[u8], way: Filling) {
-        assert_eq!(to.len(), from.len());
         let is_barred = way == Filling::HalfDemoted && self.cache != CacheHint::Demote;
         #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
         let way = if is_barred { Filling::Streamed } else { way };
-        dispatch!(self.copy(to, from, way) else to.copy_from_slice(from));
+        dispatch!(self.copy(to, from, way, true) else to.copy_from_slice(from));
     }
 
     pub fn clear(self, bytes: &mut [u8]) {

@@ -19,17 +19,16 @@ fn whole_lines(bytes: &mut [u8]) -> (&mut [u8], &mut [u8], &mut [u8]) {
 /// What a copy does beside each line of one page. It leaves the lines outside the copy alone, since they are another
 /// thread's.
 struct Hints {
-    /// The CPU's own prefetcher runs too little ahead.
     reads_next: bool,
     owns_next: bool,
     demotes_last: bool,
 }
 
 impl Hints {
-    fn for_page(page: usize, copy: &Range<usize>, way: Filling) -> Self {
+    fn for_page(page: usize, copy: &Range<usize>, way: Filling, reads_ahead: bool) -> Self {
         let has_next = page + 2 * PAGE <= copy.end;
         Self {
-            reads_next: has_next,
+            reads_next: has_next && reads_ahead,
             owns_next: has_next && way.caches(page + PAGE),
             demotes_last: way == Filling::HalfDemoted && page > copy.start && way.caches(page - PAGE),
         }
@@ -56,7 +55,7 @@ macro_rules! vector_kernels {
             use super::*;
 
             #[target_feature(enable = $feature)]
-            pub fn copy(to: &mut [u8], from: &[u8], way: Filling) {
+            pub fn copy(to: &mut [u8], from: &[u8], way: Filling, reads_ahead: bool) {
                 let (head, lines, tail) = whole_lines(to);
                 let (from_head, rest) = from.split_at(head.len());
                 let (from_lines, from_tail) = rest.split_at(lines.len());
@@ -65,7 +64,8 @@ macro_rules! vector_kernels {
                 let whole = lines.as_ptr() as usize..lines.as_ptr() as usize + lines.len();
                 for (to, from) in lines.chunks_mut(PAGE).zip(from_lines.chunks(PAGE)) {
                     let page = to.as_ptr() as usize;
-                    let (hints, is_cached) = (Hints::for_page(page, &whole, way), way.caches(page));
+                    let (hints, is_cached) =
+                        (Hints::for_page(page, &whole, way, reads_ahead), way.caches(page));
                     for (to, from) in to.chunks_exact_mut(LINE).zip(from.chunks_exact(LINE)) {
                         hints.give(to.as_ptr() as usize, from.as_ptr() as usize);
                         for (to, from) in to.chunks_exact_mut($width).zip(from.chunks_exact($width)) {
