@@ -226,6 +226,11 @@ impl Crew {
         self.copy(Task::Load, to, from);
     }
 
+    /// Clears a bounce buffer.
+    pub fn load_zeros(&self, to: &mut [u8]) {
+        self.run_on(Task::LoadZeros, to);
+    }
+
     fn copy(&self, task: Task, to: &mut [u8], from: &[u8]) {
         assert_eq!(to.len(), from.len());
         self.run(Job::new(task, to.as_mut_ptr() as usize, from.as_ptr() as usize, to.len()));
@@ -322,10 +327,10 @@ mod tests {
         let source: Vec<u8> = (0..length).map(|index| ((index + shift) % 251 + 1) as u8).collect();
         let mut buffer = vec![0xEE; shift + length + 64];
         let middle = shift..shift + length;
-        for copy in [Crew::save, Crew::load] {
+        for (copy, clear) in [Crew::save, Crew::load].into_iter().zip([Crew::clear, Crew::load_zeros]) {
             copy(crew, &mut buffer[middle.clone()], &source);
             assert!(buffer[middle.clone()] == source);
-            crew.clear(&mut buffer[middle.clone()]);
+            clear(crew, &mut buffer[middle.clone()]);
             assert!(buffer[middle.clone()].iter().all(|byte| *byte == 0));
         }
         assert!(crew.is_zero(&buffer[middle.clone()]));

@@ -8,18 +8,21 @@ use crate::shim::sys;
 
 const SMALL_PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
+static ZEROS: [u8; 64 << 10] = [0; _];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Task {
     Save,
     Load,
+    LoadZeros,
     Scan,
     Clear,
     Populate,
     Touch,
 }
 
-pub const TASKS: [Task; 6] = [Task::Save, Task::Load, Task::Scan, Task::Clear, Task::Populate, Task::Touch];
+pub const TASKS: [Task; 7] =
+    [Task::Save, Task::Load, Task::LoadZeros, Task::Scan, Task::Clear, Task::Populate, Task::Touch];
 
 #[derive(Clone, Copy)]
 pub struct Job {
@@ -51,13 +54,16 @@ impl Job {
         // SAFETY: as above.
         let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
         let flush = || kernels.flush(if self.evicts { from() } else { &[] });
+        let filling = if self.evicts { Filling::HalfDemoted } else { Filling::Streamed };
         match self.task {
             Task::Save => {
                 kernels.copy(to(), from());
                 flush();
             }
-            Task::Load if self.evicts => kernels.fill(to(), from(), Filling::HalfDemoted),
-            Task::Load => kernels.fill(to(), from(), Filling::Streamed),
+            Task::Load => kernels.fill(to(), from(), filling),
+            Task::LoadZeros => {
+                to().chunks_mut(ZEROS.len()).for_each(|to| kernels.fill(to, &ZEROS[..to.len()], filling));
+            }
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,
             Task::Scan => flush(),

@@ -145,7 +145,7 @@ impl Image {
             if page.is_some_and(|page| self.is_untouched(page)) {
                 crew.load(&mut to[copied..piece.start], &from[copied..piece.start]);
                 copied = piece.end;
-                crew.clear(&mut to[piece]);
+                crew.load_zeros(&mut to[piece]);
             }
         }
         crew.load(&mut to[copied..], &from[copied..]);
