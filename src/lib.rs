@@ -21,9 +21,6 @@ mod shim;
 #[allow(dead_code, unused_imports, reason = "their callers are the hooks")]
 mod shim {
     mod copy;
-    mod direct {
-        mod trial;
-    }
     mod log;
     mod low_addresses;
     mod pool;

@@ -10,13 +10,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use super::Kernels;
 use super::job::{Job, TASKS, Task};
+use super::trial::StandingTrial;
+use super::{Filling, Kernels};
+use crate::common::journal;
 use crate::common::settings::MAX_THREADS;
 use crate::shim::sys::{self, Bell};
 
 /// Below this, handing out slices costs more than it saves.
 const SMALLEST_SHARED: usize = 64 << 10;
+/// Only copies of about a whole bounce buffer can be compared.
+const SMALLEST_TIMED: usize = 1 << 20;
 /// Longer than any gap between the copies of one transfer.
 const SPIN: Duration = Duration::from_millis(2);
 /// Slices for each thread. Threads that share a core run slower, so the others take their last ones.
@@ -60,6 +64,7 @@ struct Notice {
     from: AtomicUsize,
     length: AtomicUsize,
     evicts: AtomicBool,
+    filling: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -93,6 +98,7 @@ impl Board {
             from: notice.from.load(Relaxed),
             length: notice.length.load(Relaxed),
             evicts: notice.evicts.load(Relaxed),
+            filling: Filling::ALL[notice.filling.load(Relaxed)],
         };
         let part = job.slice(index, ticket.slices());
         // SAFETY: the poster waits for this slice, and the claim makes it ours alone.
@@ -170,6 +176,7 @@ impl Board {
 pub struct Crew {
     board: Arc<Board>,
     threads: usize,
+    trial: StandingTrial,
 }
 
 impl Crew {
@@ -197,7 +204,7 @@ impl Crew {
             work: Bell::default(),
             resized: Bell::default(),
         };
-        Self { board: Arc::new(board), threads }
+        Self { board: Arc::new(board), threads, trial: StandingTrial::new() }
     }
 
     /// Uses this many of the threads from now on. The others sleep.
@@ -218,22 +225,21 @@ impl Crew {
 
     /// Copies out of a bounce buffer.
     pub fn save(&self, to: &mut [u8], from: &[u8]) {
-        self.copy(Task::Save, to, from);
+        self.run(Job::copy(Task::Save, to, from));
     }
 
     /// Copies into a bounce buffer.
     pub fn load(&self, to: &mut [u8], from: &[u8]) {
-        self.copy(Task::Load, to, from);
+        let mut job = Job::copy(Task::Load, to, from);
+        if job.length >= SMALLEST_TIMED {
+            job.filling = self.trial.way_at(journal::now());
+        }
+        self.run(job);
     }
 
     /// Clears a bounce buffer.
     pub fn load_zeros(&self, to: &mut [u8]) {
         self.run_on(Task::LoadZeros, to);
-    }
-
-    fn copy(&self, task: Task, to: &mut [u8], from: &[u8]) {
-        assert_eq!(to.len(), from.len());
-        self.run(Job::new(task, to.as_mut_ptr() as usize, from.as_ptr() as usize, to.len()));
     }
 
     pub fn is_zero(&self, bytes: &[u8]) -> bool {
@@ -277,6 +283,7 @@ impl Crew {
         notice.from.store(job.from, Relaxed);
         notice.length.store(job.length, Relaxed);
         notice.evicts.store(job.evicts, Relaxed);
+        notice.filling.store(job.filling as usize, Relaxed);
         notice.ticket.store(ticket.0, SeqCst);
         if board.someone_sleeps.load(SeqCst) && board.someone_sleeps.swap(false, SeqCst) {
             board.work.ring();

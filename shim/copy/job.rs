@@ -31,11 +31,18 @@ pub struct Job {
     pub from: usize,
     pub length: usize,
     pub evicts: bool,
+    /// How a load leaves its bytes.
+    pub filling: Filling,
 }
 
 impl Job {
     pub fn new(task: Task, to: usize, from: usize, length: usize) -> Self {
-        Self { task, to, from, length, evicts: false }
+        Self { task, to, from, length, evicts: false, filling: Filling::Demoted }
+    }
+
+    pub fn copy(task: Task, to: &mut [u8], from: &[u8]) -> Self {
+        assert_eq!(to.len(), from.len());
+        Self::new(task, to.as_mut_ptr() as usize, from.as_ptr() as usize, to.len())
     }
 
     pub fn slice(self, index: usize, slices: usize) -> Range<usize> {
@@ -54,7 +61,7 @@ impl Job {
         // SAFETY: as above.
         let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
         let flush = || kernels.flush(if self.evicts { from() } else { &[] });
-        let filling = if self.evicts { Filling::HalfDemoted } else { Filling::Streamed };
+        let filling = if self.evicts { self.filling } else { Filling::Streamed };
         match self.task {
             Task::Save => {
                 kernels.copy(to(), from());

@@ -5,23 +5,32 @@ use std::ops::Range;
 use crate::common::settings::{CacheHint, CopyKernel};
 
 /// Where a copy leaves its bytes. Streaming them to memory costs the CPU least, but the GPU reads fresh bytes
-/// faster from the shared cache. Treating every other page each way shares the cost between the two.
+/// faster from the shared cache. The half ways stream every other page, which shares the cost between the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filling {
     Streamed,
-    /// For a buffer that outgrows the core's own cache.
+    /// These two are for a buffer that outgrows the core's own cache, from which the GPU reads at half speed.
     HalfCached,
-    /// For one that does not, where the GPU would read at under half speed.
-    HalfDemoted,
     Cached,
+    HalfDemoted,
+    Demoted,
 }
 
 impl Filling {
-    pub const ALL: [Self; 4] = [Self::Streamed, Self::HalfCached, Self::HalfDemoted, Self::Cached];
+    pub const ALL: [Self; 5] =
+        [Self::Streamed, Self::HalfCached, Self::Cached, Self::HalfDemoted, Self::Demoted];
 
     #[cfg(target_arch = "x86_64")]
     pub(super) fn caches(self, address: usize) -> bool {
-        self == Self::Cached || (self != Self::Streamed && address & 4096 != 0)
+        match self {
+            Self::Streamed => false,
+            Self::HalfCached | Self::HalfDemoted => address & 4096 != 0,
+            Self::Cached | Self::Demoted => true,
+        }
+    }
+
+    pub(super) fn demotes(self) -> bool {
+        matches!(self, Self::HalfDemoted | Self::Demoted)
     }
 }
 
@@ -77,9 +86,9 @@ impl Kernels {
     }
 
     /// Copies into a buffer that the GPU reads next. It reads ahead, since the source is in no cache. Where lines are
-    /// not to be demoted, that way streams.
+    /// not to be demoted, those ways stream.
     pub fn fill(self, to: &mut [u8], from: &[u8], way: Filling) {
-        let is_barred = way == Filling::HalfDemoted && self.cache != CacheHint::Demote;
+        let is_barred = way.demotes() && self.cache != CacheHint::Demote;
         #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
         let way = if is_barred { Filling::Streamed } else { way };
         dispatch!(self.copy(to, from, way, true) else to.copy_from_slice(from));

@@ -3,8 +3,10 @@
 mod crew;
 mod job;
 mod kernels;
+mod trial;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use crew::Crew;
 pub use kernels::{Filling, Kernels};
+pub use trial::Trial;

@@ -30,7 +30,7 @@ impl Hints {
         Self {
             reads_next: has_next && reads_ahead,
             owns_next: has_next && way.caches(page + PAGE),
-            demotes_last: way == Filling::HalfDemoted && page > copy.start && way.caches(page - PAGE),
+            demotes_last: way.demotes() && page > copy.start && way.caches(page - PAGE),
         }
     }
 
@@ -77,7 +77,7 @@ macro_rules! vector_kernels {
                         }
                     }
                 }
-                if way == Filling::HalfDemoted {
+                if way.demotes() {
                     demote(whole.start.max(whole.end.saturating_sub(PAGE))..whole.end);
                 }
                 // Streaming stores are ordered with nothing else until a fence.

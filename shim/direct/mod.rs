@@ -15,7 +15,6 @@ mod parking;
 mod ring;
 mod steps;
 mod travel;
-mod trial;
 
 use parking_lot::Mutex;
 

@@ -11,16 +11,17 @@ use std::time::Duration;
 
 use super::driver::{Driver, Handle, Outcome};
 use super::kit::{Kit, SLOTS_A_LANE};
-use super::trial::Trial;
 use crate::common::cuda::{CudaError, check};
 use crate::common::digest::BLOCK;
 use crate::common::journal::{self, Phase};
 use crate::common::page::{Field, Page};
-use crate::shim::copy::Crew;
+use crate::shim::copy::{Crew, Filling, Trial};
 use crate::shim::log::log;
 use crate::shim::{gate, sys};
 
 const POLL: Duration = Duration::from_micros(100);
+const FILLINGS: [Filling; 4] =
+    [Filling::Streamed, Filling::HalfCached, Filling::HalfDemoted, Filling::Cached];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Way {
@@ -77,7 +78,7 @@ impl Ring<'_> {
             claimed: AtomicUsize::new(0),
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
-            trial: Trial::new(*self.kit.filling.lock()),
+            trial: Trial::new(&FILLINGS, *self.kit.filling.lock()),
             copied_at: AtomicU64::new(began),
         };
         let lanes = self.crew.size().min(self.kit.events.len() / SLOTS_A_LANE).min(moves.len());
@@ -107,7 +108,7 @@ impl Ring<'_> {
                     Debug,
                     "filled the ring {:?}, after trials of {:?} ns",
                     flow.trial.winner(),
-                    flow.trial.stint_nanos()
+                    flow.trial.stint_nanos().collect::<Vec<_>>()
                 );
                 *self.kit.filling.lock() = flow.trial.winner();
             }
@@ -174,7 +175,8 @@ impl Flow<'_> {
             match self.way {
                 Way::Out => driver.cuMemcpyDtoHAsync_v2(kit.slot(slot), *device, BLOCK, kit.copy_stream)?,
                 Way::In => {
-                    crew.kernels().fill(block(kit.slot(slot)), block(*host), self.trial.way_for(index));
+                    let filling = self.trial.way_at(index, journal::now());
+                    crew.kernels().fill(block(kit.slot(slot)), block(*host), filling);
                     driver.cuMemcpyHtoDAsync_v2(*device, kit.slot(slot), BLOCK, kit.copy_stream)?;
                 }
             }
