@@ -65,7 +65,8 @@ impl StandingTrial {
     const PAUSE_NANOS: u64 = 200_000;
 
     pub fn new() -> Self {
-        let trial = Trial::new(&[Filling::Demoted, Filling::HalfDemoted], Filling::Demoted);
+        let trial =
+            Trial::new(&[Filling::Demoted, Filling::HalfDemoted, Filling::Streamed], Filling::Demoted);
         Self { trial, copies: 0.into(), last_began: 0.into(), busy: 0.into() }
     }
 
@@ -100,13 +101,13 @@ mod tests {
     #[test]
     fn a_standing_trial_follows_the_host_and_ignores_a_pause() {
         let (trial, mut nanos) = (StandingTrial::new(), 0);
-        for fastest in [Filling::HalfDemoted, Filling::Demoted] {
+        for fastest in [Filling::HalfDemoted, Filling::Streamed, Filling::Demoted] {
             let mut pause = Some(1_000_000_000);
             for copy in 0..StandingTrial::ROUND {
                 let way = trial.way_at(nanos);
                 nanos += if way == fastest { 48_000 } else { 55_000 };
                 nanos += pause.take_if(|_| way == fastest && copy > WARM_UP).unwrap_or(0);
-                assert!(copy < WARM_UP + 2 * STINT || way == fastest);
+                assert!(copy < WARM_UP + 3 * STINT || way == fastest);
             }
         }
     }
