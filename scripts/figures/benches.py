@@ -19,7 +19,8 @@ def staged(setup: Setup) -> None:
 
 
 def direct(setup: Setup) -> None:
-    bench(setup, "--workload server --only driver,crew,direct,direct-preallocated --cycles 1")
+    bench(setup, "--workload server --only driver,direct,direct-preallocated --cycles 1")
+    bench(setup, "--workload server --only crew --cycles 1")
     for before in ("", "env CUDA_DEVICE_MAX_CONNECTIONS=1"):
         bench(setup, "--size 1GiB --only direct", before)
 
