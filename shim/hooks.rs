@@ -112,14 +112,13 @@ unsafe extern "C" fn mmap(
     if looks_like_staging && let Some(Some(start)) = sys::shielded(serve) {
         return start as *mut c_void;
     }
-    if low_addresses::are_wanted(address as usize, protection, flags)
-        && on_restore_thread().is_some()
-        && let Some(start) = low_addresses::reserve(length)
-    {
-        return start;
-    }
     // SAFETY: the driver's own call.
-    unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) }
+    let start = unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) };
+    if low_addresses::are_wanted(address as usize, protection, flags) && on_restore_thread().is_some() {
+        // SAFETY: the driver has not seen it yet.
+        return unsafe { low_addresses::lower(start, length) };
+    }
+    start
 }
 
 unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 
-/// The kernel raises a hint below this to it.
+/// The usual lower limit of a mapping.
 const LOWEST: usize = 64 << 10;
 /// The driver's buffers here come to a few pages.
 const END: usize = 1 << 20;
@@ -15,8 +15,19 @@ pub fn are_wanted(hint: usize, protection: c_int, flags: c_int) -> bool {
     (1..=LOWEST).contains(&hint) && protection == libc::PROT_NONE && flags == RESERVATION
 }
 
-/// The lowest free addresses. They are a valid answer to any hint, and nothing mapped is replaced.
-pub fn reserve(length: usize) -> Option<*mut c_void> {
+/// Trades the kernel's answer for low addresses if it is not low already. Either is a valid answer to a hint.
+///
+/// # Safety
+/// `start` must be the result of a reservation of `length` bytes, which nobody else knows of yet.
+pub unsafe fn lower(start: *mut c_void, length: usize) -> *mut c_void {
+    if start == libc::MAP_FAILED || (start as usize) < END {
+        return start;
+    }
+    // SAFETY: the caller's promise.
+    reserve(length).inspect(|_| _ = unsafe { libc::munmap(start, length) }).unwrap_or(start)
+}
+
+fn reserve(length: usize) -> Option<*mut c_void> {
     (LOWEST..END.saturating_sub(length)).step_by(super::sys::base_page()).find_map(|hint| {
         // SAFETY: without MAP_FIXED the mapping is new, and it is unmapped only while nobody else knows of it.
         unsafe {

@@ -230,11 +230,7 @@ impl Crew {
 
     /// Copies into a bounce buffer.
     pub fn load(&self, to: &mut [u8], from: &[u8]) {
-        let mut job = Job::copy(Task::Load, to, from);
-        if job.length >= SMALLEST_TIMED {
-            job.filling = self.trial.way_at(journal::now());
-        }
-        self.run(job);
+        self.run(Job::copy(Task::Load, to, from));
     }
 
     /// Clears a bounce buffer.
@@ -269,7 +265,13 @@ impl Crew {
         let board = &*self.board;
         let (threads, posting) = (self.size(), &board.posting.0);
         let has_hands = threads >= FEWEST_TO_EVICT && !posting.is_short_handed.load(Relaxed);
-        let job = Job { evicts: has_hands || board.kernels.always_evicts, ..job };
+        let evicts = has_hands || board.kernels.always_evicts;
+        let filling = match job.task {
+            _ if !evicts => Filling::Streamed,
+            Task::Load if job.length >= SMALLEST_TIMED => self.trial.way_at(journal::now()),
+            _ => self.trial.winner(),
+        };
+        let job = Job { evicts, filling, ..job };
         if threads == 1 || job.length < SMALLEST_SHARED || posting.is_taken.swap(true, Acquire) {
             // SAFETY: our callers borrow the job's memory until we return.
             let flagged = unsafe { job.run(0..job.length, board.kernels) };

@@ -37,7 +37,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(task: Task, to: usize, from: usize, length: usize) -> Self {
-        Self { task, to, from, length, evicts: false, filling: Filling::Demoted }
+        Self { task, to, from, length, evicts: false, filling: Filling::Streamed }
     }
 
     pub fn copy(task: Task, to: &mut [u8], from: &[u8]) -> Self {
@@ -61,15 +61,15 @@ impl Job {
         // SAFETY: as above.
         let from = || unsafe { slice::from_raw_parts((self.from + part.start) as *const u8, part.len()) };
         let flush = || kernels.flush(if self.evicts { from() } else { &[] });
-        let filling = if self.evicts { self.filling } else { Filling::Streamed };
         match self.task {
             Task::Save => {
                 kernels.copy(to(), from());
                 flush();
             }
-            Task::Load => kernels.fill(to(), from(), filling),
+            Task::Load => kernels.fill(to(), from(), self.filling),
             Task::LoadZeros => {
-                to().chunks_mut(ZEROS.len()).for_each(|to| kernels.fill(to, &ZEROS[..to.len()], filling));
+                to().chunks_mut(ZEROS.len())
+                    .for_each(|to| kernels.fill(to, &ZEROS[..to.len()], self.filling));
             }
             Task::Clear => kernels.clear(to()),
             Task::Scan if !kernels.is_zero(from()) => return true,

@@ -65,8 +65,9 @@ impl StandingTrial {
     const PAUSE_NANOS: u64 = 200_000;
 
     pub fn new() -> Self {
+        // On a host so slow that every copy counts as a pause, the first way wins.
         let trial =
-            Trial::new(&[Filling::Demoted, Filling::HalfDemoted, Filling::Streamed], Filling::Demoted);
+            Trial::new(&[Filling::Streamed, Filling::HalfDemoted, Filling::Demoted], Filling::Demoted);
         Self { trial, copies: 0.into(), last_began: 0.into(), busy: 0.into() }
     }
 
@@ -74,6 +75,10 @@ impl StandingTrial {
         let took = nanos.saturating_sub(self.last_began.swap(nanos, Relaxed)).min(Self::PAUSE_NANOS);
         let busy = self.busy.fetch_add(took, Relaxed) + took;
         self.trial.way_at(self.copies.fetch_add(1, Relaxed) % Self::ROUND, busy)
+    }
+
+    pub fn winner(&self) -> Filling {
+        self.trial.winner()
     }
 }
 
@@ -96,6 +101,13 @@ mod tests {
             assert!(ways[..WARM_UP].iter().all(|way| *way == Filling::Cached));
             assert!(ways[tried..].iter().all(|way| *way == fastest));
         }
+    }
+
+    #[test]
+    fn the_slowest_hosts_stream() {
+        let trial = StandingTrial::new();
+        (0..2000).for_each(|copy| _ = trial.way_at(copy * 300_000));
+        assert_eq!(trial.winner(), Filling::Streamed);
     }
 
     #[test]
