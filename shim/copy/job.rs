@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::slice;
 
-use super::{Filling, Kernels};
+use super::{Filling, Kernels, SMALL_PAGE};
 use crate::shim::sys;
 
-const SMALL_PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 static ZEROS: [u8; 64 << 10] = [0; _];
 

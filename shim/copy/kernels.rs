@@ -24,7 +24,7 @@ impl Filling {
     pub(super) fn caches(self, address: usize) -> bool {
         match self {
             Self::Streamed => false,
-            Self::HalfCached | Self::HalfDemoted => address & 4096 != 0,
+            Self::HalfCached | Self::HalfDemoted => address & super::SMALL_PAGE != 0,
             Self::Cached | Self::Demoted => true,
         }
     }

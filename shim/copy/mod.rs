@@ -10,3 +10,5 @@ mod x86;
 pub use crew::Crew;
 pub use kernels::{Filling, Kernels};
 pub use trial::Trial;
+
+const SMALL_PAGE: usize = 4096;

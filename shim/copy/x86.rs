@@ -4,10 +4,9 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::Range;
 
-use super::Filling;
+use super::{Filling, SMALL_PAGE};
 
 const LINE: usize = 64;
-const PAGE: usize = 4096;
 
 /// Splits off the unaligned ends, so that streaming stores always write whole cache lines.
 fn whole_lines(bytes: &mut [u8]) -> (&mut [u8], &mut [u8], &mut [u8]) {
@@ -26,25 +25,27 @@ struct Hints {
 
 impl Hints {
     fn for_page(page: usize, copy: &Range<usize>, way: Filling, reads_ahead: bool) -> Self {
-        let has_next = page + 2 * PAGE <= copy.end;
+        let has_next = page + 2 * SMALL_PAGE <= copy.end;
         Self {
             reads_next: has_next && reads_ahead,
-            owns_next: has_next && way.caches(page + PAGE),
-            demotes_last: way.demotes() && page > copy.start && way.caches(page - PAGE),
+            owns_next: has_next && way.caches(page + SMALL_PAGE),
+            demotes_last: way.demotes() && page > copy.start && way.caches(page - SMALL_PAGE),
         }
     }
 
     #[inline(always)]
     fn give(&self, to: usize, from: usize) {
         if self.reads_next {
-            prefetch_line(from + PAGE);
+            prefetch_line(from + SMALL_PAGE);
         }
         if self.owns_next {
             // SAFETY: a prefetch never faults, whatever the address.
-            unsafe { asm!("prefetchw [{}]", in(reg) to + PAGE, options(nostack, preserves_flags, readonly)) };
+            unsafe {
+                asm!("prefetchw [{}]", in(reg) to + SMALL_PAGE, options(nostack, preserves_flags, readonly))
+            };
         }
         if self.demotes_last {
-            demote_line(to - PAGE);
+            demote_line(to - SMALL_PAGE);
         }
     }
 }
@@ -62,7 +63,7 @@ macro_rules! vector_kernels {
                 head.copy_from_slice(from_head);
                 tail.copy_from_slice(from_tail);
                 let whole = lines.as_ptr() as usize..lines.as_ptr() as usize + lines.len();
-                for (to, from) in lines.chunks_mut(PAGE).zip(from_lines.chunks(PAGE)) {
+                for (to, from) in lines.chunks_mut(SMALL_PAGE).zip(from_lines.chunks(SMALL_PAGE)) {
                     let page = to.as_ptr() as usize;
                     let (hints, is_cached) =
                         (Hints::for_page(page, &whole, way, reads_ahead), way.caches(page));
@@ -78,7 +79,7 @@ macro_rules! vector_kernels {
                     }
                 }
                 if way.demotes() {
-                    demote(whole.start.max(whole.end.saturating_sub(PAGE))..whole.end);
+                    demote(whole.start.max(whole.end.saturating_sub(SMALL_PAGE))..whole.end);
                 }
                 // Streaming stores are ordered with nothing else until a fence.
                 _mm_sfence();
