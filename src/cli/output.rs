@@ -3,8 +3,13 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+/// In one write, so that neither a program that shares the stream nor a reader gets between its parts.
+fn write_line(mut stream: impl Write, text: impl Display) -> io::Result<()> {
+    stream.write_all(format!("{text}\n").as_bytes())
+}
+
 pub fn line(text: impl Display) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    match write_line(io::stdout(), text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(anyhow::anyhow!("cannot write to stdout: {error}"))
         }
@@ -17,7 +22,7 @@ pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
 }
 
 pub fn remark(text: impl Display) {
-    let _ = writeln!(io::stderr(), "cuwake: {text}");
+    let _ = write_line(io::stderr(), format_args!("cuwake: {text}"));
 }
 
 /// Lines up columns. Those listed in `numeric` are set flush right.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 
 use crate::rig::{CUWAKE, MIB, SHIM, finish, number, on_each_driver, on_simulator};
 use crate::subject::Subject;
@@ -197,5 +198,35 @@ fn completions_and_manual_pages_offer_the_public_commands() {
         assert!(std::fs::read_to_string(pages.join("cuwake-snapshot-start.1")).unwrap().contains("detach"));
         assert!(!pages.join("cuwake-bench-worker.1").exists());
         rig.cuwake("man /proc/nowhere").exits(1, &["cannot write to /proc/nowhere"]);
+    });
+}
+
+/// A started program shares these streams, and could otherwise write into the middle of a line.
+#[test]
+fn each_message_is_one_write() {
+    on_simulator(|rig| {
+        let writes = |arguments: &[&str]| {
+            // Datagrams keep writes apart.
+            let (ours, theirs) = UnixDatagram::pair().unwrap();
+            let stream = || OwnedFd::from(theirs.try_clone().unwrap());
+            rig.command(&*CUWAKE).args(arguments).stdout(stream()).stderr(stream()).status().unwrap();
+            ours.set_nonblocking(true).unwrap();
+            let mut buffer = vec![0; 1 << 16];
+            std::iter::from_fn(|| {
+                let length = ours.recv(&mut buffer).ok()?;
+                Some(String::from_utf8(buffer[..length].to_vec()).unwrap())
+            })
+            .collect::<Vec<_>>()
+        };
+        for (arguments, phrase) in [
+            (&["run", "--", "no-such-program"][..], "cuwake: cannot run"),
+            (&["status", "--json"], "processes"),
+        ] {
+            let writes = writes(arguments);
+            assert!(
+                matches!(&writes[..], [only] if only.contains(phrase) && only.ends_with('\n')),
+                "{writes:?}"
+            );
+        }
     });
 }

@@ -30,7 +30,9 @@ pub fn with_criu(rig: &Rig) -> Option<PathBuf> {
 fn start(rig: &Rig, arguments: &str) -> Subject {
     let subject =
         Subject::start(rig.command(&*CUWAKE).args(["snapshot", "start"]).args(arguments.split(' ')));
-    wait_until("it has started, or failed to", || subject.stderr().contains("cuwake: "));
+    wait_until("it has started, or failed to", || {
+        subject.stderr().split_once("cuwake: ").is_some_and(|(_, rest)| rest.contains('\n'))
+    });
     assert!(subject.stderr().contains("cuwake: started"), "{}", subject.stderr());
     subject
 }
