@@ -1,6 +1,7 @@
 //! The real shim and command, end to end. `docs/testing.md` says how to choose the driver.
 
 mod http;
+mod port;
 mod rig;
 mod subject;
 

@@ -1,11 +1,12 @@
 //! A real S3 server, SeaweedFS, on the loopback address and with keys of its own.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
+use crate::port::free_port;
 use crate::rig::{Rig, Running, skip, wait_until};
 
 pub struct Server<'a> {
@@ -23,9 +24,7 @@ impl<'a> Server<'a> {
             skip("TEST_WEED, the path of SeaweedFS's `weed`");
             return None;
         };
-        let ports = [(); 8]
-            .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-            .map(|listener| listener.local_addr().unwrap().port());
+        let ports = [(); 8].map(|()| free_port());
         let keys = r#"{"identities":[{"name":"test","credentials":[{"accessKey":"test","secretKey":"secret"}],"actions":["Admin","Read","Write","List"]}]}"#;
         fs::create_dir(rig.dir.path().join("weed")).unwrap();
         fs::write(rig.dir.path().join("keys.json"), keys).unwrap();

@@ -1,5 +1,7 @@
 //! Models that die or fail, and a serve that does.
 
+use std::net::TcpListener;
+
 use super::*;
 
 #[test]

@@ -5,10 +5,9 @@ mod front;
 mod lives;
 mod parking;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::{fs, io};
 
 use rustix::process::{Pid, Signal};
@@ -16,14 +15,8 @@ use serde_json::Value;
 
 use crate::http::{self, Answer};
 use crate::metrics::Scrape;
+use crate::port::free_port;
 use crate::rig::{CUWAKE, Rig, Running, number, on_simulator, program, wait_until};
-
-/// Below those that the kernel gives out, so that it stays free while its server is down. The next two are ours too.
-fn free_port() -> u16 {
-    static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let next = || 10_000 + (std::process::id() % 50) as u16 * 400 + TAKEN.fetch_add(3, Relaxed);
-    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
-}
 
 fn kill(pid: u32) {
     let _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
