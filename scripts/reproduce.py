@@ -59,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--sglang", default=f"python3 -m sglang.launch_server --model-path {LLAMA} {PLACE}")
     add("--nvidia", type=Path, metavar="FILE", help="NVIDIA's cuda-checkpoint")
     add("--criu", type=Path, metavar="DIR", help="holds criu and plugins/, as from build-criu.sh")
+    add("--tests", type=Path, metavar="FILE", help="the integration tests' binary, where there is no cargo")
     add("--disk", type=Path, default=Path("/var/tmp"), metavar="DIR", help="for a store on a disk")
     add("--logs", type=Path, metavar="DIR", help="keep the servers' output and some traces there")
     add(

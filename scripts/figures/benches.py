@@ -1,20 +1,24 @@
 """The figures that need no server."""
 
+import os
+import shlex
 import shutil
 import subprocess
 
 from .setup import ROOT, Lacks, Setup, say
 
 
-def bench(setup: Setup, flags: str, before: str = "") -> None:
+def bench(setup: Setup, flags: str, before: str = "", trace: str = "") -> None:
     command = f"{before} cuwake bench {flags}".strip()
-    say(f"$ {command}")
+    tracing = ["--trace", str(setup.logs / trace)] if trace else []
+    say(f"$ {shlex.join([*command.split(), *tracing])}")
     small = command.replace("GiB", "MiB") + ("" if "--size" in flags else " --size 16MiB --cache 56MiB")
-    subprocess.run((small if setup.is_rehearsal else command).split(), check=True)
+    subprocess.run([*(small if setup.is_rehearsal else command).split(), *tracing], check=True)
 
 
 def staged(setup: Setup) -> None:
     bench(setup, "--size 16GiB --only driver,crew,preallocated,direct --cycles 2")
+    bench(setup, "--size 16GiB --only preallocated,direct --cycles 3", trace="bench-16GiB.json")
     bench(setup, "--size 8GiB --only pool,crew --cycles 1", before="taskset -c 0,1")
 
 
@@ -33,8 +37,12 @@ def calls(setup: Setup) -> None:
 
 
 def endurance(setup: Setup) -> None:
-    setup.needs_gpu()
-    if not shutil.which("cargo"):
-        raise Lacks("cargo")
-    command = ["env", "TEST_DRIVER=real", "cargo", "test", "endurance", "--", "--nocapture"]
-    subprocess.run(command, check=True, cwd=ROOT)
+    variables = {**os.environ, "TEST_DRIVER": "sim" if setup.is_rehearsal else "real"}
+    if setup.tests:
+        runner = [str(setup.tests)]
+        variables["TEST_CUWAKE"] = os.path.abspath(shutil.which("cuwake") or "cuwake")
+    elif shutil.which("cargo") and not setup.is_rehearsal:
+        runner = ["cargo", "test", "--test", "integration", "--"]
+    else:
+        raise Lacks("--tests, or cargo and a real GPU")
+    subprocess.run([*runner, "endurance", "--nocapture"], check=True, cwd=ROOT, env=variables)
