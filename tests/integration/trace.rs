@@ -1,21 +1,24 @@
 //! `--trace`, and `bench --tune`.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
 
 use serde_json::Value;
 
 use crate::metrics::{AWKWARD_NAME, rename};
-use crate::rig::{Finished, Rig, number, on_each_driver, on_simulator};
+use crate::rig::{Finished, Rig, finish, number, on_each_driver, on_simulator};
 
 struct Trace(Vec<Value>);
 
 fn traced(rig: &Rig, command: &str) -> (Finished, Trace) {
     let path = rig.dir.path().join("trace.json");
     let finished = rig.cuwake(&format!("{command} --trace {}", path.display()));
-    let file: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     let trace = Trace(file["traceEvents"].as_array().unwrap().clone());
     trace.assert_nested();
+    trace.assert_whole_in_perfetto(&path);
     (finished, trace)
 }
 
@@ -53,7 +56,27 @@ impl Trace {
         names
     }
 
-    /// Perfetto drops a span that only partly overlaps another on its track.
+    /// Only if a trace processor is given. Neither Debian nor conda-forge has one for CI to install.
+    fn assert_whole_in_perfetto(&self, path: &Path) {
+        let Some(processor) = env::var_os("TEST_TRACE_PROCESSOR") else { return };
+        let rows = |query: &str| -> Vec<String> {
+            let table = finish(Command::new(&processor).args(["-Q", query]).arg(path)).success().stdout;
+            table.lines().skip_while(|line| line.is_empty()).skip(1).map(String::from).collect()
+        };
+        assert_eq!(rows("select name from stats where value > 0 and severity != 'info'"), [""; 0]);
+        // A span that does not nest is moved off its thread's own track.
+        let spans = "select count(*) from slice join thread_track t on track_id = t.id \
+                     where t.type = 'thread_execution'";
+        assert_eq!(rows(spans), [self.events("X").count().to_string()]);
+        assert_eq!(rows("select count(*) from counter"), [self.events("C").count().to_string()]);
+        let hex = |name: &str| name.bytes().map(|byte| format!("{byte:02X}")).collect::<String>();
+        let names = rows("select hex(name) from process");
+        for name in self.process_names() {
+            assert!(names.contains(&format!("\"{}\"", hex(name))), "{name}");
+        }
+    }
+
+    /// To Perfetto, a span that only partly overlaps another on its track is an error.
     fn assert_nested(&self) {
         for a in self.events("X") {
             for b in self.events("X").filter(|b| b["tid"] == a["tid"]) {
