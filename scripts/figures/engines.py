@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .server import PORT, SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running
+from .server import SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running, running_beside_twin
 from .setup import Cycle, Setup, expect, gpu_held_open, medians, output_of, report, say, seconds
 
 TOKENS = 128
@@ -68,11 +68,7 @@ def shim_cpu_nanoseconds(server: Server) -> int:
 
 
 def vllm_staged(setup: Setup) -> None:
-    command = f"{setup.vllm} {VLLM_SMALL}"
-    with (
-        running(setup, "llama", command, "") as ours,
-        running(setup, "twin", command, None, PORT + 1) as twin,
-    ):
+    with running_beside_twin(setup, "llama", f"{setup.vllm} {VLLM_SMALL}") as (ours, twin):
         for server in (ours, twin):
             fill_cache(server)
         expected = ours.reference(256)
@@ -92,10 +88,7 @@ def vllm_staged(setup: Setup) -> None:
 
 def sglang(setup: Setup) -> None:
     command = f"{setup.sglang} {SGLANG_SMALL}"
-    with (
-        running(setup, "sglang", command, "") as ours,
-        running(setup, "twin", command, None, PORT + 1) as twin,
-    ):
+    with running_beside_twin(setup, "sglang", command) as (ours, twin):
         against_twin(setup, ours, twin, ours.reference(32))
     with running(setup, "sglang", command, "--engine direct") as ours:
         report("direct, warm", checked_cycles(ours, ours.reference(32), range(4))[1:])

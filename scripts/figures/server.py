@@ -155,15 +155,36 @@ def launched(server: Server, words: list[str]) -> Iterator["subprocess.Popen[byt
 
 
 @contextmanager
-def running(
-    setup: Setup, name: str, command: str, run_flags: str | None, port: int = PORT
-) -> Iterator[Server]:
-    """With no `run_flags` it has no shim. vLLM's dummy weights would hide corruption, so they are replaced."""
+def starting(
+    setup: Setup, name: str, command: str, run_flags: str | None, port: int
+) -> Iterator[Callable[[], Server]]:
+    """Gives a function that waits for the server. With no `run_flags` it has no shim."""
     server = Server(name, 0, port, setup.logs / f"{name}.log")
     words = shlex.split(command.replace("{name}", name).replace("{port}", str(port)))
     shim = [] if run_flags is None else ["cuwake", "run", "--name", name, *run_flags.split(), "--"]
-    with launched(server, shim + words) as process:
+
+    def when_ready() -> Server:
         server.wait_until_ready(process)
+        # vLLM's dummy weights would hide corruption.
         if WORKER in command:
             server.call_worker("scramble_weights")
-        yield server
+        return server
+
+    with launched(server, shim + words) as process:
+        yield when_ready
+
+
+@contextmanager
+def running(setup: Setup, name: str, command: str, run_flags: str | None) -> Iterator[Server]:
+    with starting(setup, name, command, run_flags, PORT) as when_ready:
+        yield when_ready()
+
+
+@contextmanager
+def running_beside_twin(setup: Setup, name: str, command: str) -> Iterator[tuple[Server, Server]]:
+    """The twin has no shim. They start together, so the command must fix the cache's size."""
+    with (
+        starting(setup, name, command, "", PORT) as ours,
+        starting(setup, f"{name}-twin", command, None, PORT + 1) as twin,
+    ):
+        yield ours(), twin()
