@@ -26,6 +26,7 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "vllm-staged": engines.vllm_staged,
     "vllm-direct": engines.vllm_direct,
     "vllm-load": engines.vllm_load,
+    "vllm-one-queue": engines.vllm_one_queue,
     "vllm-plain": engines.vllm_plain,
     "sglang": engines.sglang,
     "vllm-sleep": peers.vllm_sleep,

@@ -19,6 +19,7 @@ def bench(setup: Setup, flags: str, before: str = "", trace: str = "") -> None:
 def staged(setup: Setup) -> None:
     bench(setup, "--size 16GiB --only driver,crew,preallocated,direct --cycles 2")
     bench(setup, "--size 16GiB --only preallocated,direct --cycles 3", trace="bench-16GiB.json")
+    bench(setup, "--size 16GiB --only preallocated,direct-preallocated --cycles 2")
     bench(setup, "--size 8GiB --only pool,crew --cycles 1", before="taskset -c 0,1")
 
 

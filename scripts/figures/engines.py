@@ -102,21 +102,31 @@ def capacity_and_decoding(setup: Setup, server: Server) -> None:
 
 def trace_cycle(setup: Setup, server: Server, title: str) -> None:
     for step in ("checkpoint", "restore"):
-        output_of("cuwake", step, server.name, "--trace", str(setup.logs / f"vllm-{title}-{step}.json"))
+        trace = setup.logs / f"{server.name}-{title}-{step}.json"
+        output_of("cuwake", step, server.name, "--trace", str(trace))
+
+
+def with_cache_unused(setup: Setup, server: Server) -> None:
+    expected = server.reference(TOKENS)
+    report("cache unused, first", checked_cycles(server, expected, range(1)))
+    report("cache unused, warm", checked_cycles(server, expected, setup.times(5)))
+    server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
+    trace_cycle(setup, server, "alone")
+    with gpu_held_open():
+        report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(5)))
+        trace_cycle(setup, server, "held")
+    capacity_and_decoding(setup, server)
+
+
+def vllm_one_queue(setup: Setup) -> None:
+    command = f"env CUDA_DEVICE_MAX_CONNECTIONS=1 {setup.vllm} {VLLM_FULL}"
+    with running(setup, "one-queue", command, "--engine direct") as server:
+        with_cache_unused(setup, server)
 
 
 def vllm_direct(setup: Setup) -> None:
     with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
-        expected = server.reference(TOKENS)
-        report("cache unused, first", checked_cycles(server, expected, range(1)))
-        report("cache unused, warm", checked_cycles(server, expected, setup.times(5)))
-        server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
-        trace_cycle(setup, server, "alone")
-        with gpu_held_open():
-            report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(5)))
-            trace_cycle(setup, server, "held")
-        capacity_and_decoding(setup, server)
-
+        with_cache_unused(setup, server)
         fill_cache(server)
         digest = server.call_worker("digest_memory")
         report("all of the cache changed", [server.cycle()])
