@@ -107,7 +107,8 @@ fn a_staged_cycle_shows_each_phase_and_counter() {
         for (title, unit) in [("copy rate", "GB/s"), ("CPU", "cores"), ("page faults", "per second")] {
             assert!(values(title, unit).iter().any(|value| *value > 0.0), "{title}");
         }
-        assert!(values("GPU 0 memory", "GiB").last() < Some(&0.02));
+        let left = *values("GPU 0 memory", "GiB").last().unwrap();
+        assert!(left < 0.02, "{left} GiB are in use; is another program on the GPU?");
 
         assert_eq!(
             trace_of(rig, "restore model").titles(subject.pid),
