@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 
-from .setup import ROOT, Lacks, Setup, say
+from .setup import ROOT, Lacks, Setup, cuwake_path, say
 
 
 def bench(setup: Setup, flags: str, before: str = "", trace: str = "") -> None:
@@ -41,7 +41,7 @@ def endurance(setup: Setup) -> None:
     variables = {**os.environ, "TEST_DRIVER": "sim" if setup.is_rehearsal else "real"}
     if setup.tests:
         runner = [str(setup.tests)]
-        variables["TEST_CUWAKE"] = os.path.abspath(shutil.which("cuwake") or "cuwake")
+        variables["TEST_CUWAKE"] = cuwake_path()
     elif shutil.which("cargo") and not setup.is_rehearsal:
         runner = ["cargo", "test", "--test", "integration", "--"]
     else:

@@ -1,7 +1,6 @@
 """A PyTorch process through CRIU's CUDA plugin: once with NVIDIA's command and no shim, and once with cuwake as both."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 
 from .server import end_restored
-from .setup import Cycle, Lacks, Setup, expect, needs_package, report
+from .setup import Cycle, Lacks, Setup, cuwake_path, expect, needs_package, report
 
 # Of random data. PyTorch adds 2.
 GIB = 8
@@ -81,7 +80,7 @@ def compare(setup: Setup) -> None:
     if not setup.criu or not setup.nvidia:
         raise Lacks("--criu, --nvidia and root")
     link = Path(tempfile.mkdtemp(dir=setup.scratch), "cuda-checkpoint")
-    link.symlink_to(os.path.abspath(shutil.which("cuwake") or "cuwake"))
+    link.symlink_to(cuwake_path())
     baseline = None
     ways = [
         ("driver alone", [], setup.nvidia),

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -64,6 +65,10 @@ def needs_package(name: str) -> None:
 
 def output_of(*command: str) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def cuwake_path() -> str:
+    return os.path.abspath(shutil.which("cuwake") or "cuwake")
 
 
 def cuwake(*arguments: str) -> Any:

@@ -18,7 +18,7 @@ from .setup import Lacks, Setup, cuwake, say, seconds
 TOKENS = 32
 PR_SET_CHILD_SUBREAPER = 36
 READY_FOR_CRIU = "--engine direct --for-snapshot"
-# Those that `cuwake snapshot` gives it.
+# `cuwake snapshot` passes these too, so the baseline does the same work.
 CRIU_FLAGS = (
     "--shell-job --tcp-established --skip-in-flight --network-lock=skip --file-locks --link-remap "
     "--manage-cgroups=ignore --ghost-limit=1G"
