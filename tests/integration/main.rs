@@ -5,6 +5,7 @@ mod port;
 mod rig;
 mod subject;
 
+mod build_script;
 mod commands;
 mod control_socket;
 mod criu;
