@@ -66,6 +66,20 @@ fn each_model_gets_its_own_port_words_and_overrides() {
 }
 
 #[test]
+fn a_multi_line_string_is_left_as_it_is() {
+    let inside = "pool = 4G\n  idle = 5m # or so\n";
+    for quotes in ["\"\"\"", "'''"] {
+        let text =
+            format!("# {quotes}\nidle = 1m\n{MODEL}env.A = {quotes}\n{inside}{quotes}\n  min_stay = 2s\n");
+        for newline in ["\n", "\r\n"] {
+            let model = &parse(&text.replace('\n', newline)).unwrap().models[0];
+            assert_eq!(model.env["A"], inside);
+            assert_eq!((model.idle, model.min_stay.as_secs()), (Some(Duration::from_secs(60)), 2));
+        }
+    }
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     let cases = [
         (format!("\n\nidel = '5m'\n{MODEL}"), ":3: unknown field `idel`"),

@@ -37,8 +37,16 @@ pub fn tidy(bytes: &[u8]) -> Result<String, String> {
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || " .:".contains(letter);
         (!value.is_empty() && value.chars().all(is_plain)).then(|| format!("{key}= \"{value}\""))
     };
-    let lines = text.trim_start_matches('\u{feff}').lines();
-    Ok(lines.map(|line| quote(line).unwrap_or_else(|| line.to_owned()) + "\n").collect())
+    let text = text.trim_start_matches('\u{feff}');
+    // Only a multi-line string has a line's start inside one token.
+    let tokens: Vec<_> = toml_parser::Source::new(text).lex().map(|token| token.span()).collect();
+    let (mut strict, mut start) = (String::new(), 0);
+    for (line, whole) in text.lines().zip(text.split_inclusive('\n')) {
+        let quoted = quote(line).filter(|_| tokens.iter().any(|token| token.start() == start));
+        strict.extend([quoted.as_deref().unwrap_or(line), "\n"]);
+        start += whole.len();
+    }
+    Ok(strict)
 }
 
 /// Takes a number or a truth value for the text that it is written as.
