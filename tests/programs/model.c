@@ -1,8 +1,9 @@
 // A small OpenAI-like server whose tokens come from GPU memory: model NAME PORT MIB
 //
-// It reads `max_tokens`, `"stream": true` and `pause_ms` between tokens from a request. `"crash"` kills it. It prints
-// what happens, a line each. With WAIT_FOR in its environment, it listens only once that file exists. PAUSE_MS is the
-// default pause.
+// It reads `max_tokens`, `"stream": true` and `pause_ms` between tokens from a request. `"crash"` kills it,
+// `"hang up"` closes the connection, `"head only"` closes it after the headers, and `"fade"` kills it a moment after it
+// has closed. It prints what happens, a line each. With WAIT_FOR in its environment, it listens only once that file
+// exists. PAUSE_MS is the default pause.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -84,7 +85,14 @@ static void *converse(void *argument) {
         } else if (is_open) {
             say("asked");
             if (strstr(body, "\"crash\"")) _exit(7);
-            is_open = complete(client, head, body, length);
+            if (strstr(body, "\"fade\"")) {
+                shutdown(client, SHUT_RDWR);
+                usleep(200000);
+                _exit(7);
+            }
+            int sends_head_only = strstr(body, "\"head only\"") != NULL;
+            if (sends_head_only) dprintf(client, "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n");
+            is_open = !sends_head_only && !strstr(body, "\"hang up\"") && complete(client, head, body, length);
         }
         free(body);
     }

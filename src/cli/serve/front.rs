@@ -1,14 +1,14 @@
 //! The routes: those that serve answers itself, and the way of every other request to its model.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
-use super::fleet::{Errand, Fleet};
-use super::instance::Sighting;
+use super::fleet::{Errand, Fleet, Ticket};
+use super::instance::{Instance, Sighting};
 use super::intake::{Intake, Whole};
 use super::rejection::Rejection;
 use super::upstream::{Unanswered, Upstream};
@@ -18,6 +18,8 @@ use crate::cli::metrics::Exporter;
 /// A request may be what kills its model, so it is sent only this often.
 const MOST_SENDS: u32 = 3;
 const MOST_TRIES: u32 = 10;
+/// A model that is dying may close its connections this long before it is seen to be dead.
+const TIME_TO_DIE: Duration = Duration::from_secs(1);
 
 pub struct Front {
     fleet: Arc<Fleet>,
@@ -128,10 +130,31 @@ impl Front {
             };
             ticket.suspect();
             (errand, sends, tries) = (Errand::Retry, sends + u32::from(was_sent), tries + 1);
+            let name = &self.fleet.config.models[model].name;
             if is_probe || sends == MOST_SENDS || tries == MOST_TRIES {
-                let name = &self.fleet.config.models[model].name;
                 return Err(Rejection::failed(format!("{name} gave no answer in {tries} tries: {cause:#}")));
             }
+            if was_sent && !dies(&instance, &ticket).await {
+                return Err(Rejection::failed(format!(
+                    "{name} gave no answer, but lives and may have acted on the request, so it is not sent again: {cause:#}"
+                )));
+            }
         }
+    }
+}
+
+/// Whether the model is dead within `TIME_TO_DIE`. It then starts afresh, so a request cannot take effect twice.
+async fn dies(instance: &Arc<Instance>, ticket: &Ticket) -> bool {
+    let since = Instant::now();
+    loop {
+        let (instance, is_last_look) = (instance.clone(), since.elapsed() > TIME_TO_DIE);
+        if let Ok(Sighting::Dead(_)) = tokio::task::spawn_blocking(move || instance.examine()).await {
+            // The foreman may have looked too early.
+            ticket.suspect();
+            return true;
+        } else if is_last_look {
+            return false;
+        }
+        tokio::time::sleep(TIME_TO_DIE / 10).await;
     }
 }

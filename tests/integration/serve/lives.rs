@@ -32,6 +32,20 @@ fn a_request_outlives_its_model_until_the_answer_has_begun() {
 }
 
 #[test]
+fn a_request_that_a_model_got_is_sent_again_only_if_the_model_dies() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        for (prompt, asked) in [("hang up", 1), ("head only", 2)] {
+            assert_rejected(site.post("a", &format!(r#","prompt":"{prompt}""#)), 502, "not sent again");
+            assert_eq!([site.count("a asked"), site.count("a started")], [asked, 1]);
+        }
+        assert_rejected(site.post("a", r#","prompt":"fade""#), 502, "a gave no answer in 3 tries");
+        assert_eq!(site.count("a asked"), 5);
+        site.ask("a");
+    });
+}
+
+#[test]
 fn a_failed_wake_is_tried_again_and_then_the_model_is_started_afresh() {
     on_site(1, "idle = 50ms", |mut site| {
         let _serve = site.model("a", "").serve();
