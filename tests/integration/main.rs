@@ -1,5 +1,6 @@
 //! The real shim and command, end to end. `docs/testing.md` says how to choose the driver.
 
+mod bucket;
 mod http;
 mod port;
 mod rig;
@@ -24,6 +25,7 @@ mod metrics;
 mod parking;
 mod refusals;
 mod s3;
+mod s3_faults;
 mod serve;
 mod snapshots;
 mod swap;

@@ -28,7 +28,7 @@ pub fn listed(rig: &Rig, field: &str) -> Vec<Value> {
 }
 
 /// Returns the bytes that it wrote.
-fn park(rig: &Rig) -> u64 {
+pub fn park(rig: &Rig) -> u64 {
     number(&rig.cuwake("checkpoint model --json --to").json()["stored"]["written_bytes"])
 }
 

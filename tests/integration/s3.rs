@@ -9,6 +9,15 @@ use std::{env, fs};
 use crate::port::free_port;
 use crate::rig::{Rig, Running, skip, wait_until};
 
+/// Gives the rig's commands an S3 server on this port, and keys that are good for nothing else.
+pub fn point_at(rig: &Rig, port: u16) {
+    rig.set("AWS_ACCESS_KEY_ID", "test")
+        .set("AWS_SECRET_ACCESS_KEY", "secret")
+        .set("AWS_REGION", "us-east-1");
+    rig.set("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{port}")).set("AWS_ALLOW_HTTP", "true");
+    rig.set("NO_PROXY", "127.0.0.1").set("no_proxy", "127.0.0.1");
+}
+
 pub struct Server<'a> {
     rig: &'a Rig,
     weed: PathBuf,
@@ -28,11 +37,7 @@ impl<'a> Server<'a> {
         let keys = r#"{"identities":[{"name":"test","credentials":[{"accessKey":"test","secretKey":"secret"}],"actions":["Admin","Read","Write","List"]}]}"#;
         fs::create_dir(rig.dir.path().join("weed")).unwrap();
         fs::write(rig.dir.path().join("keys.json"), keys).unwrap();
-        rig.set("AWS_ACCESS_KEY_ID", "test")
-            .set("AWS_SECRET_ACCESS_KEY", "secret")
-            .set("AWS_REGION", "us-east-1");
-        rig.set("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", ports[6])).set("AWS_ALLOW_HTTP", "true");
-        rig.set("NO_PROXY", "127.0.0.1").set("no_proxy", "127.0.0.1");
+        point_at(rig, ports[6]);
         let mut server = Self { rig, weed: weed.into(), ports, running: None };
         server.resume();
         Some(server)

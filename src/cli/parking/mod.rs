@@ -13,6 +13,7 @@ use anyhow::{Context, bail, ensure};
 pub use self::porter::{Porter, pieces_of};
 pub use self::read_ahead::ReadAhead;
 use super::failure::refused;
+use super::store::liveness::Owner;
 use super::store::manifest::{self, Content, Extent, Images, Manifest};
 use super::store::{Save, Scratch, Store, in_parallel};
 use super::target::Member;
@@ -24,7 +25,7 @@ use crate::common::protocol::{Parking, Piece};
 use crate::common::units::Bytes;
 
 /// How the names of these manifests start.
-pub const PREFIX: &str = "parked-";
+pub const PREFIX: &str = manifest::PARKED;
 
 pub fn is_parked(member: &Member) -> bool {
     member.field(Field::Parked) != 0
@@ -77,8 +78,9 @@ pub fn park(
     let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     let token = manifest::new_token()?;
     let name = format!("{PREFIX}{token}");
-    let manifest =
-        Manifest { created, target: label.to_owned(), token, in_use: true, processes, snapshot: None };
+    let owners: Option<_> = holders.iter().map(|member| Owner::of(member.process.as_ref()?.pid)).collect();
+    let (target, owners) = (label.to_owned(), owners.unwrap_or_default());
+    let manifest = Manifest { created, target, token, in_use: true, owners, processes, snapshot: None };
     save.commit(&name, &manifest)?;
 
     for ((member, checkpoint), process) in holders.iter().zip(checkpoints).zip(0..) {

@@ -9,15 +9,19 @@ use serde_json::json;
 
 use super::Remove;
 use crate::cli::failure::refused;
+use crate::cli::store::liveness::Owner;
 use crate::cli::store::manifest::{Content, Manifest};
 use crate::cli::store::{Scratch, Store, Swept, in_parallel};
 use crate::cli::{output, parking};
 use crate::common::units::Bytes;
 
+const MAY_BE_DUMPED: &str =
+    "its process has ended, but CRIU may have dumped it; remove it by name with --force if no dump needs it";
+
 #[derive(Default, Serialize)]
 pub struct Entry {
     pub name: String,
-    /// `snapshot`, `parked`, `spare` (parked once, and kept for its chunks) or `unreadable`.
+    /// `snapshot`, `parked`, `spare` (parked once, by a process that has it back or is dead) or `unreadable`.
     pub kind: &'static str,
     pub target: Option<String>,
     created: Option<f64>,
@@ -36,7 +40,7 @@ impl Entry {
         let host = manifest.snapshot.as_ref().map(|snapshot| &snapshot.host);
         Ok(Self {
             name: name.to_owned(),
-            kind: match (host, manifest.in_use) {
+            kind: match (host, manifest.is_needed()) {
                 (Some(_), _) => "snapshot",
                 (None, true) => "parked",
                 (None, false) => "spare",
@@ -107,6 +111,11 @@ pub fn list(store: &Store, json: bool) -> anyhow::Result<()> {
 }
 
 pub fn verify(store: &Store, names: Vec<String>, json: bool) -> anyhow::Result<()> {
+    ensure!(
+        store.exists()?,
+        "there is no store at {}; check the path, and that it is mounted",
+        store.location
+    );
     let names = if names.is_empty() { store.names()? } else { names };
     // A chunk that several share is read once.
     let mut verdicts = HashMap::new();
@@ -161,12 +170,8 @@ pub(super) fn remove(store: &Store, arguments: &Remove, json: bool) -> anyhow::R
                 store.location
             )));
         }
-        let may_be_in_use =
-            || store.find(name).map_or(true, |found| found.is_some_and(|manifest| manifest.in_use));
-        if name.starts_with(parking::PREFIX) && !arguments.force && may_be_in_use() {
-            bail!(refused(format!(
-                "{name} may be the only copy of a process's image; restore that process, or use --force if it is gone"
-            )));
+        if name.starts_with(parking::PREFIX) && !arguments.force {
+            check_is_spare(store, name)?;
         }
     }
     names.iter().try_for_each(|name| store.remove(name))?;
@@ -186,6 +191,20 @@ pub(super) fn remove(store: &Store, arguments: &Remove, json: bool) -> anyhow::R
     }
 }
 
+fn check_is_spare(store: &Store, name: &str) -> anyhow::Result<()> {
+    let advice = match store.find(name) {
+        Ok(Some(manifest)) if manifest.is_needed() && manifest.all_owners(Owner::has_ended) => {
+            MAY_BE_DUMPED.to_owned()
+        }
+        Ok(Some(manifest)) if manifest.is_needed() => {
+            "restore that process, or use --force if it is gone".to_owned()
+        }
+        Ok(_) => return Ok(()),
+        Err(error) => format!("{error:#}; use --force if that process is gone"),
+    };
+    bail!(refused(format!("{name} may be the only copy of a process's image; {advice}")))
+}
+
 /// Parked images count only if a prefix asks for them.
 fn all_but_newest(
     store: &Store,
@@ -202,12 +221,12 @@ fn all_but_newest(
     };
     let mut dated = Vec::new();
     for name in store.names()?.into_iter().filter(is_meant) {
-        dated.extend(
-            store
-                .find(&name)?
-                .filter(|manifest| force || !manifest.in_use)
-                .map(|manifest| (manifest.created, name)),
-        );
+        let Some(manifest) = store.find(&name)? else { continue };
+        if force || !manifest.is_needed() {
+            dated.push((manifest.created, name));
+        } else if manifest.all_owners(Owner::has_ended) {
+            output::remark(format_args!("{name} is kept: {MAY_BE_DUMPED}"));
+        }
     }
     dated.sort_by(|a, b| b.0.total_cmp(&a.0));
     Ok(dated.into_iter().skip(keep).map(|(_, name)| name).collect())

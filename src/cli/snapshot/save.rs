@@ -77,7 +77,8 @@ fn save_and_leave(
     let parked_as = parked.as_ref().ok().map(|(name, _)| name.clone());
     let saved = parked.and_then(|(_, images)| {
         let written_for_gpu = save.written();
-        let manifest = Manifest { in_use: false, snapshot: Some(dump(target, &root, &save)?), ..images };
+        let snapshot = Some(dump(target, &root, &save)?);
+        let manifest = Manifest { in_use: false, owners: Vec::new(), snapshot, ..images };
         let is_away = |member: &Member| {
             !member.may_have_context() || (parking::is_parked(member) && parking::is_off_gpu(member))
         };

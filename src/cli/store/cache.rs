@@ -1,8 +1,8 @@
 //! A local directory of chunks in front of a slower store. It is never the only copy, so its failures cost speed only.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
@@ -10,12 +10,27 @@ use super::chunk::{self, Hash, Scratch};
 use super::directory::Directory;
 use super::{Backend, Object};
 use crate::cli::failure::Failure;
+use crate::cli::output;
 use crate::common::units::{GIB, parse_size};
 
 pub const DIR_VARIABLE: &str = "CUWAKE_STORE_CACHE";
 pub const SIZE_VARIABLE: &str = "CUWAKE_STORE_CACHE_SIZE";
-/// Apart from `chunks`, so that naming a store as the cache cannot evict the store's own.
-const FOLDER: &str = "cache";
+
+/// Worked out once, since `serve` may outlive its working directory.
+static DIR: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    super::path::lasting(variable(DIR_VARIABLE)?.as_ref())
+        .inspect_err(|error| output::remark(format_args!("warning: {DIR_VARIABLE} is not used: {error:#}")))
+        .ok()
+});
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+/// Names this command's cache to one that it starts later.
+pub fn variable_for_children() -> Option<(&'static str, &'static str)> {
+    Some((DIR_VARIABLE, DIR.as_ref()?.to_str()?))
+}
 
 pub struct Cache {
     directory: Directory,
@@ -33,18 +48,21 @@ struct Books {
 
 impl Cache {
     pub fn from_env() -> anyhow::Result<Option<Self>> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let limit = variable(SIZE_VARIABLE).map_or(Ok(64 * GIB), |size| parse_size(&size));
         let limit = limit.map_err(|why| Failure::Usage(format!("{SIZE_VARIABLE}: {why}")))?;
-        Ok(variable(DIR_VARIABLE).map(|dir| Self::new(std::path::Path::new(&dir), limit)))
+        Ok(DIR.as_ref().map(|dir| Self::new(dir, limit)))
     }
 
-    pub fn new(dir: &std::path::Path, limit: u64) -> Self {
-        Self { directory: Directory::for_cache(dir.join(FOLDER)), limit, books: Mutex::default() }
+    pub fn new(dir: &Path, limit: u64) -> Self {
+        Self { directory: Directory::for_cache(dir.to_owned()), limit, books: Mutex::default() }
     }
 
     fn take_stock(&self) -> Books {
-        let mut old = self.directory.list(chunk::FOLDER).unwrap_or_default();
+        // One that cannot be measured counts as full.
+        let Ok(mut old) = self.directory.list(chunk::FOLDER) else {
+            return Books { bytes: self.limit, old: Vec::new(), in_use: HashSet::new() };
+        };
+        old.retain(|object| object.is_draft() || Hash::named(&object.name).is_some());
         old.sort_by_key(|object| std::cmp::Reverse(object.modified));
         Books { bytes: old.iter().map(|object| object.bytes).sum(), old, in_use: HashSet::new() }
     }
@@ -53,8 +71,7 @@ impl Cache {
         let is_good = matches!(scratch.load(&self.directory, hash, length), Ok(None));
         if is_good {
             self.books.lock().get_or_insert_with(|| self.take_stock()).in_use.insert(hash);
-            let _ = File::open(self.directory.path(&hash.key()))
-                .and_then(|file| file.set_modified(SystemTime::now()));
+            let _ = self.directory.touch(&hash.key());
         }
         is_good
     }

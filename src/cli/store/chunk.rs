@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use memmap2::{MmapMut, MmapOptions};
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Oversized};
+use super::{Backend, Unfit};
 
 pub const CHUNK: usize = crate::common::protocol::PIECE;
 pub const FOLDER: &str = "chunks";
@@ -66,9 +66,9 @@ impl Buffer {
     }
 
     /// Sets the length, and gives all the room that there is.
-    pub(super) fn room_for(&mut self, length: u64) -> Result<&mut [u8], Oversized> {
+    pub(super) fn room_for(&mut self, length: u64) -> Result<&mut [u8], Unfit> {
         self.length =
-            usize::try_from(length).ok().filter(|length| *length <= self.pages.len()).ok_or(Oversized)?;
+            usize::try_from(length).ok().filter(|length| *length <= self.pages.len()).ok_or(Unfit::Size)?;
         Ok(&mut self.pages)
     }
 
@@ -145,7 +145,7 @@ impl Scratch {
     fn fetch(&mut self, backend: &dyn Backend, hash: Hash, length: usize) -> anyhow::Result<Option<Flaw>> {
         match backend.get(&hash.key(), &mut self.plain) {
             Ok(false) => return Ok(Some(Flaw::Missing)),
-            Err(error) if error.is::<Oversized>() => return Ok(Some(Flaw::Damaged)),
+            Err(error) if error.is::<Unfit>() => return Ok(Some(Flaw::Damaged)),
             other => other?,
         };
         self.is_packed = self.plain.len() != length;

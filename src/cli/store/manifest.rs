@@ -11,8 +11,11 @@ use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::chunk::{CHUNK, Hash};
+use super::liveness::Owner;
 
 pub const FOLDER: &str = "manifests";
+/// How the names of parked images start.
+pub const PARKED: &str = "parked-";
 /// Room for about 2 TiB of chunks.
 pub const LARGEST: usize = 64 << 20;
 const MAGIC: &str = "cuwake-manifest";
@@ -28,6 +31,9 @@ pub struct Manifest {
     pub token: String,
     /// A process may be waiting for these images, and have no other copy.
     pub in_use: bool,
+    /// Of a parked image: one for each of `processes`, or none if they are not all known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub owners: Vec<Owner>,
     pub processes: Vec<Images>,
     pub snapshot: Option<Snapshot>,
 }
@@ -127,6 +133,21 @@ impl Content {
 }
 
 impl Manifest {
+    /// False if its owners are not known.
+    pub fn all_owners(&self, test: impl Fn(&Owner) -> bool) -> bool {
+        !self.owners.is_empty() && self.owners.len() == self.processes.len() && self.owners.iter().all(test)
+    }
+
+    /// A parked image that no process can ever take.
+    pub fn is_abandoned(&self) -> bool {
+        self.snapshot.is_none() && self.all_owners(Owner::is_gone_for_good)
+    }
+
+    /// It may be a process's only copy.
+    pub fn is_needed(&self) -> bool {
+        self.in_use && !self.is_abandoned()
+    }
+
     pub fn images(&self) -> impl Iterator<Item = &Content> {
         self.processes.iter().flat_map(|process| &process.extents).map(|extent| &extent.content)
     }

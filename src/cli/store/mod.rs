@@ -6,11 +6,15 @@
 //! leases/…            who is saving or sweeping
 //! ```
 
+mod abandoned;
 mod cache;
 mod chunk;
 mod directory;
+mod folder;
 mod lease;
+pub mod liveness;
 pub mod manifest;
+mod path;
 mod s3;
 mod sweep;
 #[cfg(test)]
@@ -21,10 +25,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use once_cell::sync::OnceCell;
 
 use self::cache::Cache;
+pub use self::cache::variable_for_children;
 pub use self::chunk::{Buffer, CHUNK, Hash, Scratch};
 use self::directory::Directory;
 use self::lease::{Lease, Purpose};
@@ -42,13 +47,25 @@ pub struct Object {
     modified: SystemTime,
 }
 
+impl Object {
+    fn is_draft(&self) -> bool {
+        self.name.rsplit('/').next().is_some_and(|name| name.starts_with(folder::DRAFT))
+    }
+}
+
 /// Where objects are kept. A `put` is atomic, and durable once `flush` has returned.
 trait Backend: Send + Sync {
-    /// Returns false if there is no such object. One that does not fit in `buffer` is an `Oversized` error.
+    /// Returns false if there is no such object. One that cuwake cannot have written is an `Unfit` error.
     fn get(&self, key: &str, buffer: &mut Buffer) -> anyhow::Result<bool>;
     fn put(&self, key: &str, bytes: &[u8]) -> anyhow::Result<()>;
-    /// Has `flush` cover an object that another command wrote, and may not have flushed.
-    fn rely_on(&self, _key: &str) {}
+    /// Has `flush` cover an object that another command wrote, and may not have flushed. Returns false if
+    /// someone else could change it, so that it must be written again.
+    fn rely_on(&self, _key: &str) -> anyhow::Result<bool> {
+        Ok(true)
+    }
+    fn exists(&self) -> anyhow::Result<bool> {
+        Ok(true)
+    }
     fn flush(&self) -> anyhow::Result<()> {
         Ok(())
     }
@@ -63,8 +80,12 @@ trait Backend: Send + Sync {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("it is larger than any that cuwake writes")]
-struct Oversized;
+enum Unfit {
+    #[error("it is larger than any that cuwake writes")]
+    Size,
+    #[error("it is not a plain file")]
+    Kind,
+}
 
 pub struct Store {
     /// An absolute path or an `s3://` URL.
@@ -96,11 +117,14 @@ impl Store {
                 "{scheme}:// is no kind of store; give a directory or s3://BUCKET/PREFIX"
             ))),
             None => {
-                let path = std::path::absolute(location)?;
-                (
-                    path.to_str().context("a store's path must be UTF-8")?.to_owned(),
-                    Box::new(Directory::new(path)),
-                )
+                let path = path::lasting(location.as_ref())?;
+                let location = path.to_str().context("a store's path must be UTF-8")?.to_owned();
+                // It would be trimmed when it is next given, and name another directory.
+                ensure!(
+                    location == location.trim(),
+                    "a store's path cannot end in a space, as {location:?} does"
+                );
+                (location, Box::new(Directory::new(path)))
             }
         };
         Ok(Self { location, backend, cache: None, sizes: OnceCell::new() })
@@ -168,6 +192,11 @@ impl Store {
         })
     }
 
+    /// False for a directory that is not there, which otherwise reads as an empty store.
+    pub fn exists(&self) -> anyhow::Result<bool> {
+        self.backend.exists().with_context(|| format!("cannot read {}", self.location))
+    }
+
     pub fn is_own(&self) -> bool {
         self.backend.is_own()
     }
@@ -202,9 +231,7 @@ impl Save<'_> {
         let Store { backend, cache, location, .. } = self.store;
         let mut write = || {
             self.lease.keep_up()?;
-            if scratch.finds_stored(&**backend, hash, bytes)? {
-                backend.rely_on(&hash.key());
-            } else {
+            if !(scratch.finds_stored(&**backend, hash, bytes)? && backend.rely_on(&hash.key())?) {
                 let packed = scratch.pack(bytes)?;
                 backend.put(&hash.key(), packed)?;
                 self.written.fetch_add(packed.len() as u64, Relaxed);
@@ -235,11 +262,13 @@ impl Save<'_> {
         write().with_context(|| format!("cannot write to {}", self.store.location))
     }
 
-    /// Also does a sweep that this save, or another, has kept waiting.
+    /// Also removes the images of dead processes, whose chunks this save has had its chance to share, and does a
+    /// sweep that is owed.
     pub fn finish(self) {
         let store = self.store;
+        let removed = store.remove_abandoned();
         drop(self);
-        if let Err(error) = store.sweep_if_owed() {
+        for error in [removed, store.sweep_if_owed()].into_iter().filter_map(Result::err) {
             super::output::remark(format_args!("warning: {error:#}"));
         }
     }

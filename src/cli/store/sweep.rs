@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 
 use super::chunk::{self, Hash};
-use super::directory::DRAFT;
 use super::lease::{self, Lease, Purpose};
-use super::{Buffer, Object, Store, in_parallel, manifest};
+use super::{Buffer, Object, Store, Unfit, in_parallel, manifest};
 
 /// Among the leases, it says that a sweep is still to be done.
 const OWED: &str = "sweep-owed";
@@ -33,7 +32,11 @@ impl Store {
     }
 
     pub(super) fn sweep_if_owed(&self) -> anyhow::Result<()> {
-        if self.backend.get(&owed_key(), &mut Buffer::new(4096)?)? { self.sweep().map(drop) } else { Ok(()) }
+        match self.backend.get(&owed_key(), &mut Buffer::new(4096)?) {
+            Ok(false) => Ok(()),
+            Err(error) if !error.is::<Unfit>() => Err(error),
+            _ => self.sweep().map(drop),
+        }
     }
 
     fn try_sweep(&self) -> anyhow::Result<Swept> {
@@ -43,22 +46,11 @@ impl Store {
         if lease.meets(Purpose::Save)? {
             return Ok(Swept::PutOff);
         }
-        // One manifest that cannot be read stops it all, since any chunk may be that one's.
-        let is_draft =
-            |object: &Object| object.name.rsplit('/').next().is_some_and(|name| name.starts_with(DRAFT));
         let (drafts, manifests): (Vec<_>, Vec<_>) =
-            self.backend.list(manifest::FOLDER)?.into_iter().partition(is_draft);
-        let mut named = HashSet::new();
-        for Object { name, .. } in manifests {
-            lease.keep_up()?;
-            named.extend(
-                self.read_manifest(&format!("{}/{name}", manifest::FOLDER))?
-                    .iter()
-                    .flat_map(|manifest| manifest.chunks().map(|(hash, _)| hash)),
-            );
-        }
+            self.backend.list(manifest::FOLDER)?.into_iter().partition(Object::is_draft);
+        let named = self.chunks_named_by(&manifests, &lease)?;
         let is_unused = |object: &Object| {
-            is_draft(object) || Hash::named(&object.name).is_some_and(|hash| !named.contains(&hash))
+            object.is_draft() || Hash::named(&object.name).is_some_and(|hash| !named.contains(&hash))
         };
         let chunks = self
             .backend
@@ -73,7 +65,26 @@ impl Store {
             self.backend.delete(&format!("{folder}/{}", object.name)).map(|()| object.bytes)
         };
         let freed = in_parallel(&unused, || Ok(()), delete)?;
-        self.backend.delete(&owed_key())?;
+        // Left there, these cost another sweep and no more.
+        let _ = self.backend.delete(&owed_key()).and_then(|()| lease.clear_ended());
         Ok(Swept::Freed(freed.iter().sum()))
+    }
+
+    /// One manifest that cannot be read stops it all, since any chunk may be that one's.
+    fn chunks_named_by(&self, manifests: &[Object], lease: &Lease) -> anyhow::Result<HashSet<Hash>> {
+        let mut named = HashSet::new();
+        for Object { name, .. } in manifests {
+            lease.keep_up()?;
+            let key = format!("{}/{name}", manifest::FOLDER);
+            match self.read_manifest(&key)? {
+                Some(manifest) => named.extend(manifest.chunks().map(|(hash, _)| hash)),
+                None if self.backend.list(manifest::FOLDER)?.iter().any(|object| object.name == *name) => {
+                    bail!("{key} is listed, but cannot be read under that name; rename or remove it")
+                }
+                // Someone has just removed it.
+                None => {}
+            }
+        }
+        Ok(named)
     }
 }

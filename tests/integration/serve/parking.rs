@@ -92,6 +92,27 @@ fn past_the_budget_images_go_to_the_store_and_none_is_left_there() {
 }
 
 #[test]
+fn a_relative_store_and_cache_outlast_the_working_directory_of_serve() {
+    on_site(1, "min_stay = 0\nhost_memory = 1M\nstore = '../store'", |mut site| {
+        let (job, cache) = (site.path("job"), site.path("cache"));
+        fs::create_dir(&job).unwrap();
+        site.model("a", "").model("b", "");
+        let mut command = site.rig.command(&*CUWAKE);
+        let _serve = site.launch_with(command.current_dir(&job).env("CUWAKE_STORE_CACHE", "../cache"));
+        site.ask("a");
+        site.ask("b");
+        site.wait_for("a", "state", "stored");
+        let variables = procfs::process::Process::new(site.pid("a") as i32).unwrap().environ().unwrap();
+        assert_eq!(variables[std::ffi::OsStr::new("CUWAKE_STORE_CACHE")], cache);
+
+        fs::remove_dir(job).unwrap();
+        fs::remove_dir_all(&cache).unwrap();
+        site.ask("a");
+        assert!(site.count("a started") == 1 && cache.exists());
+    });
+}
+
+#[test]
 fn a_gpu_that_another_program_fills_gives_a_503_that_names_it_and_loses_nothing() {
     on_site(1, "idle = 50ms\nmax_wait = 2s", |mut site| {
         let _serve = site.model("a", "").serve();

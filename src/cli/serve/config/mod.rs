@@ -18,7 +18,7 @@ use self::typed::{
     TimeLimit, Words,
 };
 use crate::cli::failure::Failure;
-use crate::cli::store::Store;
+use crate::cli::store::{self, Store};
 use crate::common::settings::Settings;
 use crate::common::units::{GIB, MIB};
 
@@ -287,7 +287,7 @@ impl Model {
     }
 }
 
-/// For those that serve's own environment leaves unset.
+/// For those that serve's own environment leaves unset, and the cache as an absolute path.
 fn default_variables() -> BTreeMap<String, String> {
     // SGLang's health check would otherwise run a generation, which fails while it is parked and arms a watchdog.
     let defaults = [("CUWAKE_ENGINE", "direct"), ("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0")];
@@ -296,6 +296,7 @@ fn default_variables() -> BTreeMap<String, String> {
     defaults
         .into_iter()
         .filter(is_unset)
+        .chain(store::variable_for_children())
         .map(|(variable, value)| (variable.to_owned(), value.to_owned()))
         .collect()
 }

@@ -7,6 +7,8 @@ use proptest::prelude::*;
 use super::manifest::{Content, Extent, Images};
 use super::*;
 
+mod faults;
+
 fn noise(seed: u8, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
@@ -28,6 +30,7 @@ fn add_all(save: &Save, bytes: &[u8]) -> Manifest {
         target,
         token,
         in_use: false,
+        owners: Vec::new(),
         processes: vec![Images { extents }],
         snapshot: None,
     }
