@@ -229,9 +229,13 @@ fn setup() -> Finding {
 }
 
 fn criu() -> Finding {
-    let Some((version, is_new_enough)) = super::snapshot::criu::version() else {
-        return Finding::ok("criu", "not on PATH".to_owned())
-            .warn_if(true, "install CRIU 4.2 or later, if processes are to be saved to disk");
+    let (version, is_new_enough) = match super::snapshot::criu::version() {
+        Ok(Some(found)) => found,
+        lacking => {
+            let why = lacking.map_or_else(|error| format!("{error:#}"), |_| "not on PATH".to_owned());
+            return Finding::ok("criu", why)
+                .warn_if(true, "install CRIU 4.2 or later, if processes are to be saved to disk");
+        }
     };
     let (command, is_us) = compat::on_path(compat::NAME).into_iter().next().unzip();
     let runs = command.map_or("no cuda-checkpoint on PATH".to_owned(), |path| {

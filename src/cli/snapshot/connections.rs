@@ -7,6 +7,8 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::Path;
 
+use anyhow::Context;
+
 use super::tcp_image::{Change, Socket, TcpImage, state};
 
 pub struct Listeners(Vec<SocketAddr>);
@@ -55,7 +57,7 @@ pub fn prepare(images: &Path) -> anyhow::Result<Listeners> {
         let rank = |end: &Socket| (!listeners.take_calls_to(end.own_end), end.own_end);
         if is_half_closed
             && rank(socket) > rank(other)
-            && let Some(port) = ports.take(socket.own_end.ip())
+            && let Some(port) = ports.take(socket.own_end.ip())?
         {
             image.change(socket, &Change::with_own_port(port))?;
             image.change(other, &Change::with_peer_port(port))?;
@@ -81,7 +83,7 @@ fn part_from_peer(
     // The peer may have been the tree itself, whose bytes must be read, or missed with a reset and not a clean end.
     // Nothing answers at a spare port.
     let may_be_inside = calls_the_tree || (is_local && image.unread_bytes(socket)? > 0);
-    let port = may_be_inside.then(|| ports.take(socket.peer.ip())).flatten();
+    let port = if may_be_inside { ports.take(socket.peer.ip())? } else { None };
     Ok(port.map_or(Change::CLOSED, Change::with_peer_port))
 }
 
@@ -90,9 +92,18 @@ fn part_from_peer(
 struct SparePorts(Vec<TcpListener>);
 
 impl SparePorts {
-    /// `None` if this host lacks the address.
-    fn take(&mut self, address: IpAddr) -> Option<u16> {
-        self.0.push(TcpListener::bind((address, 0)).ok()?);
-        Some(self.0.last()?.local_addr().ok()?.port())
+    /// `None` if this host lacks the address. Any other failure must not pass for that, which drops unread bytes.
+    fn take(&mut self, address: IpAddr) -> anyhow::Result<Option<u16>> {
+        // The last is for a link-local address, which has lost its interface.
+        const LACKING: [i32; 3] = [libc::EADDRNOTAVAIL, libc::EAFNOSUPPORT, libc::EINVAL];
+        let listener = match TcpListener::bind((address, 0)) {
+            Err(error) if error.raw_os_error().is_some_and(|code| LACKING.contains(&code)) => {
+                return Ok(None);
+            }
+            bound => bound.with_context(|| format!("cannot get a spare port at {address}"))?,
+        };
+        let port = listener.local_addr()?.port();
+        self.0.push(listener);
+        Ok(Some(port))
     }
 }

@@ -1,20 +1,24 @@
 //! Runs CRIU, without its CUDA plugin: every process is off the GPU already.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 
-use super::shared_memory;
+use super::{links, shared_memory};
+use crate::cli::driver;
 use crate::cli::failure::refused;
 use crate::cli::store::manifest::Stream;
 use crate::cli::target::Process;
 use crate::common::runtime_dir::user_id;
 
 const OLDEST: [u32; 2] = [4, 2];
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a shell's job, CRIU puts the terminal on its own stdin in this one's place.
 pub const TERMINAL: &str = "tty";
 const LOG: &str = "criu.log";
@@ -34,19 +38,27 @@ const SHARED_FLAGS: &[&str] = &[
 ];
 
 /// As `criu --version` gives it, and whether it is new enough. `None` if it is not on `PATH`.
-pub fn version() -> Option<(String, bool)> {
-    let answer = Command::new("criu").arg("--version").output().ok()?.stdout;
-    let version = String::from_utf8_lossy(&answer)
-        .lines()
-        .find_map(|line| line.strip_prefix("Version: "))?
-        .trim()
-        .to_owned();
+pub fn version() -> anyhow::Result<Option<(String, bool)>> {
+    let mut criu = Command::new("criu");
+    criu.arg("--version").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = match criu.spawn() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        spawned => spawned.context("cannot run criu")?,
+    };
+    let output = child.stdout.take().expect("it is piped");
+    let answer = driver::within(VERSION_TIMEOUT, || std::io::read_to_string(output));
+    let _ = child.kill();
+    driver::within(VERSION_TIMEOUT, move || child.wait());
+    let answer =
+        answer.with_context(|| format!("`criu --version` gave no answer within {VERSION_TIMEOUT:?}"))??;
+    let version = answer.lines().find_map(|line| line.strip_prefix("Version: "));
+    let version = version.context("`criu --version` names no version")?.trim().to_owned();
     let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
-    Some((version, numbers[..] >= OLDEST[..]))
+    Ok(Some((version, numbers[..] >= OLDEST[..])))
 }
 
 pub fn check() -> anyhow::Result<()> {
-    match version() {
+    match version().map_err(|error| refused(format!("{error:#}; check the criu that is first on PATH")))? {
         None => bail!(refused("snapshots need CRIU 4.2 or later on PATH")),
         Some((version, false)) => {
             bail!(refused(format!("snapshots need CRIU 4.2 or later, and this is {version}")))
@@ -57,12 +69,9 @@ pub fn check() -> anyhow::Result<()> {
 }
 
 /// The standard streams of `root` that lead outside its tree, and what CRIU must be told of them for the dump.
-pub fn streams_of(root: &Process) -> (Vec<Stream>, Vec<String>) {
-    let describe = |descriptor: u8| {
-        let about = fs::metadata(root.dir().join(format!("fd/{descriptor}"))).ok()?;
-        let (kind, inode) = (about.file_type(), about.ino());
-        let link =
-            fs::read_link(root.dir().join(format!("fd/{descriptor}"))).ok()?.to_string_lossy().into_owned();
+pub fn streams_of(root: &Process) -> anyhow::Result<(Vec<Stream>, Vec<String>)> {
+    let describe = |descriptor: u8, (about, link): (fs::Metadata, PathBuf)| {
+        let (kind, inode, link) = (about.file_type(), about.ino(), link.to_string_lossy().into_owned());
         let (resource, external) = if link.starts_with("pipe:") {
             (link, None)
         } else if kind.is_socket() {
@@ -76,13 +85,17 @@ pub fn streams_of(root: &Process) -> (Vec<Stream>, Vec<String>) {
         Some((Stream { descriptor, resource }, external))
     };
     let mut found: Vec<(Stream, _)> = Vec::new();
-    for new in [1, 2, 0].into_iter().filter_map(describe) {
-        if found.iter().all(|(old, _)| old.resource != new.0.resource) {
+    for descriptor in [1, 2, 0] {
+        let path = root.dir().join(format!("fd/{descriptor}"));
+        let open = links::unless_gone(&path, |path| Ok((fs::metadata(path)?, fs::read_link(path)?)))?;
+        if let Some(new) = open.and_then(|open| describe(descriptor, open))
+            && found.iter().all(|(old, _)| old.resource != new.0.resource)
+        {
             found.push(new);
         }
     }
     let externals = found.iter().filter_map(|(_, external)| external.clone()).collect();
-    (found.into_iter().map(|(stream, _)| stream).collect(), externals)
+    Ok((found.into_iter().map(|(stream, _)| stream).collect(), externals))
 }
 
 fn command(action: &str, dir: &Path) -> Command {
@@ -97,18 +110,25 @@ fn command(action: &str, dir: &Path) -> Command {
     criu
 }
 
-/// The tree runs on afterwards, even if we are killed meanwhile.
-pub fn dump(root: &Process, externals: &[String], dir: &Path) -> anyhow::Result<()> {
+/// The tree runs on afterwards, even if we are killed meanwhile or stop waiting.
+pub fn dump(root: &Process, externals: &[String], dir: &Path, timeout: Duration) -> anyhow::Result<()> {
     let mut criu = command("dump", dir);
     criu.args(["--leave-running", "--ghost-limit=1G", "--tree", &root.pid.to_string()]);
     criu.args(externals.iter().map(|external| format!("--external={external}")));
     criu.arg("--action-script").arg(crate::cli::own_program()?).env(shared_memory::HOOK_VARIABLE, dir);
     // Ctrl-C must not stop CRIU while its own code is inside the processes.
     std::os::unix::process::CommandExt::process_group(&mut criu, 0);
-    run(criu.stdin(Stdio::null()).stdout(Stdio::null()), dir).context("CRIU cannot dump it")
+    let wait = |mut child: Child| {
+        let overrun = format!(
+            "it has not ended within {timeout:?}, and is left running as pid {}, since killing it could harm the target; raise --timeout",
+            child.id()
+        );
+        Ok(driver::within(timeout, move || child.wait()).context(overrun)??)
+    };
+    run(criu.stdin(Stdio::null()).stdout(Stdio::null()), dir, wait).context("CRIU cannot dump it")
 }
 
-/// The tree gets our own standard streams, and `terminal` if it had one.
+/// The tree gets our own standard streams, and `terminal` if it had one. `Reaper::start` has the deadline.
 pub fn restore(streams: &[Stream], terminal: Option<OwnedFd>, dir: &Path) -> anyhow::Result<()> {
     let mut criu = command("restore", dir);
     criu.arg("--restore-detached").stdin(terminal.map_or_else(Stdio::null, Stdio::from));
@@ -121,12 +141,16 @@ pub fn restore(streams: &[Stream], terminal: Option<OwnedFd>, dir: &Path) -> any
         criu.arg(format!("--inherit-fd=fd[{}]:{resource}", copy.as_raw_fd()));
         copies.push(copy);
     }
-    run(&mut criu, dir).context("CRIU cannot restore it")
+    run(&mut criu, dir, |mut child| Ok(child.wait()?)).context("CRIU cannot restore it")
 }
 
-fn run(criu: &mut Command, dir: &Path) -> anyhow::Result<()> {
+fn run(
+    criu: &mut Command,
+    dir: &Path,
+    wait: impl FnOnce(Child) -> anyhow::Result<ExitStatus>,
+) -> anyhow::Result<()> {
     fs::create_dir(dir.join(NO_PLUGINS))?;
-    let status = criu.status()?;
+    let status = wait(criu.spawn()?)?;
     fs::remove_dir(dir.join(NO_PLUGINS))?;
     let log = fs::read(dir.join(LOG)).unwrap_or_default();
     let _ = fs::remove_file(dir.join(LOG));

@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use crate::cli::embedded::SHIM_FILE;
 use crate::cli::store::manifest::{self, Content, NeededFile, Snapshot};
-use crate::cli::store::{Buffer, CHUNK, Save, Scratch, Store, in_parallel};
-use crate::cli::target::{Process, pid_namespace};
+use crate::cli::store::{Buffer, CHUNK, Save, Scratch, Store, in_parallel, liveness};
+use crate::cli::target::pid_namespace;
 use crate::common::runtime_dir::user_id;
 
 /// A private directory for about this many bytes: in `TMPDIR` if that is set, else in memory if there is room.
@@ -27,7 +27,7 @@ pub fn scratch_dir(bytes: u64) -> anyhow::Result<TempDir> {
         let name = entry.file_name();
         let owner =
             name.to_str().and_then(|name| name.strip_prefix(&prefix)?.split_once('-')?.0.parse().ok());
-        if owner.is_some_and(|pid| Process::find(pid).is_none())
+        if owner.is_some_and(liveness::is_pid_free)
             && entry.metadata().is_ok_and(|about| about.uid() == user_id())
         {
             let _ = fs::remove_dir_all(entry.path());
@@ -108,11 +108,14 @@ pub fn include_shims(needed: &mut [NeededFile], dir: &TempDir) -> anyhow::Result
 
 /// Puts back the needed files that the snapshot holds itself, where this host has none.
 pub fn install_missing(snapshot: &Snapshot, store: &Store) -> anyhow::Result<()> {
-    for needed in snapshot.needed_files.iter().filter(|needed| !Path::new(&needed.path).exists()) {
+    for needed in snapshot.needed_files.iter() {
         let Some(saved) = snapshot.files.iter().find(|file| Some(&file.name) == needed.saved_as.as_ref())
         else {
             continue;
         };
+        if fs::exists(&needed.path).with_context(|| format!("cannot read {}", needed.path))? {
+            continue;
+        }
         let (unpacked, path) = (unpack(std::slice::from_ref(saved), store)?, Path::new(&needed.path));
         let install = || {
             let dir = path.parent().context("it has no directory")?;

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, bail};
 use procfs::process::{MMPermissions, MMapPath};
 
+use super::links;
 use crate::cli::failure::refused;
 use crate::cli::gpus;
 use crate::cli::store::in_parallel;
@@ -31,14 +33,15 @@ const X86_SETS: [&str; 13] = [
     "clflushopt",
 ];
 
-fn cpu_features() -> Vec<String> {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+fn cpu_features() -> anyhow::Result<Vec<String>> {
+    let info = std::fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
     let line = info.lines().find(|line| line.starts_with("flags") || line.starts_with("Features"));
-    let names = line.and_then(|line| line.split_once(':')).map_or("", |(_, names)| names).split_whitespace();
-    names
+    let (_, names) = line.and_then(|line| line.split_once(':')).context("/proc/cpuinfo lists no features")?;
+    Ok(names
+        .split_whitespace()
         .filter(|name| !cfg!(target_arch = "x86_64") || X86_SETS.iter().any(|set| name.starts_with(set)))
         .map(String::from)
-        .collect()
+        .collect())
 }
 
 pub fn describe(members: &[Member]) -> anyhow::Result<Host> {
@@ -50,7 +53,7 @@ pub fn describe(members: &[Member]) -> anyhow::Result<Host> {
     let gpus = used.into_iter().map(describe).collect::<anyhow::Result<_>>()?;
     Ok(Host {
         architecture: std::env::consts::ARCH.to_owned(),
-        cpu_features: cpu_features(),
+        cpu_features: cpu_features()?,
         driver: gpus::driver_version()?,
         gpus,
     })
@@ -64,7 +67,7 @@ pub fn needed_files(tree: &[Process]) -> anyhow::Result<Vec<NeededFile>> {
             if let MMapPath::Path(path) = map.pathname
                 && !map.perms.contains(MMPermissions::SHARED | MMPermissions::WRITE)
                 && !path.starts_with("/dev")
-                && path.is_file()
+                && links::unless_gone(&path, Path::metadata)?.is_some_and(|about| about.is_file())
             {
                 paths.extend(path.to_str().map(String::from));
             }
@@ -107,7 +110,7 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
     if architecture != std::env::consts::ARCH {
         differences.push(format!("it was saved on {architecture}"));
     }
-    let own_features = cpu_features();
+    let own_features = cpu_features()?;
     let lacking: Vec<_> = used_features.iter().filter(|name| !own_features.contains(name)).cloned().collect();
     differences.extend((!lacking.is_empty()).then(|| format!("this CPU lacks {}", lacking.join(", "))));
     let own_driver = gpus::driver_version().unwrap_or_else(|_| "none".to_owned());
@@ -122,8 +125,8 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
         .map(|gpu| (gpu.uuid, gpu.device.name().unwrap_or_default()))
         .collect();
     let mut device_map = Vec::new();
-    let mut used: Vec<_> =
-        used.iter().map(|gpu| (gpu.uuid.parse().unwrap_or_default(), &gpu.model)).collect();
+    let used: Option<Vec<_>> = used.iter().map(|gpu| Some((gpu.uuid.parse().ok()?, &gpu.model))).collect();
+    let mut used = used.context("the snapshot names a GPU by a malformed UUID; save it again")?;
     used.sort_by_key(|(uuid, _)| free.iter().all(|(own, _)| own != uuid));
     for (old, model) in used {
         free.sort_by_key(|(own, _)| *own != old);

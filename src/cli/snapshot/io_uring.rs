@@ -1,10 +1,9 @@
 //! CRIU cannot dump an io_uring, and libuv opens one whatever it is told. So a launch can be denied them.
 
-use std::fs;
-
 use anyhow::{Context, bail};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
+use super::links;
 use crate::cli::failure::refused;
 use crate::cli::target::Process;
 
@@ -33,16 +32,14 @@ pub fn deny() -> anyhow::Result<()> {
 }
 
 pub fn check(tree: &[Process]) -> anyhow::Result<()> {
-    let has_ring = |process: &&Process| {
-        let descriptors = fs::read_dir(process.dir().join("fd")).into_iter().flatten().flatten();
-        descriptors
-            .filter_map(|entry| fs::read_link(entry.path()).ok())
-            .any(|link| link.as_os_str() == "anon_inode:[io_uring]")
-    };
-    match tree.iter().find(has_ring) {
-        Some(Process { pid, command, .. }) => bail!(refused(format!(
-            "pid {pid} ({command}) uses io_uring, which CRIU cannot dump; start it with `cuwake run --for-snapshot`"
-        ))),
-        None => Ok(()),
+    for process @ Process { pid, command, .. } in tree {
+        let links = links::all_in(&process.dir().join("fd"))
+            .map_err(|error| refused(format!("cannot tell whether pid {pid} uses io_uring: {error:#}")))?;
+        if links.iter().any(|(_, target)| target.as_os_str() == "anon_inode:[io_uring]") {
+            bail!(refused(format!(
+                "pid {pid} ({command}) uses io_uring, which CRIU cannot dump; start it with `cuwake run --for-snapshot`"
+            )));
+        }
     }
+    Ok(())
 }

@@ -7,6 +7,7 @@ pub mod criu;
 mod files;
 mod host;
 pub mod io_uring;
+mod links;
 pub mod reaper;
 mod save;
 pub mod session;

@@ -2,15 +2,17 @@
 //! are the tree's own, so it takes nothing from another process.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use rustix::io::FdFlags;
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, FdFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{WaitOptions, WaitStatus};
 use rustix::pty::{self, OpenptFlags};
@@ -41,8 +43,9 @@ pub struct Reaper {
 
 impl Reaper {
     /// Returns once CRIU has restored the tree.
-    pub fn start(plan: &Plan) -> anyhow::Result<Self> {
+    pub fn start(plan: &Plan, timeout: Duration) -> anyhow::Result<Self> {
         let (line, theirs) = UnixStream::pair()?;
+        line.set_read_timeout(Some(timeout))?;
         rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut command = Command::new(crate::cli::own_program()?);
         command
@@ -56,7 +59,12 @@ impl Reaper {
         let mut reaper = Self { child: Some(child), line };
         writeln!(reaper.line, "{}", serde_json::to_string(plan)?)?;
         let mut answer = String::new();
-        BufReader::new(&reaper.line).read_line(&mut answer)?;
+        match BufReader::new(&reaper.line).read_line(&mut answer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("CRIU has not restored it within {timeout:?}, and is ended; raise --timeout")
+            }
+            read => read?,
+        };
         let answer: Result<(), String> = serde_json::from_str(&answer).context("the restore was killed")?;
         answer.map(|()| reaper).map_err(|why| anyhow!(why))
     }
@@ -111,7 +119,7 @@ pub fn serve(descriptor: i32) -> anyhow::Result<u8> {
     loop {
         match rustix::process::wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == plan.root_pid => code = exit_code(status),
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Ok(_) | Err(Errno::INTR) => {}
             Err(_) => return Ok(code),
         }
     }
@@ -147,7 +155,7 @@ fn restore(plan: &Plan) -> anyhow::Result<()> {
 
 /// It outlasts us, so a user's default one must be that user's.
 fn make_runtime_dir(dir: &Path) -> anyhow::Result<()> {
-    if dir.exists() {
+    if dir.try_exists()? {
         return Ok(());
     }
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
@@ -157,15 +165,23 @@ fn make_runtime_dir(dir: &Path) -> anyhow::Result<()> {
 
 /// Mounts over `dir`, but leaves its subdirectories in view: the shim, a model or CRIU's images may be in one.
 fn cover(dir: &Path, mount: impl FnOnce(&Path) -> rustix::io::Result<()>) -> anyhow::Result<()> {
-    let is_kept = |entry: &fs::DirEntry| {
-        entry.file_type().is_ok_and(|kind| kind.is_dir())
-            && !entry.file_name().to_string_lossy().starts_with(STARTED)
-    };
-    let kept: Vec<_> = fs::read_dir(dir)?
-        .flatten()
-        .filter(is_kept)
-        .filter_map(|entry| Some((File::open(entry.path()).ok()?, entry.path())))
-        .collect();
+    let mut kept = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with(STARTED) {
+            continue;
+        }
+        // Another user's link or pipe is not opened.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        match rustix::fs::open(entry.path(), flags, Mode::empty()) {
+            // The last is for another user's FUSE mount.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => {}
+            old => kept.push((
+                old.with_context(|| format!("cannot open {}", entry.path().display()))?,
+                entry.path(),
+            )),
+        }
+    }
     mount(dir).with_context(|| format!("cannot mount over {}", dir.display()))?;
     for (old, path) in kept {
         fs::create_dir(&path)?;

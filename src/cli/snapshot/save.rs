@@ -77,7 +77,7 @@ fn save_and_leave(
     let parked_as = parked.as_ref().ok().map(|(name, _)| name.clone());
     let saved = parked.and_then(|(_, images)| {
         let written_for_gpu = save.written();
-        let snapshot = Some(dump(target, &root, &save)?);
+        let snapshot = Some(dump(target, &root, &save, options.timeout)?);
         let manifest = Manifest { in_use: false, owners: Vec::new(), snapshot, ..images };
         let is_away = |member: &Member| {
             !member.may_have_context() || (parking::is_parked(member) && parking::is_off_gpu(member))
@@ -124,11 +124,13 @@ fn root_of(target: &Target) -> anyhow::Result<Process> {
             "{label} is not one tree of processes that this command can see; give the pid of the one to save"
         )))
     };
-    let namespace = |dir: &Path, kind| fs::metadata(dir.join("ns").join(kind)).map(|about| about.ino()).ok();
-    if ["pid", "mnt"]
-        .into_iter()
-        .any(|kind| namespace(&root.dir(), kind) != namespace(Path::new("/proc/self"), kind))
-    {
+    let namespaces = |dir: &Path| {
+        let number = |kind| fs::metadata(dir.join("ns").join(kind)).map(|about| about.ino());
+        number("pid")
+            .and_then(|pid| Ok((pid, number("mnt")?)))
+            .map_err(|error| refused(format!("cannot read the namespaces in {}: {error}", dir.display())))
+    };
+    if namespaces(&root.dir())? != namespaces(Path::new("/proc/self"))? {
         bail!(refused(format!(
             "{label} has namespaces of its own; save it from inside, with `nsenter --all --target {} cuwake snapshot save`",
             root.pid
@@ -146,15 +148,15 @@ fn root_of(target: &Target) -> anyhow::Result<Process> {
     Ok((*root).clone())
 }
 
-fn dump(target: &Target, root: &Process, save: &Save) -> anyhow::Result<Snapshot> {
+fn dump(target: &Target, root: &Process, save: &Save, timeout: Duration) -> anyhow::Result<Snapshot> {
     target.members.iter().for_each(compat::clear_the_way_for_criu);
     let tree = Process::trees(vec![root.clone()]);
     let resident = |process: &Process| {
         procfs::process::Process::new(process.pid).and_then(|process| process.status()).ok()?.vmrss
     };
     let dir = files::scratch_dir(tree.iter().filter_map(resident).sum::<u64>() << 10)?;
-    let (streams, externals) = criu::streams_of(root);
-    criu::dump(root, &externals, dir.path())?;
+    let (streams, externals) = criu::streams_of(root)?;
+    criu::dump(root, &externals, dir.path(), timeout)?;
 
     let mut needed_files = host::needed_files(&tree)?;
     files::include_shims(&mut needed_files, &dir)?;

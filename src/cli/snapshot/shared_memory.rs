@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::links;
 use crate::cli::store::manifest::is_plain_file_name;
 use crate::cli::target::Process;
 
@@ -38,14 +39,9 @@ pub fn hook(dir: &Path) -> anyhow::Result<()> {
         .context("the target is gone")?;
     let mut used = BTreeSet::new();
     for process in Process::trees(vec![root]) {
-        let entries = ["fd", "map_files"]
-            .into_iter()
-            .flat_map(|links| fs::read_dir(process.dir().join(links)))
-            .flatten()
-            .flatten();
-        for (link, about) in
-            entries.filter_map(|entry| fs::read_link(entry.path()).ok().zip(fs::metadata(entry.path()).ok()))
-        {
+        let [open, mapped] = ["fd", "map_files"].map(|dir| links::all_in(&process.dir().join(dir)));
+        for (entry, link) in open?.into_iter().chain(mapped?) {
+            let Some(about) = links::unless_gone(&entry, Path::metadata)? else { continue };
             // CRIU has made a link to such a file, and is about to remove it.
             let is_relinked =
                 about.is_file() && about.nlink() > 0 && link.to_string_lossy().ends_with(" (deleted)");
@@ -59,10 +55,9 @@ pub fn hook(dir: &Path) -> anyhow::Result<()> {
         }
     }
     let mut files = BTreeMap::new();
-    for entry in fs::read_dir(DIR).into_iter().flatten().flatten() {
-        if let Some(about) = entry
-            .metadata()
-            .ok()
+    for entry in links::unless_gone(DIR.as_ref(), Path::read_dir)?.into_iter().flatten() {
+        let entry = entry?;
+        if let Some(about) = links::unless_gone(&entry.path(), Path::symlink_metadata)?
             .filter(|about| about.is_file() && used.contains(&(about.dev(), about.ino())))
         {
             let saved = Saved {
@@ -78,11 +73,21 @@ pub fn hook(dir: &Path) -> anyhow::Result<()> {
                 .push(entry.file_name().to_string_lossy().into_owned());
         }
     }
-    let files: Vec<_> = files.into_values().collect();
-    for (number, saved) in files.iter().enumerate() {
-        fs::copy(Path::new(DIR).join(&saved.names[0]), dir.join(format!("cuwake-shm-{number}")))?;
+    for (number, (inode, saved)) in files.iter().enumerate() {
+        let path = Path::new(DIR).join(&saved.names[0]);
+        copy_if_same(&path, *inode, &dir.join(format!("cuwake-shm-{number}")))
+            .with_context(|| format!("cannot save {}", path.display()))?;
     }
-    Ok(fs::write(dir.join(LIST), serde_json::to_vec(&files)?)?)
+    Ok(fs::write(dir.join(LIST), serde_json::to_vec(&Vec::from_iter(files.values()))?)?)
+}
+
+/// The file's owner may have put a link or a pipe in its place.
+fn copy_if_same(from: &Path, inode: u64, to: &Path) -> anyhow::Result<()> {
+    let mut file =
+        fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(from)?;
+    ensure!(file.metadata()?.ino() == inode, "it was replaced during the dump; try again");
+    std::io::copy(&mut file, &mut fs::File::create(to)?)?;
+    Ok(())
 }
 
 /// Into the started tree's own, empty `/dev/shm`.

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::bail;
-use procfs::process::FDTarget;
 
+use super::links;
 use crate::cli::failure::refused;
 use crate::cli::target::Process;
 
@@ -18,20 +18,15 @@ fn bound() -> anyhow::Result<impl Iterator<Item = (u64, String)>> {
 
 /// Less those in the directories that a started tree has to itself.
 pub fn paths_of(tree: &[Process], private_dirs: &BTreeSet<String>) -> anyhow::Result<Vec<String>> {
-    let descriptors = tree
-        .iter()
-        .filter_map(|process| {
-            procfs::process::Process::new(process.pid).and_then(|process| process.fd()).ok()
-        })
-        .flatten()
-        .flatten();
-    // A standard stream may have the path of a log's socket, and is replaced.
-    let inodes: HashSet<_> = descriptors
-        .filter_map(|descriptor| match descriptor.target {
-            FDTarget::Socket(inode) if descriptor.fd > 2 => Some(inode),
-            _ => None,
-        })
-        .collect();
+    let mut inodes = HashSet::<u64>::new();
+    for process in tree {
+        let links = links::all_in(&process.dir().join("fd"))?;
+        // A standard stream may have the path of a log's socket, and is replaced.
+        let others = links.iter().filter(|(link, _)| !["0", "1", "2"].iter().any(|it| link.ends_with(it)));
+        inodes.extend(others.filter_map(|(_, target)| {
+            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok()
+        }));
+    }
     let is_private = |path: &str| path.rsplit_once('/').is_some_and(|(dir, _)| private_dirs.contains(dir));
     let paths: BTreeSet<_> = bound()?
         .filter(|(inode, path)| inodes.contains(inode) && !is_private(path))

@@ -125,8 +125,9 @@ fn bring_up(
     let listeners = connections::prepare(dir.path()).context("cannot edit CRIU's list of sockets")?;
     lap();
     let (source, plan) = (ReadAhead::none(store), plan(snapshot, dir.path(), settings)?);
-    let mut reaper =
-        source.during(manifest, || Reaper::start(&plan).map_err(|error| listeners.explain(error)))?;
+    let restore =
+        || Reaper::start(&plan, arguments.options.timeout).map_err(|error| listeners.explain(error));
+    let mut reaper = source.during(manifest, restore)?;
     lap();
     let is_root =
         |process: &Process| process.parent == reaper.pid() && process.own_pid() == snapshot.root_pid;
