@@ -1,16 +1,16 @@
 //! The staged engine: the hooks, the pool and its crew, started together when CUDA starts.
 
 use super::copy::{Crew, Kernels};
+use super::guard::Guard;
 use super::log::{log, note};
 use super::pool::Pool;
 use super::{Shim, hooks};
-use crate::common::cpus;
 use crate::common::page::{Field, Note, Text};
 use crate::common::settings::{self, Pages, Settings};
+use crate::common::{cpus, cuda};
 
 pub struct Engine {
     pub pool: Pool,
-    /// Only this thread's `mmap` can be the staging buffer.
     pub restore_thread: i32,
     threads: Option<usize>,
 }
@@ -23,17 +23,25 @@ impl Engine {
             log!(Warn, "{}", Note::NoCheckpointApi.explanation());
             return None;
         };
-        if settings.engine == settings::Engine::Off {
+        let is_off = settings.engine == settings::Engine::Off;
+        if is_off {
             status.note(Note::EngineOff);
-            return None;
         }
         let restore_thread = api
             .restore_thread(std::process::id() as i32)
             .inspect_err(|_| note(status, Note::StagingNotSeen))
             .ok()?;
-        if !hooks::install() {
+        let version = shim.cuda_version();
+        // Even with the engine off, since the hooks also guard the restore and see managed memory.
+        if !hooks::install(restore_thread, Guard::new(status, version)) {
             note(status, Note::ImportsNotRebound);
             return None;
+        }
+        if is_off {
+            return None;
+        }
+        if version != cuda::TESTED_VERSION {
+            status.note(Note::UntestedDriver);
         }
         let kernels = Kernels::new(settings.copy, settings.cache);
         let pool = Pool::new(settings, Crew::start(crew_size(settings.threads, 1), kernels), status);

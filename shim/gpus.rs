@@ -40,13 +40,24 @@ fn record(shim: &Shim, device: c_int) {
     }
 }
 
-fn describe(shim: &Shim, device: c_int) -> Option<(Uuid, String)> {
+/// A device map must name them all.
+pub fn list_visible(shim: &Shim) {
+    shim.status.set_visible_gpus((0..).map_while(|device| uuid_of(shim, device)).collect());
+}
+
+fn uuid_of(shim: &Shim, device: c_int) -> Option<Uuid> {
     type GetUuid = unsafe extern "C" fn(*mut Uuid, c_int) -> Code;
+    let mut uuid = Uuid::default();
+    // SAFETY: the type is that of cuda.h.
+    check(unsafe { shim.libcuda.get::<GetUuid>(b"cuDeviceGetUuid\0").ok()?(&mut uuid, device) }).ok()?;
+    Some(uuid)
+}
+
+fn describe(shim: &Shim, device: c_int) -> Option<(Uuid, String)> {
     type GetBusId = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Code;
-    let (mut uuid, mut bus_id) = (Uuid::default(), [0u8; 32]);
-    // SAFETY: the types are those of cuda.h, and both buffers are large enough.
+    let (uuid, mut bus_id) = (uuid_of(shim, device)?, [0u8; 32]);
+    // SAFETY: the type is that of cuda.h, and the buffer is large enough.
     unsafe {
-        check(shim.libcuda.get::<GetUuid>(b"cuDeviceGetUuid\0").ok()?(&mut uuid, device)).ok()?;
         shim.libcuda.get::<GetBusId>(b"cuDeviceGetPCIBusId\0").ok()?(bus_id.as_mut_ptr().cast(), 31, device);
     }
     Some((uuid, CStr::from_bytes_until_nul(&bus_id).ok()?.to_string_lossy().to_lowercase()))

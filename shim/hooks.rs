@@ -1,47 +1,68 @@
-//! What libcuda calls in place of libc's memory functions. No other library's calls come here.
+//! What libcuda calls in place of libc's memory functions and `ioctl`. No other library's calls come here.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_ulong, c_void};
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_POPULATE, MAP_PRIVATE};
 use once_cell::sync::OnceCell;
 
-use super::elf::{Object, Slot};
 use super::engine::Engine;
+use super::guard::Guard;
 use super::log::note;
 use super::pool::Pool;
+use super::watch::managed;
 use super::{Shim, low_addresses, sys, watch};
+use crate::common::elf::{Object, Slot};
 use crate::common::page::Note;
 
 /// A staging buffer holds at least a context, which is hundreds of MiB.
 const SMALLEST_STAGING: usize = 8 << 20;
 
-static REBOUND: OnceCell<Vec<(Slot, usize)>> = OnceCell::new();
+type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
 
-/// Until the pool is in place, each hook passes its call straight on.
-pub fn install() -> bool {
+struct Hooks {
+    slots: Vec<(Slot, usize)>,
+    /// What the import led to before, which may be another preload's wrapper. `cuInit` has called it, so it is bound.
+    next_ioctl: Ioctl,
+    /// Only this thread's `mmap` can be the staging buffer.
+    restore_thread: i32,
+    guard: Guard,
+}
+
+static HOOKS: OnceCell<Hooks> = OnceCell::new();
+
+/// Until the pool is in place, each hook passes its call on.
+pub fn install(restore_thread: i32, guard: Guard) -> bool {
     // SAFETY: the shim holds libcuda open for good.
     let libcuda = watch::address_in_libcuda().and_then(|address| unsafe { Object::containing(address) });
     let imports = libcuda.into_iter().flat_map(Object::imports).filter(|import| !import.is_variable);
-    let hooks = imports.filter_map(|import| {
+    let slots = imports.filter_map(|import| {
         let hook = match import.name.to_bytes() {
             b"mmap" | b"mmap64" => mmap as *const (),
             b"munmap" => munmap as *const (),
             b"mremap" => mremap as *const (),
             b"memcpy" | b"memmove" => memmove as *const (),
+            b"ioctl" => ioctl as *const (),
             _ => return None,
         };
         Some((import.slot?, hook as usize))
     });
-    let hooks = REBOUND.get_or_init(|| hooks.collect());
-    let needed = [mmap as *const (), munmap as *const (), memmove as *const ()];
-    needed.iter().all(|needed| hooks.iter().any(|(_, hook)| *hook == *needed as usize))
-        // SAFETY: each hook has its import's signature and does what the import does.
-        && hooks.iter().all(|(import, hook)| unsafe { import.rebind(*hook) })
+    let mut slots: Vec<_> = slots.collect();
+    // That hook goes in first, or `mmap`'s could take a semaphore pool for managed memory.
+    slots.sort_by_key(|(_, hook)| *hook != ioctl as *const () as usize);
+    let needed = [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
+    if !needed.iter().all(|needed| slots.iter().any(|(_, hook)| *hook == *needed as usize)) {
+        return false;
+    }
+    // SAFETY: whatever stands for `ioctl` takes these arguments.
+    let next_ioctl = unsafe { std::mem::transmute::<usize, Ioctl>(slots[0].0.target()) };
+    let hooks = HOOKS.get_or_init(|| Hooks { slots, next_ioctl, restore_thread, guard });
+    // SAFETY: each hook has its import's signature and does what the import does.
+    hooks.slots.iter().all(|(import, hook)| unsafe { import.rebind(*hook) })
 }
 
 /// A lazy binding in flight, or another tool, may have overwritten a slot. We would then miss the `munmap`.
 fn all_in_place() -> bool {
-    REBOUND.get().is_some_and(|hooks| hooks.iter().all(|(import, hook)| import.target() == *hook))
+    HOOKS.get().is_some_and(|hooks| hooks.slots.iter().all(|(import, hook)| import.target() == *hook))
 }
 
 #[inline]
@@ -49,8 +70,13 @@ fn running() -> Option<(&'static Shim, &'static Engine)> {
     Shim::get().and_then(|shim| Some((shim, shim.engine()?)))
 }
 
+/// `None` on every thread but the driver's restore thread.
+fn guard() -> Option<&'static Guard> {
+    HOOKS.get().filter(|hooks| hooks.restore_thread == sys::thread_id()).map(|hooks| &hooks.guard)
+}
+
 fn on_restore_thread() -> Option<(&'static Shim, &'static Engine)> {
-    running().filter(|(_, engine)| engine.restore_thread == sys::thread_id())
+    guard().and_then(|_| running())
 }
 
 /// Runs `work` only if an open staging buffer overlaps one of these addresses.
@@ -102,6 +128,7 @@ unsafe extern "C" fn mmap(
 ) -> *mut c_void {
     if flags & MAP_FIXED != 0 {
         abandon(address, length);
+        forget_managed(address, length);
     }
     let looks_like_staging = flags & !(MAP_FIXED | MAP_FIXED_NOREPLACE)
         == MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE
@@ -109,25 +136,53 @@ unsafe extern "C" fn mmap(
         && length >= SMALLEST_STAGING;
     // SAFETY: the driver's own arguments.
     let serve = || unsafe { serve_staging(address as usize, length, flags) };
-    if looks_like_staging && let Some(Some(start)) = sys::shielded(serve) {
-        return start as *mut c_void;
-    }
-    // SAFETY: the driver's own call.
-    let start = unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) };
+    let start = match looks_like_staging.then(|| sys::shielded(serve)) {
+        Some(Some(Some(start))) => start as *mut c_void,
+        // SAFETY: the driver's own call.
+        _ => unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) },
+    };
     if low_addresses::are_wanted(address as usize, protection, flags) && on_restore_thread().is_some() {
         // SAFETY: the driver has not seen it yet.
         return unsafe { low_addresses::lower(start, length) };
     }
+    let Some(shim) = Shim::get().filter(|_| start != libc::MAP_FAILED) else { return start };
+    if looks_like_staging && let Some(guard) = guard() {
+        guard.staging_mapped(start as usize, length);
+    } else if flags & MAP_ANONYMOUS == 0 {
+        sys::shielded(|| {
+            managed::mapped(shim.status, start as usize..start as usize + length, offset as usize)
+        });
+    }
     start
 }
 
+fn forget_managed(address: *mut c_void, length: usize) {
+    let gone = address as usize..(address as usize).saturating_add(length);
+    Shim::get().and_then(|shim| sys::shielded(|| managed::unmapping(shim.status, gone)));
+}
+
 unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
+    guard().inspect(|guard| guard.unmapped(address as usize));
     if if_staged(&[address as usize], length, |pool| pool.close(address as usize, length)) {
         return 0;
     }
     abandon(address, length);
+    forget_managed(address, length);
     // SAFETY: the driver's own call.
     unsafe { libc::munmap(address, length) }
+}
+
+/// Variadic in C, as `mremap` is.
+unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
+    let next = HOOKS.get().expect("it is set before any slot is rebound").next_ioctl;
+    // The kernel reads 32 bits, and a caller that passes an int may have extended its sign.
+    let number = request & 0xffff_ffff;
+    // SAFETY: these are the driver's own arguments.
+    unsafe {
+        managed::before_ioctl(number, arguments.cast());
+        let call = || next(descriptor, request, arguments);
+        guard().map_or_else(call, |guard| guard.ioctl(number, arguments.cast(), call))
+    }
 }
 
 /// Variadic in C, which on x86-64 and AArch64 Linux passes `target` as any other argument.

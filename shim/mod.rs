@@ -15,11 +15,11 @@
 mod control;
 mod copy;
 mod direct;
-mod elf;
 mod engine;
 mod fork;
 mod gate;
 mod gpus;
+mod guard;
 mod hooks;
 mod log;
 mod low_addresses;
@@ -74,6 +74,17 @@ impl Shim {
         *self.direct.get()?
     }
 
+    /// As `cuDriverGetVersion` gives it, or 0.
+    fn cuda_version(&self) -> i32 {
+        let mut version = 0;
+        // SAFETY: this is the function's type, and it writes one int.
+        unsafe {
+            let get = self.libcuda.get::<unsafe extern "C" fn(*mut i32) -> i32>(b"cuDriverGetVersion\0");
+            let _ = get.map(|get| get(&mut version));
+        }
+        version
+    }
+
     /// NVML starts the driver's restore thread too, so such a process is locked and checkpointed with the rest.
     /// It gets a page and a socket, in silence, but has nothing to copy.
     fn nvml_started() {
@@ -104,6 +115,7 @@ impl Shim {
         let _ = shim.direct.set(Direct::start(shim, &settings));
         gpus::catch_up(shim);
         watch::report_unwatched();
+        gpus::list_visible(shim);
     }
 
     fn attach() -> Option<&'static Self> {

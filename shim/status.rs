@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::PermissionsExt;
 
 use super::fork;
+use crate::common::cuda;
 use crate::common::page::{self, Field, MappedPage, Page, Text};
 use crate::common::settings::Settings;
 
@@ -19,8 +20,10 @@ pub fn create(settings: &Settings) -> &'static Page {
             page
         }
     };
-    let job_file = std::env::var_os(crate::common::cuda::JOB_VARIABLE);
-    status.set(Field::InJob, job_file.is_some_and(|path| !path.is_empty()).into());
+    if let Some(file) = std::env::var_os(cuda::JOB_VARIABLE).filter(|file| !file.is_empty()) {
+        status.set(Field::InJob, 1);
+        status.set(Field::Job, cuda::job_id(file.as_encoded_bytes()));
+    }
     status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
     status.set(Field::ServesImages, 1);
     status.set_text(Text::ShimVersion, env!("CARGO_PKG_VERSION"));

@@ -1,23 +1,25 @@
 //! Starting the driver, its devices and its modules.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::Mutex;
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, Once};
 
 use super::config::{CONFIG, GPU_NAME, uuid_of};
 use super::contexts::current_device;
 use super::kernels::{self, Kernel};
-use super::process::{INITIALISED_IN, gated};
-use super::{Out, Outcome, faults, put, put_text, restore_thread};
+use super::process::{INITIALISED_IN, Kind, Process, gated};
+use super::{Out, Outcome, faults, kernel_module, put, put_text, restore_thread};
 use crate::common::cuda::{Code, CudaError, Uuid, code_of};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: c_uint) -> Code {
+    static LOADED: Once = Once::new();
     if CONFIG.gpus == 0 {
         return CudaError::NO_DEVICE.code();
     }
     // This fails, as it should, in a child that was forked after cuInit.
     if INITIALISED_IN.load(SeqCst) == 0 && cuSimStartRestoreThread() == 0 {
+        LOADED.call_once(kernel_module::load);
         INITIALISED_IN.store(std::process::id(), SeqCst);
     }
     code_of(gated(|| Ok(())))
@@ -37,7 +39,7 @@ pub extern "C" fn cuSimStartRestoreThread() -> Code {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Code {
-    code_of(put(version, 13_000))
+    code_of(put(version, CONFIG.cuda_version()))
 }
 
 pub fn ordinal(device: c_int) -> Outcome<usize> {
@@ -47,10 +49,11 @@ pub fn ordinal(device: c_int) -> Outcome<usize> {
 gated_calls! {
     cuDeviceGetCount(count: Out<c_int>) { put(count, CONFIG.gpus as c_int) }
     cuDeviceGet(out: Out<c_int>, device: c_int) { put(out, ordinal(device)? as c_int) }
-    cuDeviceGetUuid(out: Out<Uuid>, device: c_int) { put(out, uuid_of(ordinal(device)?)) }
+    cuDeviceGetUuid(out: Out<Uuid>, device: c_int) { put(out, uuid_of(Process::get().gpu_of[ordinal(device)?])) }
+    cuDeviceTotalMem_v2(out: Out<u64>, device: c_int) { ordinal(device).and_then(|_| put(out, CONFIG.gpu_bytes)) }
     cuDeviceGetName(out: *mut c_char, capacity: c_int, device: c_int) {
         // SAFETY: the caller gives the room that it says.
-        ordinal(device).map(|_| unsafe { put_text(out, capacity as usize, GPU_NAME) })
+        ordinal(device).map(|_| unsafe { put_text(out, capacity as usize, if CONFIG.mig { "Simulated GPU MIG 1g.10gb" } else { GPU_NAME }) })
     }
     cuDeviceGetPCIBusId(out: *mut c_char, capacity: c_int, device: c_int) {
         // SAFETY: as above.
@@ -58,11 +61,18 @@ gated_calls! {
     }
 
     cuDeviceGetAttribute(out: Out<c_int>, attribute: c_int, device: c_int) {
-        // The VMM API, and RDMA with it.
-        ordinal(device).and_then(|_| put(out, matches!(attribute, 102 | 110).into()))
+        // The VMM API, RDMA with it, and MPS.
+        ordinal(device).and_then(|_| put(out, (matches!(attribute, 102 | 110) || (attribute == 133 && CONFIG.mps)).into()))
     }
 
-    cuModuleLoadData(out: Out<usize>, _image: *const c_void) { faults::call("module").and_then(|()| put(out, current_device()? + 1)) }
+    cuModuleLoadData(out: Out<usize>, image: *const c_char) {
+        let device = faults::call("module").and_then(|()| current_device())?;
+        // SAFETY: the image is PTX, which is a C string. Its managed variables last as long as the context.
+        if unsafe { CStr::from_ptr(image) }.to_string_lossy().contains(".attribute(.managed)") {
+            Process::get().create(Kind::Managed, 2 << 20, device)?;
+        }
+        put(out, device + 1)
+    }
     cuModuleUnload(_module: usize) { current_device().map(drop) }
     cuModuleGetFunction(out: Out<Option<&'static Kernel>>, _module: usize, name: *const c_char) {
         // SAFETY: the name is a C string.

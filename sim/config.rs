@@ -26,6 +26,8 @@ pub struct Config {
     pub low_buffers: bool,
     /// Reports a PCIe link with half its lanes.
     pub narrow_link: bool,
+    /// NVML lists no process, as in a container with a pid namespace of its own.
+    pub unlisted: bool,
     pub mig: bool,
     pub mps: bool,
 }
@@ -51,10 +53,21 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         inline_copies: quirk("inline-copies"),
         low_buffers: quirk("low-buffers"),
         narrow_link: quirk("narrow-link"),
+        unlisted: quirk("unlisted"),
         mig: quirk("mig"),
         mps: quirk("mps"),
     }
 });
+
+impl Config {
+    pub fn cuda_version(&self) -> i32 {
+        match self.driver_version {
+            ..580 => 12_080,
+            580..590 => 13_000,
+            590.. => 13_010,
+        }
+    }
+}
 
 fn refuse(name: &str, why: &str) -> ! {
     eprintln!("simulated driver: CUWAKE_SIM_{name}: {why}");

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_uint};
 use super::api::ordinal;
 use super::config::MOST_GPUS;
 use super::process::{Kind, Process};
-use super::{Out, Outcome, put, streams};
+use super::{Out, Outcome, kernel_module, put, streams};
 use crate::common::cuda::CudaError;
 
 thread_local! {
@@ -19,12 +19,28 @@ pub struct Context {
     pub users: u32,
     /// How many have ended on this device.
     generation: u64,
+    /// Its address, or 0 while the context is not on the GPU.
+    pub semaphore_pool: usize,
     /// The devices that may use its allocations.
     pub peers: [bool; MOST_GPUS],
 }
 
 impl Context {
-    pub const NONE: Self = Self { users: 0, generation: 0, peers: [false; MOST_GPUS] };
+    pub const NONE: Self = Self { users: 0, generation: 0, semaphore_pool: 0, peers: [false; MOST_GPUS] };
+
+    pub fn enter_gpu(&mut self) -> Outcome {
+        if self.users > 0 && self.semaphore_pool == 0 {
+            self.semaphore_pool = kernel_module::map_semaphore_pool()?;
+        }
+        Ok(())
+    }
+
+    pub fn leave_gpu(&mut self) {
+        if let address @ 1.. = std::mem::take(&mut self.semaphore_pool) {
+            // SAFETY: `enter_gpu` mapped it, and nothing points into it.
+            unsafe { libc::munmap(address as _, kernel_module::SEMAPHORE_POOL_BYTES) };
+        }
+    }
 }
 
 fn device_of(context: usize) -> Outcome<usize> {
@@ -60,11 +76,16 @@ fn end(device: usize) -> Outcome {
     streams::drop_captures();
     let _ = streams::finish_all();
     let mut process = Process::get();
+    process.contexts[device].leave_gpu();
     process.contexts[device] =
         Context { generation: process.contexts[device].generation + 1, ..Context::NONE };
     process.contexts.iter_mut().for_each(|context| context.peers[device] = false);
     let own: Vec<_> = process
-        .of_kind(Kind::Device)
+        .objects
+        .iter()
+        .filter(|object| {
+            matches!(object.kind, Kind::Device | Kind::Managed | Kind::IpcImport | Kind::GraphicsImport)
+        })
         .filter(|object| object.device == device)
         .map(|object| object.address)
         .collect();
@@ -84,6 +105,9 @@ gated_calls! {
         let users = Process::get().contexts[device].users;
         Process::get().contexts[device].users = users - 1;
         if users == 1 { end(device) } else { Ok(()) }
+    }
+    cuDevicePrimaryCtxGetState(device: c_int, flags: Out<c_uint>, is_active: Out<c_int>) {
+        put(flags, 0).and(put(is_active, live_device_of(ordinal(device)? + 1).is_ok().into()))
     }
     cuDevicePrimaryCtxReset_v2(device: c_int) { end(ordinal(device)?) }
     cuCtxCreate_v2(out: Out<usize>, _flags: c_uint, device: c_int) { retain(out, device).map(|()| push(device as usize + 1)) }

@@ -43,18 +43,23 @@ pub fn record(phase: &str) {
 
 /// For one of the calls that the direct engine makes. There are many, so only one that is held is recorded.
 pub fn call(phase: &str) -> Result<(), CudaError> {
-    act(phase, false).map_err(|(Fault::Error(error) | Fault::Lose(error))| error)
+    act(&std::process::id(), phase, false).map_err(|(Fault::Error(error) | Fault::Lose(error))| error)
+}
+
+/// For an NVML call. Its caller is a command, whose pid a test cannot know beforehand.
+pub fn nvml() -> Result<(), CudaError> {
+    act(&"any", "nvml", false).map_err(|(Fault::Error(error) | Fault::Lose(error))| error)
 }
 
 /// For one of the restore thread's steps.
 pub fn reach(phase: &str) -> Result<(), Fault> {
     record(phase);
-    act(phase, true)
+    act(&std::process::id(), phase, true)
 }
 
-fn act(phase: &str, mut is_recorded: bool) -> Result<(), Fault> {
+fn act(owner: &dyn fmt::Display, phase: &str, mut is_recorded: bool) -> Result<(), Fault> {
     let pid = std::process::id();
-    let name = format_args!("fault-{pid}-{phase}");
+    let name = format_args!("fault-{owner}-{phase}");
     loop {
         let mut text = [0; 64];
         let Some(length) = open(name, libc::O_RDONLY).and_then(|mut file| file.read(&mut text).ok()) else {

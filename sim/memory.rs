@@ -11,6 +11,7 @@ use super::{Out, Outcome, faults, put, streams};
 use crate::common::cuda::{Access, CudaError, MemoryProperties};
 
 const GRANULE: usize = 2 << 20;
+const MANAGED_POOL: usize = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -109,6 +110,12 @@ gated_calls! {
     cuMemAlloc_v2(out: Out<usize>, length: usize) { create(out, Kind::Device, length) }
     cuMemAllocHost_v2(out: Out<usize>, length: usize) { create(out, Kind::Pinned, length) }
     cuMemAllocManaged(out: Out<usize>, length: usize, _flags: c_uint) { create(out, Kind::Managed, length) }
+    // A pool's handle is its kind of memory.
+    cuMemPoolCreate(out: Out<usize>, kind: &c_int) { put(out, *kind as usize) }
+    cuMemGetDefaultMemPool(out: Out<usize>, _location: *const c_void, kind: c_int) { put(out, kind as usize) }
+    cuMemAllocFromPoolAsync(out: Out<usize>, length: usize, pool: usize, _stream: usize) {
+        create(out, if pool == MANAGED_POOL { Kind::Managed } else { Kind::Device }, length)
+    }
     cuMemFree_v2(address: usize) { free(address) }
     cuMemFreeHost(address: usize) { Process::get().destroy(address) }
     cuMemFreeAsync(address: usize, _stream: usize) { free(address) }
@@ -190,5 +197,9 @@ gated_calls! {
     }
     cuIpcCloseMemHandle(address: usize) { current_device().and_then(|_| Process::get().destroy(address)) }
     cuMemImportFromShareableHandle(out: Out<usize>, _handle: usize, _kind: c_uint) { create(out, Kind::VmmImport, 4096) }
+    cuImportExternalMemory(out: Out<usize>, _description: *const c_void) { create(out, Kind::GraphicsImport, 4096) }
+    cuDestroyExternalMemory(memory: usize) { Process::get().destroy(memory) }
+    cuGraphicsGLRegisterBuffer(out: Out<usize>, _buffer: c_uint, _flags: c_uint) { create(out, Kind::GraphicsImport, 4096) }
+    cuGraphicsUnregisterResource(resource: usize) { current_device().and_then(|_| Process::get().destroy(resource)) }
     cuMulticastCreate(out: Out<usize>, _properties: *const c_void) { create(out, Kind::Multicast, 4096) }
 }

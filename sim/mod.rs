@@ -22,6 +22,7 @@ mod client;
 mod config;
 mod contexts;
 mod faults;
+mod kernel_module;
 mod kernels;
 mod ledger;
 mod lookup;

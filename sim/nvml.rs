@@ -10,6 +10,14 @@ const INVALID_ARGUMENT: c_int = 2;
 const INSUFFICIENT_SIZE: c_int = 7;
 const UNKNOWN: c_int = 999;
 
+macro_rules! unless_faulty {
+    () => {
+        if let Err(error) = super::faults::nvml() {
+            return error.code();
+        }
+    };
+}
+
 /// `nvmlMemory_v2_t`.
 #[repr(C)]
 pub struct Memory {
@@ -30,6 +38,7 @@ pub struct ProcessInfo {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> c_int {
+    unless_faulty!();
     // By name, since this may be a second copy of the library.
     // SAFETY: the function is our own, with this type, and the library is never unloaded.
     let start = || unsafe {
@@ -46,6 +55,7 @@ pub extern "C" fn nvmlShutdown() -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlSystemGetDriverVersion(out: *mut c_char, capacity: c_uint) -> c_int {
+    unless_faulty!();
     // SAFETY: the caller gives the room that it says.
     unsafe { put_text(out, capacity as usize, &format!("{}.0.0", CONFIG.driver_version)) };
     0
@@ -53,18 +63,21 @@ pub unsafe extern "C" fn nvmlSystemGetDriverVersion(out: *mut c_char, capacity: 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetCount_v2(count: &mut c_uint) -> c_int {
+    unless_faulty!();
     *count = CONFIG.gpus as c_uint;
     0
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: &mut usize) -> c_int {
+    unless_faulty!();
     *handle = index as usize + 1;
     if *handle <= CONFIG.gpus { 0 } else { INVALID_ARGUMENT }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, out: *mut c_char, capacity: c_uint) -> c_int {
+    unless_faulty!();
     // SAFETY: the caller gives the room that it says.
     unsafe { put_text(out, capacity as usize, &uuid_of(handle - 1).to_string()) };
     0
@@ -72,6 +85,7 @@ pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, out: *mut c_char, capa
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetName(_handle: usize, out: *mut c_char, capacity: c_uint) -> c_int {
+    unless_faulty!();
     // SAFETY: the caller gives the room that it says.
     unsafe { put_text(out, capacity as usize, GPU_NAME) };
     0
@@ -79,12 +93,14 @@ pub unsafe extern "C" fn nvmlDeviceGetName(_handle: usize, out: *mut c_char, cap
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetMigMode(_handle: usize, current: &mut c_uint, pending: &mut c_uint) -> c_int {
+    unless_faulty!();
     (*current, *pending) = (CONFIG.mig.into(), CONFIG.mig.into());
     0
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory) -> c_int {
+    unless_faulty!();
     let Ok(ledger) = Ledger::open() else { return UNKNOWN };
     let (total, used) = (CONFIG.gpu_bytes, ledger.used_by_others(handle - 1));
     *memory = Memory { version: memory.version, total, reserved: 0, free: total.saturating_sub(used), used };
@@ -97,9 +113,13 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     count: &mut c_uint,
     out: *mut ProcessInfo,
 ) -> c_int {
+    unless_faulty!();
     let Ok(ledger) = Ledger::open() else { return UNKNOWN };
-    let holders: Vec<_> =
-        ledger.others().map(|(pid, usage)| (pid, usage[handle - 1])).filter(|(_, used)| *used > 0).collect();
+    let holders: Vec<_> = ledger
+        .others()
+        .map(|(pid, usage)| (pid, usage[handle - 1]))
+        .filter(|(_, used)| *used > 0 && !CONFIG.unlisted)
+        .collect();
     if (std::mem::replace(count, holders.len() as c_uint) as usize) < holders.len() {
         return INSUFFICIENT_SIZE;
     }
@@ -116,6 +136,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMPSComputeRunningProcesses_v3(
     count: &mut c_uint,
     out: *mut ProcessInfo,
 ) -> c_int {
+    unless_faulty!();
     if !CONFIG.mps {
         *count = 0;
         return 0;

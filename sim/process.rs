@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::config::{CONFIG, MOST_GPUS};
 use super::contexts::Context;
 use super::ledger::{Ledger, Usage};
-use super::{Outcome, streams};
+use super::{Outcome, kernel_module, streams};
 use crate::common::cuda::CudaError;
 
 /// The pid that called `cuInit`. A forked child finds another's here.
@@ -37,6 +37,7 @@ pub enum Kind {
     IpcImport,
     VmmImport,
     Multicast,
+    GraphicsImport,
 }
 
 /// An allocation or a handle. Its address is host memory that stands for the device's.
@@ -103,18 +104,22 @@ impl Process {
         if self.ledger.is_none() {
             self.ledger = Some(Ledger::open()?);
         }
-        self.ledger.as_mut().map_or(Ok(()), |ledger| ledger.claim(usage))
+        kernel_module::allocate(|| self.ledger.as_mut().map_or(Ok(()), |ledger| ledger.claim(usage)))?;
+        self.contexts.iter_mut().try_for_each(Context::enter_gpu)
     }
 
     pub fn leave_gpus(&mut self) {
         self.ledger = None;
+        self.contexts.iter_mut().for_each(Context::leave_gpu);
     }
 
     /// Flags as in the driver's staging `mmap` are used for pinned memory, to tempt a careless hook.
     pub fn create(&mut self, kind: Kind, length: usize, device: usize) -> Outcome<usize> {
         let populate = if kind == Kind::Pinned { libc::MAP_POPULATE } else { libc::MAP_NORESERVE };
         let address = map(0, length, libc::PROT_READ | libc::PROT_WRITE, populate)?;
-        if kind != Kind::Pinned {
+        if kind == Kind::Managed {
+            kernel_module::map_uvm(address, length, 0)?;
+        } else if kind != Kind::Pinned {
             // SAFETY: the mapping is new and ours.
             unsafe { libc::madvise(address as _, length, libc::MADV_HUGEPAGE) };
         }

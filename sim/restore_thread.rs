@@ -5,13 +5,14 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::Outcome;
-use super::config::{CONFIG, uuid_of};
+use super::config::{CONFIG, MOST_GPUS, uuid_of};
 use super::faults::{self, Fault};
 use super::ledger::Ledger;
 use super::process::{self, Kind, Process};
 use super::transfer::Transfer;
+use super::{Outcome, kernel_module};
 use crate::common::cuda::{CudaError, State, Uuid, code_of};
 
 pub const LOCK: u64 = 0;
@@ -21,7 +22,7 @@ pub const UNLOCK: u64 = 3;
 pub const GET_STATE: u64 = 4;
 
 /// Nonce, operation, then a timeout or a count of GPU pairs, then the pairs.
-pub type Request = [[u8; 8]; 3 + 4 * super::config::MOST_GPUS];
+pub type Request = [[u8; 8]; 3 + 4 * MOST_GPUS];
 /// Nonce, result, state.
 pub type Reply = [[u8; 8]; 3];
 
@@ -40,6 +41,20 @@ pub fn start() -> io::Result<()> {
         machine.serve(requests, replies)
     })?;
     is_named.recv().map_err(io::Error::other)
+}
+
+/// The GPU behind each ordinal after a device map, which must name every GPU once on each side.
+fn follow(mut gpu_of: [usize; MOST_GPUS], pairs: &[u8]) -> Option<[usize; MOST_GPUS]> {
+    let pairs: &[[[u8; 16]; 2]] = pairs.as_chunks().0.as_chunks().0;
+    if pairs.is_empty() {
+        return Some(gpu_of);
+    }
+    for gpu in &mut gpu_of[..CONFIG.gpus] {
+        let [_, new] = pairs.iter().find(|[old, _]| Uuid(*old) == uuid_of(*gpu))?;
+        *gpu = (0..CONFIG.gpus).find(|gpu| uuid_of(*gpu) == Uuid(*new))?;
+    }
+    let reaches_all = (0..CONFIG.gpus).all(|gpu| gpu_of[..CONFIG.gpus].contains(&gpu));
+    (reaches_all && pairs.len() == CONFIG.gpus).then_some(gpu_of)
 }
 
 struct Machine {
@@ -107,7 +122,7 @@ impl Machine {
     fn checkpoint(&mut self) -> Result<(), Fault> {
         let mut process = Process::get();
         let unsupported =
-            [Kind::Managed, Kind::VmmImport, Kind::Multicast].map(|kind| process.of_kind(kind).count());
+            [Kind::Managed, Kind::GraphicsImport, Kind::Multicast].map(|kind| process.of_kind(kind).count());
         if unsupported != [0; 3] || CONFIG.mig || CONFIG.mps {
             return Err(Fault::Lose(CudaError::NOT_SUPPORTED));
         }
@@ -121,13 +136,14 @@ impl Machine {
 
     fn restore(&mut self, pairs: &[u8]) -> Result<(), Fault> {
         let mut process = Process::get();
-        let gpu = |uuid: &[u8; 16]| (0..CONFIG.gpus).find(|gpu| uuid_of(*gpu) == Uuid(*uuid));
-        let before = process.gpu_of;
-        for [old, new] in pairs.as_chunks().0.as_chunks().0 {
-            let (old, new) = gpu(old).zip(gpu(new)).ok_or(Fault::Lose(CudaError::INVALID_VALUE))?;
-            (0..before.len())
-                .filter(|device| before[*device] == old)
-                .for_each(|device| process.gpu_of[device] = new);
+        // One that has only started NVML has nothing to connect for.
+        if process::INITIALISED_IN.load(SeqCst) != std::process::id() {
+            return Ok(());
+        }
+        kernel_module::connect().map_err(Fault::Lose)?;
+        process.gpu_of = follow(process.gpu_of, pairs).ok_or(Fault::Error(CudaError::INVALID_VALUE))?;
+        if process.of_kind(Kind::VmmImport).count() > 0 {
+            return Err(Fault::Lose(CudaError::NOT_SUPPORTED));
         }
         if process.of_kind(Kind::IpcImport).count() > 0 && !(CONFIG.in_job && CONFIG.driver_version >= 610) {
             return Err(Fault::Lose(CudaError::INVALID_VALUE));

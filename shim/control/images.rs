@@ -69,7 +69,7 @@ impl Images {
         stream.write_all(unsafe { slice::from_raw_parts(range.start as *const u8, length) })
     }
 
-    pub fn park(&self, shim: &'static Shim, parking: &Parking) -> Reply {
+    pub fn park(&self, shim: &Shim, parking: &Parking) -> Reply {
         let mut parked = self.parked.write();
         let (None, Some(engine), Some(extents)) = (&*parked, shim.engine(), extents(shim)) else {
             return Reply::Declined;
@@ -85,7 +85,6 @@ impl Images {
             shim.status.set(Field::Parked, 0);
             return Reply::Declined;
         }
-        let _ = sys::spawn("cuwake-parked", move || super::keep_socket_while_parked(shim));
         let flags = |extent: Extent| {
             (extent, (0..extent.length.div_ceil(PIECE as u64)).map(|_| AtomicBool::new(false)).collect())
         };

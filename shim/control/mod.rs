@@ -2,38 +2,33 @@
 
 mod images;
 mod session;
+mod socket;
 
-use std::ffi::CString;
-use std::fs::DirBuilder;
-use std::hash::{BuildHasher, RandomState};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use self::images::Images;
 use self::session::Session;
+use self::socket::Socket;
 use super::fork::CloseInChild;
-use super::log::{log, note};
+use super::log::log;
 use super::{Shim, sys};
 use crate::common::cuda::CheckpointApi;
-use crate::common::page::{Field, Note, Text};
-use crate::common::runtime_dir::{self, peer_of, user_id};
+use crate::common::page::Note;
+use crate::common::runtime_dir::{peer_of, user_id};
 use crate::common::settings::Settings;
 
 const MOST_CLIENTS: usize = 32;
 
 #[derive(Default)]
 pub struct Control {
-    path: OnceCell<CString>,
     failure: OnceCell<io::Error>,
     /// Every connection that has a thread, oldest first.
     clients: Mutex<Vec<Client>>,
@@ -61,56 +56,15 @@ pub fn listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) {
 }
 
 fn try_listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) -> io::Result<()> {
-    let name = runtime_dir::socket_name(std::process::id(), RandomState::new().hash_one(0));
-    let path = runtime_dir::prepare(settings)?.join(name);
-    let _ = shim.control.path.set(CString::new(path.as_os_str().as_bytes())?);
+    let (socket, settings) = (Socket::create(settings, shim.status)?, settings.clone());
     // SAFETY: the handler is a plain function, and the shim is never unloaded.
     unsafe { libc::atexit(remove_socket) };
-    listen_at(shim, api, &path)
-}
-
-/// An image in a store can come back only through the socket, so one that a cleaner has removed is made again.
-fn keep_socket_while_parked(shim: &'static Shim) {
-    let (Some(api), Some(path)) = (shim.api, shim.status.text(Text::Socket).map(PathBuf::from)) else {
-        return;
-    };
-    while shim.status.get(Field::Parked) != 0 {
-        if !path.exists()
-            && path
-                .parent()
-                .is_some_and(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok())
-        {
-            let _ = listen_at(shim, api, &path);
-        }
-        std::thread::sleep(Duration::from_secs(1));
-    }
-}
-
-fn listen_at(shim: &'static Shim, api: CheckpointApi, path: &Path) -> io::Result<()> {
-    let listener = UnixListener::bind(path)?;
-    fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
-    let descriptor = CloseInChild::new(listener.as_raw_fd());
-    sys::spawn("cuwake-control", move || {
-        while descriptor.is_still_ours() {
-            match listener.accept() {
-                Ok((stream, _)) => admit(shim, api, stream),
-                // Most likely the program is out of descriptors for now.
-                Err(_) => std::thread::sleep(Duration::from_millis(100)),
-            }
-        }
-        // The number now belongs to the program.
-        std::mem::forget(listener);
-        note(shim.status, Note::NoSocket);
-    })?;
-    shim.status.set_text(Text::Socket, &path.to_string_lossy());
-    Ok(())
+    let serve = move || socket.serve(&settings, shim.status, |stream| admit(shim, api, stream));
+    sys::spawn("cuwake-control", serve).map(drop)
 }
 
 extern "C" fn remove_socket() {
-    if let Some(path) = Shim::get().and_then(|shim| shim.control.path.get()) {
-        // SAFETY: the path is a C string.
-        unsafe { libc::unlink(path.as_ptr()) };
-    }
+    Shim::get().inspect(|shim| socket::remove_at_exit(shim.status));
 }
 
 fn admit(shim: &'static Shim, api: CheckpointApi, stream: UnixStream) {

@@ -1,7 +1,8 @@
 //! One client's requests, and the lease under which it takes steps.
 
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -9,9 +10,9 @@ use parking_lot::MutexGuard;
 use super::Seat;
 use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::common::page::{Field, Note};
-use crate::common::protocol::{self, Frame, Reply, Request};
-use crate::common::runtime_dir;
-use crate::shim::direct::Setback;
+use crate::common::protocol::{self, Frame, Reply, Request, Until};
+use crate::common::{host_memory, runtime_dir};
+use crate::shim::direct::{Setback, registrations};
 use crate::shim::log::{log, note};
 use crate::shim::{Shim, gate, sys, timing};
 
@@ -76,6 +77,11 @@ impl<'a> Session<'a> {
                 self.seat.drop_others();
                 Reply::Done
             }
+            Request::Headroom => {
+                host_memory::Limits::of(Path::new("/proc/self")).map_or(Reply::Declined, |limits| {
+                    Reply::Headroom { bytes: limits.tightest().bytes, hugetlb: limits.free_hugetlb() }
+                })
+            }
             Request::Extents => images.list(shim),
             Request::Park(parking) => images.park(shim, &parking),
             Request::Unpark { token } => images.unpark(shim, token),
@@ -95,8 +101,16 @@ impl<'a> Session<'a> {
             return Reply::Busy;
         }
         self.seat.took_lease();
+        self.look_for_registrations();
         self.patience = Duration::from_millis(lease_ms.into());
         Reply::Done
+    }
+
+    fn look_for_registrations(&self) {
+        let status = self.shim.status;
+        if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectAway) == 0 {
+            registrations::publish(status);
+        }
     }
 
     /// For a client that carries pieces, and so waits for a store between its requests.
@@ -137,8 +151,13 @@ impl<'a> Session<'a> {
 
         if let Err(setback) = result {
             status.add(Field::DriverErrors, 1);
+            let state = self.state();
+            // If the state cannot be asked either, the request may never have reached the driver.
+            if matches!(setback, Setback::Driver(error) if step.is_lost_by(error)) && state.is_ok() {
+                status.set(Field::Lost, 1);
+            }
             // With the direct engine, a lock or a restore can get halfway.
-            let is_locked = self.state() == Ok(State::Locked);
+            let is_locked = state == Ok(State::Locked);
             self.owes_unlock |= is_locked
                 && match setback {
                     Setback::Engine(_) => true,
@@ -159,11 +178,13 @@ impl<'a> Session<'a> {
             }
             Step::Restore { device_map } => {
                 status.move_gpus(device_map);
+                status.set(Field::Lost, 0);
                 status.add(Field::Restores, 1);
                 status.add(Field::RestoreFaults, sys::page_faults() - faults);
                 status.set(Field::RestoreNanos, took.as_nanos() as u64);
             }
-            Step::Lock { .. } | Step::Unlock => {}
+            Step::Lock { .. } => self.look_for_registrations(),
+            Step::Unlock => {}
         }
         status.set_state(step.leads_to());
         self.owes_unlock = step.leads_to() == State::Locked;
@@ -186,6 +207,7 @@ impl Drop for Session<'_> {
     fn drop(&mut self) {
         if let Some(direct) = self.shim.direct().filter(|_| self.turn.is_some()) {
             direct.let_go();
+            registrations::withdraw(self.shim.status);
         }
         for attempt in 1..=5 {
             if !self.owes_unlock || self.state().is_ok_and(|state| state != State::Locked) {
@@ -201,19 +223,5 @@ impl Drop for Session<'_> {
                 Err(_) => std::thread::sleep(Duration::from_millis(50 << attempt)),
             }
         }
-    }
-}
-
-/// Bounds a whole message, however slowly its bytes come.
-struct Until<'a> {
-    stream: &'a UnixStream,
-    deadline: Instant,
-}
-
-impl Read for Until<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // A zero timeout is an error, which is the right answer once the deadline has passed.
-        self.stream.set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
-        self.stream.read(buffer)
     }
 }

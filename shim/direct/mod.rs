@@ -12,6 +12,7 @@ mod index;
 mod keeper;
 mod kit;
 mod parking;
+pub mod registrations;
 mod ring;
 mod steps;
 mod travel;

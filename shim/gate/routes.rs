@@ -17,8 +17,8 @@ use once_cell::race::OnceBox;
 
 use super::thunk::{self, Role};
 use crate::common::cuda;
+use crate::common::elf::{Object, Slot};
 use crate::common::settings::{Engine, Settings};
-use crate::shim::elf::{Object, Slot};
 use crate::shim::{direct, sys, watch};
 
 /// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.

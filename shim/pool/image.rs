@@ -106,6 +106,16 @@ impl Image {
         mem::take(&mut self.region)
     }
 
+    /// Makes every page read as zeros, and keeps its memory.
+    pub fn clear(&mut self, crew: &Crew) {
+        self.residency = Residency::of_this_host();
+        for page in 0..self.region.pages() {
+            if !self.is_untouched(page) {
+                crew.clear(self.region.bytes(page..page + 1));
+            }
+        }
+    }
+
     /// Readies the first `pages` for a checkpoint, before the driver sees them.
     pub fn begin(&mut self, pages: usize, is_new: bool, tools: &mut Tools) {
         self.residency = Residency::of_this_host();

@@ -204,6 +204,10 @@ impl Pool {
         };
         let mut stock = self.stock.try_lock();
         let mut tools = Tools { stock: stock.as_deref_mut(), ..self.tools() };
+        // Driver 580 writes every byte. Another may leave some alone, and count on them being zeros.
+        if self.status.notes().any(|note| note == Note::UntestedDriver) {
+            image.clear(&self.crew);
+        }
         image.begin(pages.min(image.region().pages()), had == 0, &mut tools);
         self.status.set_pool_range(index, image.region().addresses());
         let slot = &mut slots[index];

@@ -238,6 +238,17 @@ fn a_driver_that_leaves_bytes_unwritten_gets_zeros_there_in_every_cycle() {
 }
 
 #[test]
+fn on_an_untested_driver_unwritten_bytes_are_zeros_even_after_a_cycle_that_wrote_them_all() {
+    let pool = pool(0, Pages::Thp, AfterRestore::Keep);
+    pool.status.note(Note::UntestedDriver);
+    Buffer::filled(&pool, &[9, 9, 9]).close();
+    let mut buffer = Buffer::open(&pool, 3 * PAGE, None);
+    buffer.write(100, &[7; PAGE], true);
+    buffer.check_directly();
+    buffer.close();
+}
+
+#[test]
 fn a_buffer_that_is_given_up_in_parts_is_left_to_the_driver() {
     let pool = pool(0, Pages::Thp, AfterRestore::Keep);
     let mut first = Buffer::filled(&pool, &[1, 0, 2]);

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicUsize;
 
 use super::hazards::{self, Space};
-use super::{Entry, substitute};
+use super::{Entry, contexts, substitute};
 use crate::common::cuda::{Code, CudaError};
 use crate::common::page::Hazard;
 use crate::shim::{Shim, gpus, sys};
@@ -63,6 +63,10 @@ pub const MUST_BE_SEEN: &[&[u8]] = &[
     b"cuMemAllocManaged",
     b"cuMulticastCreate",
     b"cuMemMap",
+    b"cuMemAllocFromPoolAsync",
+    b"cuImportExternalMemory",
+    b"cuGraphicsGLRegisterBuffer",
+    b"cuGraphicsGLRegisterImage",
 ];
 
 /// `CUipcMemHandle`, which is passed by value.
@@ -79,12 +83,19 @@ watch! {
     cuGetProcAddress_v2(name: *const c_char, function: *mut usize, version: c_int, flags: u64, found: *mut c_int) =>
         |_call, real| resolved(name, function, |function| real(name, function, version, flags, found));
 
-    cuDevicePrimaryCtxRetain(context: *mut c_void, device: c_int) => |call| on_gpu(device, call);
+    cuDevicePrimaryCtxRetain(context: *mut u64, device: c_int) =>
+        |call| after(on_gpu(device, call), || contexts::set_primary(device, written(context)));
     cuCtxCreate_v2(context: *mut c_void, flags: c_uint, device: c_int) => |call| on_gpu(device, call);
     cuCtxCreate_v3(context: *mut c_void, affinities: *mut c_void, count: c_int, flags: c_uint, device: c_int) =>
         |call| on_gpu(device, call);
     cuCtxCreate_v4(context: *mut c_void, parameters: *mut c_void, flags: c_uint, device: c_int) =>
         |call| on_gpu(device, call);
+    cuCtxDestroy(context: u64) => |call| hazards::ending(context, call);
+    cuCtxDestroy_v2(context: u64) => |call| hazards::ending(context, call);
+    cuDevicePrimaryCtxReset(device: c_int) => |call| hazards::ending(contexts::primary(device), call);
+    cuDevicePrimaryCtxReset_v2(device: c_int) => |call| hazards::ending(contexts::primary(device), call);
+    cuDevicePrimaryCtxRelease(device: c_int) => |call| after(call(), || hazards::primary_released(device));
+    cuDevicePrimaryCtxRelease_v2(device: c_int) => |call| after(call(), || hazards::primary_released(device));
 
     cuIpcOpenMemHandle(out: *mut u64, handle: IpcHandle, flags: c_uint) =>
         |call| makes(Hazard::IpcImport, Space::Pointer, out, call);
@@ -101,6 +112,32 @@ watch! {
     cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64) =>
         |call| hazards::mapping(handle, address, call);
 
+    cuMemPoolCreate(out: *mut u64, properties: *const c_int) =>
+        |call| after(call(), || hazards::found_pool(written(out), written(properties)));
+    cuMemGetDefaultMemPool(out: *mut u64, location: *mut c_void, kind: c_int) =>
+        |call| after(call(), || hazards::found_pool(written(out), kind));
+    cuMemGetMemPool(out: *mut u64, location: *mut c_void, kind: c_int) =>
+        |call| after(call(), || hazards::found_pool(written(out), kind));
+    cuMemAllocFromPoolAsync(out: *mut u64, size: usize, pool: u64, stream: *mut c_void) =>
+        |call| hazards::from_pool(pool, call, || written(out));
+    cuMemAllocFromPoolAsync_ptsz(out: *mut u64, size: usize, pool: u64, stream: *mut c_void) =>
+        |call| hazards::from_pool(pool, call, || written(out));
+
+    cuImportExternalMemory(out: *mut u64, description: *const c_void) => |call| imports_graphics(out, call);
+    cuImportExternalSemaphore(out: *mut u64, description: *const c_void) => |call| imports_graphics(out, call);
+    cuExternalMemoryGetMappedBuffer(out: *mut u64, memory: u64, description: *const c_void) =>
+        |call| makes(Hazard::GraphicsImport, Space::Pointer, out, call);
+    cuExternalMemoryGetMappedMipmappedArray(out: *mut u64, memory: u64, description: *const c_void) =>
+        |call| imports_graphics(out, call);
+    cuGraphicsGLRegisterBuffer(out: *mut u64, buffer: c_uint, flags: c_uint) => |call| imports_graphics(out, call);
+    cuGraphicsGLRegisterImage(out: *mut u64, image: c_uint, target: c_uint, flags: c_uint) =>
+        |call| imports_graphics(out, call);
+    cuGraphicsEGLRegisterImage(out: *mut u64, image: *mut c_void, flags: c_uint) => |call| imports_graphics(out, call);
+    cuDestroyExternalMemory(memory: u64) => |call| drops_graphics(memory, call);
+    cuDestroyExternalSemaphore(semaphore: u64) => |call| drops_graphics(semaphore, call);
+    cuMipmappedArrayDestroy(array: u64) => |call| drops_graphics(array, call);
+    cuGraphicsUnregisterResource(resource: u64) => |call| drops_graphics(resource, call);
+
     cuIpcCloseMemHandle(pointer: u64) => |call| frees(pointer, call);
     cuMemFree_v2(pointer: u64) => |call| frees(pointer, call);
     cuMemFreeAsync(pointer: u64, stream: *mut c_void) => |call| frees(pointer, call);
@@ -110,9 +147,24 @@ watch! {
         |call| hazards::releasing(Space::Mapping, address..=address.wrapping_add(size as u64).wrapping_sub(1), call);
 }
 
+/// Only for a pointer that the driver has just read or written, in a call that succeeded.
+fn written<T: Copy>(pointer: *const T) -> T {
+    // SAFETY: as above.
+    unsafe { *pointer }
+}
+
 fn makes(hazard: Hazard, space: Space, out: *mut u64, call: impl FnOnce() -> Code) -> Code {
-    // SAFETY: this runs only if the call succeeded, and so has written `out`.
-    hazards::creating(hazard, space, call, || unsafe { *out })
+    // The VMM API's memory, and a pool's, belongs to no context.
+    let has_context = !matches!(hazard, Hazard::VmmImport | Hazard::Multicast);
+    hazards::creating(hazard, space, has_context, call, || written(out))
+}
+
+fn imports_graphics(out: *mut u64, call: impl FnOnce() -> Code) -> Code {
+    makes(Hazard::GraphicsImport, Space::Graphics, out, call)
+}
+
+fn drops_graphics(object: u64, call: impl FnOnce() -> Code) -> Code {
+    hazards::releasing(Space::Graphics, object..=object, call)
 }
 
 fn frees(pointer: u64, call: impl FnOnce() -> Code) -> Code {

@@ -4,8 +4,10 @@
 //! `calls` is replaced, so every version and stream flag gets the variant that it would get without us.
 
 mod calls;
+mod contexts;
 mod dlsym;
 mod hazards;
+pub mod managed;
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

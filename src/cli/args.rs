@@ -134,15 +134,15 @@ pub struct Options {
     /// How long to wait for the program's running kernels and CUDA calls
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_limit)]
     pub lock_timeout: Duration,
-    /// How long to wait for another command, and for each copy
+    /// How long to wait for another command, for each copy, and for CRIU
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_limit)]
     pub timeout: Duration,
     /// Skip the checks, or only one, at the risk of losing the process
     #[arg(long, value_name = "CHECK", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
     pub force: Option<Force>,
-    /// Keeps the direct engine out of a checkpoint.
+    /// For cuda-checkpoint's flags: the direct engine stays out of a checkpoint, and a job is the caller's concern.
     #[arg(skip)]
-    pub staged_only: bool,
+    pub is_one_process: bool,
     /// Brings images in from a store first.
     #[arg(skip)]
     pub needs_images: bool,
@@ -161,7 +161,7 @@ impl Default for Options {
             lock_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(600),
             force: None,
-            staged_only: false,
+            is_one_process: false,
             needs_images: false,
         }
     }

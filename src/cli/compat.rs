@@ -1,6 +1,7 @@
 //! `cuda-checkpoint`'s flags, output and exit codes, so that a link of that name serves CRIU and gVisor.
 //!
-//! CRIU reads stdout and stderr from one pipe, so a success prints its answer and nothing else.
+//! CRIU reads stdout and stderr from one pipe, so a question gets its answer and nothing else. Of a step it reads only
+//! the exit code.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -15,7 +16,7 @@ use clap::{ArgGroup, CommandFactory, Parser, ValueEnum};
 use super::args::{Arrival, Force, Options, parse_gpu_pair};
 use super::target::{Member, PROMPTLY, Process, Target};
 use super::transaction::{StepError, Transaction, lock_step};
-use super::{driver, gpus, output};
+use super::{descriptors, driver, gpus, output};
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
 use crate::common::protocol::Request;
 use crate::common::settings::{COMMAND_PID, Settings};
@@ -96,8 +97,9 @@ impl Flags {
         let Some(pid) = self.pid.filter(|_| self.launch_job.is_none()) else {
             return launch_job(&self.launch_job.unwrap_or_default());
         };
+        descriptors::ensure_spare()?;
         let api = driver::api()?;
-        let process = Process::owning(pid)
+        let process = Process::owning(pid)?
             .with_context(|| format!("there is no process {pid}: {}, or never ran", StepError::Exited))?;
         let explain = |error| match error {
             CudaError::NOT_INITIALIZED => anyhow!("pid {pid} has not started CUDA"),
@@ -107,14 +109,14 @@ impl Flags {
         };
         let lock_timeout =
             Duration::from_millis(if self.timeout == 0 { u32::MAX } else { self.timeout }.into());
-        let options = Options { lock_timeout, staged_only: true, ..Options::default() };
+        let options = Options { lock_timeout, is_one_process: true, ..Options::default() };
 
-        let restore_thread = api.restore_thread(process.pid).map_err(explain)?;
+        let restore_thread = driver::restore_thread(process.pid)?.map_err(explain)?;
         if self.get_restore_tid {
             return output::line(restore_thread);
         }
         // CRIU stops the other threads, and by ptrace. This one would never answer.
-        if Process::find(restore_thread).is_some_and(|thread| thread.is_stopped_by_signal()) {
+        if Process::find(restore_thread)?.is_some_and(|thread| thread.is_stopped_by_signal()) {
             bail!("pid {pid} is stopped; continue it with `kill -CONT {}`", process.pid);
         }
         if self.get_state {
@@ -126,8 +128,8 @@ impl Flags {
 
         let needs_images = matches!(self.action, None | Some(Action::Restore));
         let options = Options { force: self.force.or_else(force_from_env), needs_images, ..options };
-        let member =
-            gpus::opened_during(|| Member::with_shim(&process)).unwrap_or_else(|| Member::bare(&process));
+        let member = gpus::opened_during(options.timeout, || Member::with_shim(&process))?
+            .map_or_else(|| Member::bare(&process), Ok)?;
         let target =
             Target { label: format!("pid {}", process.pid), members: vec![member], roots: vec![process] };
         let settings = Settings::from_env().0;
@@ -140,7 +142,7 @@ impl Flags {
             None => return toggle(&target, self.device_map, options, &settings).inspect_err(count),
         };
         Transaction::begin_from_outside(&target, options, &settings)
-            .and_then(|mut transaction| transaction.take_one(&step))
+            .and_then(|mut transaction| transaction.take_one(&step).map(|()| say_unchecked(&transaction)))
             .inspect_err(count)?;
         if matches!(step, Step::Lock { .. }) {
             clear_the_way_for_criu(&target.members[0]);
@@ -173,6 +175,15 @@ fn toggle(
         State::Checkpointed => transaction.restore(&Arrival { device_map, ..Arrival::default() }),
         state => bail!("cannot toggle {}: it is {state}; use --action", target.label),
     }
+    .map(|()| say_unchecked(&transaction))
+}
+
+fn say_unchecked(transaction: &Transaction) {
+    transaction
+        .checks
+        .unchecked()
+        .iter()
+        .for_each(|check| output::remark(format_args!("not checked: {check}")));
 }
 
 /// CRIU locks while the process still runs, and cannot dump it with a client on our socket.
@@ -197,10 +208,9 @@ pub fn on_path(name: &str) -> Vec<(PathBuf, bool)> {
 fn launch_job(command: &[OsString]) -> anyhow::Result<()> {
     // A copy of cuwake under that name would hand over for ever.
     let is_cuwake = |path: &Path| {
-        Command::new(path)
-            .arg("-h")
-            .output()
-            .is_ok_and(|help| String::from_utf8_lossy(&help.stdout).contains("cuwake"))
+        let mut command = Command::new(path);
+        let help = driver::within(Duration::from_secs(10), move || command.arg("-h").output());
+        !matches!(help, Some(Ok(help)) if !String::from_utf8_lossy(&help.stdout).contains("cuwake"))
     };
     let nvidia = on_path(NAME).into_iter().find(|(path, is_us)| !is_us && !is_cuwake(path));
     let (nvidia, _) =

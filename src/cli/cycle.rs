@@ -10,7 +10,7 @@ use super::store::Store;
 use super::tally::{Copying, Tally};
 use super::target::{Member, Target, registry};
 use super::transaction::{Handle, Transaction};
-use super::{gpus, output, parking, trace};
+use super::{descriptors, gpus, output, parking, trace};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Page};
 use crate::common::settings::Settings;
@@ -60,8 +60,7 @@ impl Moved {
     fn of(member: &Member, goal: State, copied: bool) -> Self {
         let page = member.page();
         let nothing = Page::blank();
-        let counted =
-            page.as_deref().filter(|_| member.is_staged()).map(|page| if copied { page } else { &nothing });
+        let counted = page.filter(|_| member.is_staged()).map(|page| if copied { page } else { &nothing });
         let way = if goal == State::Checkpointed { Copying::out } else { Copying::back };
         let copying = counted.map(way);
         Self {
@@ -145,12 +144,14 @@ impl Report {
 /// Finds the targets, and clears up after any process that dies during `work`.
 pub fn on_targets<T>(
     labels: &[&str],
+    options: Options,
     settings: &Settings,
     work: impl FnOnce(&[Target]) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
+    descriptors::ensure_spare()?;
     let find =
         || labels.iter().map(|label| Target::find(label, settings)).collect::<anyhow::Result<Vec<_>>>();
-    let targets = gpus::opened_during(|| trace::span("find the target", find))?;
+    let targets = gpus::opened_during(options.timeout, || trace::span("find the target", find))?;
     targets.iter().for_each(|target| trace::follow(&target.label, &target.members));
     work(&targets).inspect_err(|error| {
         for target in &targets {
@@ -162,7 +163,7 @@ pub fn on_targets<T>(
 
 pub fn checkpoint(label: &str, options: Options, settings: &Settings) -> anyhow::Result<Report> {
     let started = Instant::now();
-    on_targets(&[label], settings, |targets| {
+    on_targets(&[label], options, settings, |targets| {
         let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
         transaction.checkpoint()?;
         Ok(Report::of(&transaction, State::Checkpointed, started))
@@ -176,7 +177,7 @@ pub fn restore(
     settings: &Settings,
 ) -> anyhow::Result<Report> {
     let started = Instant::now();
-    on_targets(&[label], settings, |targets| {
+    on_targets(&[label], options, settings, |targets| {
         let mut transaction = Transaction::begin(
             &targets[0],
             Options { needs_images: true, ..options },
@@ -195,7 +196,7 @@ pub fn checkpoint_to(
     settings: &Settings,
 ) -> anyhow::Result<Report> {
     let started = Instant::now();
-    on_targets(&[label], settings, |targets| {
+    on_targets(&[label], options, settings, |targets| {
         let members = &targets[0].members;
         parking::check_members(members)?;
         let save = store.begin_save()?;
@@ -213,7 +214,7 @@ pub fn checkpoint_to(
             None => {
                 let park =
                     || trace::span("write to the store", || parking::park(label, members, store, &save));
-                let parked = parking::bring_back(members).and_then(|()| park());
+                let parked = parking::bring_back(members, options.force).and_then(|()| park());
                 Some(
                     parked
                         .with_context(|| {

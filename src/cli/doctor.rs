@@ -5,11 +5,12 @@ use std::{fs, iter};
 
 use serde::Serialize;
 
-use super::gpus::{self, Gpu};
+use super::gpus::{self, Gpu, Gpus};
 use super::{compat, driver, embedded, output};
+use crate::common::host_memory::Limits;
 use crate::common::settings::Settings;
 use crate::common::units::Bytes;
-use crate::common::{cpus, host_memory, runtime_dir};
+use crate::common::{cpus, runtime_dir};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -52,7 +53,8 @@ impl Finding {
 }
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
-    let gpus = gpus::all().unwrap_or_default();
+    let gpus = Gpus::open(gpus::PATIENCE).unwrap_or_default();
+    let gpus = gpus.all();
     let findings: Vec<_> = iter::once(driver_finding(gpus))
         .chain(gpus.iter().flat_map(|gpu| [gpu_finding(gpu), link(gpu), numa(gpu)]))
         .chain([huge_pages(), cpu(), memory(gpus), setup(), criu()])
@@ -90,21 +92,24 @@ fn driver_finding(gpus: &[Gpu]) -> Finding {
         )
         .warn_if(
             version.is_err(),
-            "most checks need libnvidia-ml.so.1; in a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES",
+            "the checks are slower without libnvidia-ml.so.1, and refuse if it fails; in a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES",
         )
         .fail_if(gpus.is_empty(), "no GPU is visible; in a container, pass one in, as with `--gpus all`")
 }
 
 fn gpu_finding(gpu: &Gpu) -> Finding {
-    let persistent = gpu.device.is_in_persistent_mode().unwrap_or(true);
-    let name = gpu.device.name().unwrap_or_default();
+    let persistent = gpu.ask(|device| device.is_in_persistent_mode()).ok().flatten().unwrap_or(true);
+    let name = &gpu.model;
     Finding::ok(
         "gpu",
         format!("{gpu}: {name}, {}, persistence mode {}", gpu.uuid, if persistent { "on" } else { "off" }),
     )
-    .warn_if(gpu.is_split_by_mig(), "it is split by MIG, so checkpoints on it are refused; use a whole GPU")
     .warn_if(
-        !gpu.mps_clients().is_empty(),
+        gpu.is_split_by_mig().unwrap_or(false),
+        "it is split by MIG, so checkpoints on it are refused; use a whole GPU",
+    )
+    .warn_if(
+        gpu.mps_clients().is_ok_and(|clients| !clients.is_empty()),
         "it is shared through MPS, so checkpoints on it are refused; stop the MPS daemon",
     )
     .warn_if(!persistent, "run nvidia-persistenced, or each restore onto an idle GPU waits for it to start")
@@ -112,10 +117,9 @@ fn gpu_finding(gpu: &Gpu) -> Finding {
 
 /// An idle GPU lowers its generation to save power, so only the width shows a fault.
 fn link(gpu: &Gpu) -> Finding {
-    let device = &gpu.device;
-    let (Ok(generation), Ok(width), Ok(most)) =
-        (device.max_pcie_link_gen(), device.current_pcie_link_width(), device.max_pcie_link_width())
-    else {
+    let Ok(Some((generation, width, most))) = gpu.ask(|device| {
+        Ok((device.max_pcie_link_gen()?, device.current_pcie_link_width()?, device.max_pcie_link_width()?))
+    }) else {
         return Finding::ok("link", format!("{gpu}: NVML does not say; `cuwake bench` measures it"));
     };
     // A lane carries 0.985 GB/s in generation 3, and twice as much in each one after.
@@ -133,11 +137,13 @@ fn numa(gpu: &Gpu) -> Finding {
         return Finding::ok("numa", format!("{gpu}: the host has one node"));
     }
     // NVML writes the PCI domain with eight digits, and sysfs with four.
-    let address =
-        gpu.device.pci_info().map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device));
-    let node = address
+    let address = gpu
+        .ask(|device| device.pci_info())
         .ok()
-        .and_then(|address| read(format!("/sys/bus/pci/devices/{address}/numa_node")).parse().ok());
+        .flatten()
+        .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device));
+    let node =
+        address.and_then(|address| read(format!("/sys/bus/pci/devices/{address}/numa_node")).parse().ok());
     let status = read("/proc/self/status");
     let allowed = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:")).unwrap_or(&nodes);
     numa_finding(&gpu.to_string(), node, allowed.trim())
@@ -164,7 +170,7 @@ fn huge_pages() -> Finding {
     let mode = modes.split(['[', ']']).nth(1).unwrap_or("absent");
     let off_for_us =
         read("/proc/self/status").lines().any(|line| line.starts_with("THP_enabled:") && line.ends_with('0'));
-    let hugetlb = host_memory::free_hugetlb();
+    let hugetlb = Limits::of(Path::new("/proc/self")).map_or(0, |limits| limits.free_hugetlb());
     let off_for_host = !matches!(mode, "always" | "madvise");
     Finding::ok("huge pages", format!("transparent: {mode}; hugetlb: {} free", Bytes(hugetlb)))
         .warn_if(
@@ -191,12 +197,18 @@ fn cpu() -> Finding {
 }
 
 fn memory(gpus: &[Gpu]) -> Finding {
-    let largest =
-        gpus.iter().filter_map(Gpu::memory).map(|memory| memory.free + memory.used).max().unwrap_or(0);
-    let Some(tightest) =
-        host_memory::bounds(Path::new("/proc/self")).into_iter().min_by_key(|bound| bound.bytes)
-    else {
-        return Finding::ok("memory", "/proc/meminfo does not say".to_owned());
+    let largest = gpus
+        .iter()
+        .filter_map(|gpu| gpu.memory().ok())
+        .map(|memory| memory.free + memory.used)
+        .max()
+        .unwrap_or(0);
+    let tightest = match Limits::of(Path::new("/proc/self")) {
+        Ok(limits) => limits.tightest().clone(),
+        Err(error) => {
+            return Finding::ok("memory", error.to_string())
+                .warn_if(true, "mount /proc and the cgroups, or checkpoints need --force=host-memory");
+        }
     };
     let (place, remedy) = match &tightest.limit {
         Some(file) => (format!("under {}", file.display()), "raise that limit"),

@@ -5,6 +5,7 @@ mod bench;
 mod checks;
 mod compat;
 mod cycle;
+mod descriptors;
 mod doctor;
 mod driver;
 mod embedded;

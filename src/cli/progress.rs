@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::output;
 use super::target::Member;
-use crate::common::page::Field;
+use crate::common::page::{Field, Note};
 
 /// A way of copying, and what the status page says of it.
 pub struct Way {
@@ -32,22 +33,28 @@ pub const IN: Way = Way {
     direct_total: &[Field::DirectOutBytes, Field::DirectUnchangedBytes],
 };
 
-/// Runs `work`, and meanwhile shows how far the copy has come in each of `members`.
+/// Runs `work`, and meanwhile shows how far the copy has come in each of `members`, and which have to wait.
 pub fn showing<T>(members: &[&Member], way: Way, work: impl FnOnce() -> T) -> T {
-    if !std::io::stderr().is_terminal() {
-        return work();
-    }
+    let has_bar = std::io::stderr().is_terminal();
+    let period = Duration::from_millis(if has_bar { 40 } else { 1000 });
     let cycle = |member: &Member| member.field(Field::Checkpoints);
-    let stale: Vec<_> = members.iter().map(|member| way.starts_stale.then(|| cycle(member))).collect();
+    let stale: Vec<_> =
+        members.iter().map(|member| (has_bar && way.starts_stale).then(|| cycle(member))).collect();
     let (done, is_done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        scope.spawn(move || {
+        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             let style = |template| {
                 ProgressStyle::with_template(template).expect("a valid template").progress_chars("=> ")
             };
             let bar =
                 ProgressBar::new(0).with_message(way.verb).with_style(style("{msg} {spinner} {elapsed}"));
-            while is_done.recv_timeout(Duration::from_millis(40)) == Err(RecvTimeoutError::Timeout) {
+            let mut not_waiting = members.to_vec();
+            while is_done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
+                for member in not_waiting.extract_if(.., |member| member.has_note(Note::WaitsForMemory)) {
+                    bar.suspend(|| {
+                        output::remark(format_args!("{member}: {}", Note::WaitsForMemory.explanation()))
+                    });
+                }
                 let current =
                     members.iter().zip(&stale).filter(|(member, stale)| **stale != Some(cycle(member)));
                 let sum = |fields: &[Field]| -> u64 {

@@ -28,7 +28,7 @@ pub fn run(arguments: Run) -> anyhow::Result<()> {
     warn_of_unknown_variables();
     runtime_dir::prepare(&settings)?;
     if let Some(name) = &settings.name
-        && let Some(pid) = target::holder_of_name(name, &settings)
+        && let Some(pid) = target::holder_of_name(name, &settings)?
     {
         return Err(refused(format!("the name {name} is taken by pid {pid}; choose another")));
     }

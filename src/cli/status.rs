@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::gpus::{self, Gpu};
+use super::gpus::{self, Gpus};
 use super::tally::{Copying, Tally};
-use super::target::{self, Member, Process, Target};
+use super::target::{Member, Process, Target, listing, record};
 use super::{driver, output, parking};
 use crate::common::cuda::State;
 use crate::common::page::{Field, Hazard, Page, Text};
 use crate::common::protocol::{Reply, Request};
+use crate::common::runtime_dir::user_id;
 use crate::common::units::Bytes;
 
 /// The driver does not answer during a step, so after this the status page speaks for it.
@@ -20,6 +21,7 @@ const DRIVER_PATIENCE: Duration = Duration::from_millis(300);
 struct Status {
     name: Option<String>,
     pid: i32,
+    uid: u32,
     command: Option<String>,
     state: &'static str,
     path: &'static str,
@@ -72,10 +74,24 @@ pub fn status(label: Option<&str>, json: bool) -> anyhow::Result<()> {
     let settings = super::settings()?;
     let members = match label {
         Some(label) => Target::find(label, &settings)?.members,
-        None => target::all_members(&settings),
+        None => listing::in_view(&settings)?,
     };
-    let gpus = if members.is_empty() { &[] } else { gpus::all().unwrap_or_default() };
-    let processes: Vec<_> = members.iter().map(|member| Status::of(member, gpus)).collect();
+    let gpus = if members.is_empty() {
+        Gpus::default()
+    } else {
+        Gpus::through_nvml(gpus::BRIEFLY).unwrap_or_default()
+    };
+    let describe = |member: &Member| {
+        let state = state_of(member).map(|state| match state {
+            State::Checkpointed if record::is_lost(member, &settings) => State::Failed,
+            state => member.state_behind(state),
+        });
+        let is_away = || {
+            state.map_or_else(|| record::read(member, &settings).is_some(), |state| state != State::Running)
+        };
+        (label.is_some() || member.page().is_some() || is_away()).then(|| Status::of(member, state, &gpus))
+    };
+    let processes: Vec<_> = members.iter().filter_map(describe).collect();
     if json {
         output::json(&serde_json::json!({ "processes": processes }))
     } else if processes.is_empty() {
@@ -100,13 +116,11 @@ fn state_of(member: &Member) -> Option<State> {
 }
 
 impl Status {
-    fn of(member: &Member, gpus: &[Gpu]) -> Self {
-        let state = state_of(member).map(|state| member.state_behind(state));
+    fn of(member: &Member, state: Option<State>, gpus: &Gpus) -> Self {
         let is_direct = member.field(Field::DirectEngine) != 0;
         let page = member.page();
-        let page = page.as_deref();
         let staged = page.filter(|_| member.is_staged());
-        let listed = || gpus::held_by(gpus, member).into_iter().map(|(gpu, _)| gpu).collect();
+        let listed = || member.held_on(gpus).into_iter().map(|(gpu, _)| gpu).collect();
         let used_gpus = page.map_or_else(listed, Page::gpus);
         let mut notes = member.notes();
         let hazards: Vec<_> = page.into_iter().flat_map(Page::hazards).map(Hazard::description).collect();
@@ -123,17 +137,24 @@ impl Status {
             let advice = if is_awaited { "; a restore waits for it, so use `cuwake restore`" } else { "" };
             notes.push(format!("its image is in {store} as {name}{advice}"));
         }
+        if state == Some(State::Failed) {
+            notes.push("it is lost: the driver has given it up; restart it".to_owned());
+        }
+        if member.user != user_id() {
+            notes.push(format!("it belongs to user {}", member.user));
+        }
         if member.is_stopped() {
             notes.push("it is stopped, so the driver cannot be asked for its state".to_owned());
         }
         Self {
             name: member.name(),
             pid: member.pid,
+            uid: member.user,
             command: member.command(),
             state: state.map_or("busy", State::word),
             path: member.path(is_direct),
             gpus: used_gpus.iter().map(ToString::to_string).collect(),
-            gpu_bytes: gpus::bytes_of(gpus, member, state),
+            gpu_bytes: member.gpu_bytes(gpus, state),
             direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
             image_bytes: staged.map(|_| member.image_bytes(state)),
             parked,
@@ -163,7 +184,7 @@ impl Pool {
 
 /// What its pool holds, as the kernel reports it.
 pub fn pool_bytes(member: &Member) -> u64 {
-    member.page().map_or(0, |page| Pool::of(&page, member.process.as_ref()).bytes)
+    member.page().map_or(0, |page| Pool::of(page, member.process.as_ref()).bytes)
 }
 
 /// The bytes that the kernel says are behind the pool's addresses, and how many of them are in huge pages.

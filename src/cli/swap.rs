@@ -17,9 +17,12 @@ pub fn swap(arguments: Swap) -> anyhow::Result<()> {
     let started = Instant::now();
     let settings = super::settings()?;
     let [out, back] = trace::to_file(arguments.tracing.trace.as_deref(), || {
-        cycle::on_targets(&[&arguments.leaving, &arguments.arriving], &settings, |targets| {
-            exchange(&targets[0], &targets[1], &arguments, &settings, started)
-        })
+        cycle::on_targets(
+            &[&arguments.leaving, &arguments.arriving],
+            arguments.options,
+            &settings,
+            |targets| exchange(&targets[0], &targets[1], &arguments, &settings, started),
+        )
     })?;
     if arguments.json {
         return output::json(
@@ -57,7 +60,8 @@ fn exchange(
     };
 
     // The turn on both targets' GPUs keeps other restores out of the memory that is freed in between.
-    let _turns = back.wait_for_room(&back.off_gpu(), &out.on_gpu(), arrival, back.checks.are_skipped())?;
+    let turns = back.wait_for_room(&back.off_gpu(), &out.on_gpu(), arrival, back.checks.are_skipped())?;
+    (out.gpu_turns, back.gpu_turns) = (turns.clone(), turns);
 
     out.checkpoint()?;
     let (out_report, halfway) = (Report::of(&out, State::Checkpointed, started), Instant::now());

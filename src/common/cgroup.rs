@@ -1,16 +1,25 @@
 //! Finds a process's control groups, v1 or v2.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-/// The directories of the group that limits `controller` for the process at `proc_dir`, and of its parents.
-pub fn lineage(proc_dir: &Path, controller: &str) -> Vec<PathBuf> {
-    let groups = fs::read_to_string(proc_dir.join("cgroup")).unwrap_or_default();
-    let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    lineage_in(&groups, &String::from_utf8_lossy(&mounts), controller)
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Lineage {
+    /// The directories of the group and of its parents. There is none if no mount has the controller.
+    pub dirs: Vec<PathBuf>,
+    /// The mount's own options.
+    pub options: String,
 }
 
-fn lineage_in(groups: &str, mounts: &str, controller: &str) -> Vec<PathBuf> {
+/// The groups that limit `controller` for the process at `proc_dir`.
+pub fn lineage(proc_dir: &Path, controller: &str) -> io::Result<Lineage> {
+    let groups = read(proc_dir, "cgroup")?.unwrap_or_default();
+    let mounts = read(Path::new("/proc/self"), "mountinfo")?.unwrap_or_default();
+    lineage_in(&groups, &mounts, controller)
+        .ok_or_else(|| io::Error::other("its cgroup lies outside those that are mounted here"))
+}
+
+fn lineage_in(groups: &str, mounts: &str, controller: &str) -> Option<Lineage> {
     let lists = |list: &str| list.split(',').any(|name| name == controller);
     let memberships: Vec<_> =
         groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
@@ -18,23 +27,48 @@ fn lineage_in(groups: &str, mounts: &str, controller: &str) -> Vec<PathBuf> {
     let v1 = memberships.iter().find(|(controllers, _)| lists(controllers));
     let Some((_, group)) = v1.or_else(|| memberships.iter().find(|(controllers, _)| controllers.is_empty()))
     else {
-        return Vec::new();
+        return Some(Lineage::default());
     };
-    let from_mount = |line: &str| {
-        let (mount, filesystem) = line.split_once(" - ")?;
-        let [_, _, _, root, mount_point, ..] = mount.split(' ').collect::<Vec<_>>()[..] else { return None };
-        let [kind, _, options] = filesystem.split(' ').collect::<Vec<_>>()[..] else { return None };
-        let wanted = if v1.is_some() { kind == "cgroup" && lists(options) } else { kind == "cgroup2" };
-        let below_mount =
-            Path::new(group).strip_prefix(root).ok().filter(|path| wanted && !path.starts_with(".."))?;
-        Some(below_mount.ancestors().map(|path| Path::new(mount_point).join(path)).collect())
+    let mounts: Vec<_> = mounts
+        .lines()
+        .filter_map(|line| {
+            let (mount, filesystem) = line.split_once(" - ")?;
+            let [_, _, _, root, mount_point, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let [kind, _, options] = filesystem.split(' ').collect::<Vec<_>>()[..] else { return None };
+            let wanted = if v1.is_some() { kind == "cgroup" && lists(options) } else { kind == "cgroup2" };
+            wanted.then_some((root, mount_point, options))
+        })
+        .collect();
+    let through = |(root, mount_point, options): &(&str, &str, &str)| {
+        let below_mount = Path::new(group).strip_prefix(root).ok().filter(|path| !path.starts_with(".."))?;
+        let dirs = below_mount.ancestors().map(|path| Path::new(mount_point).join(path)).collect();
+        Some(Lineage { dirs, options: (*options).to_owned() })
     };
-    mounts.lines().find_map(from_mount).unwrap_or_default()
+    mounts.iter().find_map(through).or_else(|| mounts.is_empty().then(Lineage::default))
+}
+
+/// `None` only if there is no such file.
+pub fn read(dir: &Path, file: &str) -> io::Result<Option<String>> {
+    let path = dir.join(file);
+    match fs::read(&path) {
+        Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(io::Error::new(error.kind(), format!("{}: {error}", path.display()))),
+    }
 }
 
 /// The number that a cgroup file starts with. `None` if it is missing or says `max` or `-1`.
-pub fn number(dir: &Path, file: &str) -> Option<u64> {
-    fs::read_to_string(dir.join(file)).ok()?.split_whitespace().next()?.parse().ok()
+pub fn number(dir: &Path, file: &str) -> io::Result<Option<u64>> {
+    let Some(text) = read(dir, file)? else { return Ok(None) };
+    match text.split_whitespace().next().unwrap_or_default() {
+        "max" | "-1" => Ok(None),
+        word => word
+            .parse()
+            .map(Some)
+            .map_err(|_| io::Error::other(format!("{} holds no number", dir.join(file).display()))),
+    }
 }
 
 #[cfg(test)]
@@ -49,17 +83,21 @@ mod tests {
     #[test]
     fn v2_lists_every_parent() {
         let expected = ["/sys/fs/cgroup/unified/a/b", "/sys/fs/cgroup/unified/a", "/sys/fs/cgroup/unified"];
-        assert_eq!(lineage_in("0::/a/b\n", MOUNTS, "memory"), expected.map(PathBuf::from));
+        assert_eq!(lineage_in("0::/a/b\n", MOUNTS, "memory").unwrap().dirs, expected.map(PathBuf::from));
     }
 
     #[test]
     fn v1_wins_and_a_container_sees_its_group_at_the_mount_point() {
         let groups = "3:cpuset:/\n2:cpu,cpuacct:/docker/c1\n0::/a\n";
-        assert_eq!(lineage_in(groups, MOUNTS, "cpu"), [PathBuf::from("/sys/fs/cgroup/cpu,cpuacct")]);
+        assert_eq!(
+            lineage_in(groups, MOUNTS, "cpu").unwrap().dirs,
+            [PathBuf::from("/sys/fs/cgroup/cpu,cpuacct")]
+        );
     }
 
     #[test]
     fn a_group_outside_our_namespace_is_unknown() {
-        assert!(lineage_in("0::/../other\n", MOUNTS, "memory").is_empty());
+        assert!(lineage_in("0::/../other\n", MOUNTS, "memory").is_none());
+        assert_eq!(lineage_in("0::/../other\n", "", "memory"), Some(Lineage::default()));
     }
 }

@@ -25,7 +25,12 @@ pub fn in_affinity_mask() -> usize {
 
 /// The tightest CPU quota on this process's cgroup and its parents, in CPUs.
 pub fn quota() -> Option<f64> {
-    cgroup::lineage(Path::new("/proc/self"), "cpu").iter().filter_map(|dir| quota_of(dir)).reduce(f64::min)
+    cgroup::lineage(Path::new("/proc/self"), "cpu")
+        .ok()?
+        .dirs
+        .iter()
+        .filter_map(|dir| quota_of(dir))
+        .reduce(f64::min)
 }
 
 fn quota_of(dir: &Path) -> Option<f64> {
@@ -34,7 +39,9 @@ fn quota_of(dir: &Path) -> Option<f64> {
             let (quota, period) = text.trim().split_once(' ')?;
             (quota.parse().ok()?, period.parse().ok()?)
         }
-        Err(_) => (cgroup::number(dir, "cpu.cfs_quota_us")?, cgroup::number(dir, "cpu.cfs_period_us")?),
+        Err(_) => {
+            (cgroup::number(dir, "cpu.cfs_quota_us").ok()??, cgroup::number(dir, "cpu.cfs_period_us").ok()??)
+        }
     };
     Some(quota as f64 / period as f64)
 }

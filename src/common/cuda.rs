@@ -11,6 +11,14 @@ pub const LIBRARY: &str = "libcuda.so.1";
 pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 /// Set in the processes of a driver job, which `cuda-checkpoint --launch-job` starts.
 pub const JOB_VARIABLE: &str = "CUDA_CHECKPOINT_JOB_FILE";
+/// What `cuDriverGetVersion` says for driver 580, the one on which the shim has been tested.
+pub const TESTED_VERSION: c_int = 13_000;
+
+/// Tells one job from another by its `JOB_VARIABLE`, and is never 0. It is FNV-1a, since releases must agree on it.
+pub fn job_id(file: &[u8]) -> u64 {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    file.trim_ascii().iter().fold(0xcbf2_9ce4_8422_2325, mix) | 1
+}
 
 /// `CUresult`.
 pub type Code = c_int;
@@ -257,6 +265,15 @@ impl Step {
             Self::Checkpoint | Self::Unlock => State::Locked,
             Self::Restore { .. } => State::Checkpointed,
         }
+    }
+
+    /// True if the driver gives a process up for good when this step fails with `error`, although it goes on calling
+    /// it checkpointed.
+    pub fn is_lost_by(&self, error: CudaError) -> bool {
+        let Self::Restore { device_map } = self else { return false };
+        // With a device map, "invalid value" may be about the map.
+        matches!(error, CudaError::OUT_OF_MEMORY | CudaError::OPERATING_SYSTEM | CudaError::NOT_SUPPORTED)
+            || (error == CudaError::INVALID_VALUE && device_map.is_empty())
     }
 
     pub fn leads_to(&self) -> State {

@@ -1,6 +1,6 @@
 //! How much more host memory a process can take before the kernel kills something.
 
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::cgroup;
@@ -13,51 +13,99 @@ pub struct Headroom {
     pub limit: Option<PathBuf>,
 }
 
-/// Every bound on the process at `proc_dir`: the host's, and one for each cgroup above it with a limit.
-pub fn bounds(proc_dir: &Path) -> Vec<Headroom> {
-    on_host()
-        .into_iter()
-        .chain(cgroup::lineage(proc_dir, "memory").iter().filter_map(|dir| under_limit(dir)))
-        .collect()
+/// Every bound on one process: first the host's, then one for each cgroup limit above it.
+pub struct Limits {
+    pub ordinary: Vec<Headroom>,
+    /// On 2 MiB hugetlb pages.
+    pub hugetlb: Vec<Headroom>,
+    /// False where no cgroup is mounted, so that only the host's bounds are known.
+    pub sees_cgroups: bool,
 }
 
-pub fn on_host() -> Option<Headroom> {
-    meminfo("MemAvailable").map(|kib| Headroom { bytes: kib << 10, limit: None })
-}
+impl Limits {
+    pub fn of_host() -> io::Result<Self> {
+        let table = cgroup::read(Path::new("/proc"), "meminfo")?.unwrap_or_default();
+        let available = value_of(&table, "MemAvailable")
+            .ok_or_else(|| io::Error::other("/proc/meminfo lacks MemAvailable"))?;
+        let pages = |key| value_of(&table, key).unwrap_or(0);
+        let unclaimed = pages("HugePages_Free").saturating_sub(pages("HugePages_Rsvd"));
+        let hugetlb = if pages("Hugepagesize") == 2048 { unclaimed * 2 * MIB } else { 0 };
+        let [ordinary, hugetlb] =
+            [available << 10, hugetlb].map(|bytes| vec![Headroom { bytes, limit: None }]);
+        Ok(Self { ordinary, hugetlb, sees_cgroups: false })
+    }
 
-pub fn own_headroom() -> u64 {
-    bounds(Path::new("/proc/self")).iter().map(|bound| bound.bytes).min().unwrap_or(u64::MAX)
-}
+    /// Of the process at `proc_dir`.
+    pub fn of(proc_dir: &Path) -> io::Result<Self> {
+        let (mut limits, memory) = (Self::of_host()?, cgroup::lineage(proc_dir, "memory")?);
+        limits.sees_cgroups = !memory.dirs.is_empty();
+        for dir in &memory.dirs {
+            limits.ordinary.extend(under_limit(dir)?);
+        }
+        if limits.free_hugetlb() > 0 {
+            for dir in cgroup::lineage(proc_dir, "hugetlb")?.dirs {
+                limits.hugetlb.extend(under_hugetlb_limits(&dir)?);
+            }
+            if memory.options.contains("memory_hugetlb_accounting") {
+                limits.hugetlb.extend_from_slice(&limits.ordinary[1..]);
+            }
+        }
+        Ok(limits)
+    }
 
-/// Bytes of 2 MiB hugetlb pages that no one has claimed. They count towards no other bound.
-pub fn free_hugetlb() -> u64 {
-    let pages = |key| meminfo(key).unwrap_or(0);
-    if pages("Hugepagesize") == 2048 {
-        pages("HugePages_Free").saturating_sub(pages("HugePages_Rsvd")) * 2 * MIB
-    } else {
-        0
+    pub fn tightest(&self) -> &Headroom {
+        self.ordinary.iter().min_by_key(|bound| bound.bytes).expect("the host is always among them")
+    }
+
+    pub fn free_hugetlb(&self) -> u64 {
+        self.hugetlb.iter().map(|bound| bound.bytes).min().unwrap_or(0)
     }
 }
 
-/// A line of `/proc/meminfo`, in that line's own unit.
-pub fn meminfo(key: &str) -> Option<u64> {
-    value_of(&fs::read_to_string("/proc/meminfo").ok()?, key)
+/// For work that only gains speed from memory, and so takes none if the limits cannot be read.
+pub fn own_headroom() -> u64 {
+    Limits::of(Path::new("/proc/self")).map_or(0, |limits| limits.tightest().bytes)
+}
+
+/// The room under one limit, where `reclaimable` of its usage counts as free.
+fn room(
+    dir: &Path,
+    [limit_file, usage_file]: [&str; 2],
+    reclaimable: impl FnOnce() -> io::Result<u64>,
+) -> io::Result<Option<Headroom>> {
+    // v1 writes "no limit" as a huge number.
+    let Some(limit) = cgroup::number(dir, limit_file)?.filter(|limit| *limit < 1 << 60) else {
+        return Ok(None);
+    };
+    let usage = cgroup::number(dir, usage_file)?
+        .ok_or_else(|| io::Error::other(format!("{} has no {usage_file}", dir.display())))?;
+    let bytes = limit.saturating_sub(usage.saturating_sub(reclaimable()?));
+    Ok(Some(Headroom { bytes, limit: Some(dir.join(limit_file)) }))
 }
 
 /// Page cache counts as free, since the kernel reclaims it before it kills. tmpfs is not on these lists.
-fn under_limit(dir: &Path) -> Option<Headroom> {
-    let versions = [
-        ("memory.max", "memory.current", ["active_file", "inactive_file"]),
-        ("memory.limit_in_bytes", "memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]),
-    ];
-    versions.into_iter().find_map(|(limit_file, usage_file, cache_keys)| {
-        // v1 writes "no limit" as a huge number.
-        let limit = cgroup::number(dir, limit_file).filter(|limit| *limit < 1 << 60)?;
-        let stat = fs::read_to_string(dir.join("memory.stat")).unwrap_or_default();
-        let cache: u64 = cache_keys.iter().filter_map(|key| value_of(&stat, key)).sum();
-        let held = cgroup::number(dir, usage_file)?.saturating_sub(cache);
-        Some(Headroom { bytes: limit.saturating_sub(held), limit: Some(dir.join(limit_file)) })
-    })
+fn under_limit(dir: &Path) -> io::Result<Option<Headroom>> {
+    let cache = |keys: [&'static str; 2]| {
+        move || {
+            let stat = cgroup::read(dir, "memory.stat")?.unwrap_or_default();
+            Ok(keys.iter().filter_map(|key| value_of(&stat, key)).sum())
+        }
+    };
+    let v2 = room(dir, ["memory.max", "memory.current"], cache(["active_file", "inactive_file"]))?;
+    let v1_files = ["memory.limit_in_bytes", "memory.usage_in_bytes"];
+    Ok(v2.or(room(dir, v1_files, cache(["total_active_file", "total_inactive_file"]))?))
+}
+
+/// A group can limit both the pages in use and those that are reserved.
+fn under_hugetlb_limits(dir: &Path) -> io::Result<Vec<Headroom>> {
+    let mut bounds = Vec::new();
+    for prefix in ["hugetlb.2MB", "hugetlb.2MB.rsvd"] {
+        for names in [["max", "current"], ["limit_in_bytes", "usage_in_bytes"]] {
+            let [limit, usage] = names.map(|name| format!("{prefix}.{name}"));
+            bounds.extend(room(dir, [&limit, &usage], || Ok(0))?);
+        }
+    }
+    Ok(bounds)
 }
 
 fn value_of(table: &str, key: &str) -> Option<u64> {
@@ -69,12 +117,14 @@ fn value_of(table: &str, key: &str) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn headroom(files: &[(&str, &str)]) -> Option<u64> {
         let dir = tempfile::tempdir().unwrap();
         files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
-        under_limit(dir.path()).map(|headroom| headroom.bytes)
+        under_limit(dir.path()).unwrap().map(|headroom| headroom.bytes)
     }
 
     #[test]

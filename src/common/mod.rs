@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod cpus;
 pub mod cuda;
 pub mod digest;
+pub mod elf;
 pub mod host_memory;
 pub mod journal;
 mod notes;

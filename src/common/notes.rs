@@ -19,10 +19,12 @@ pub enum Note {
     DirectFellBack = 13,
     IpcRefused = 14,
     WaitsToReturn = 15,
+    WaitsForMemory = 16,
+    UntestedDriver = 17,
 }
 
 impl Note {
-    pub(super) const ALL: [Self; 16] = [
+    pub(super) const ALL: [Self; 18] = [
         Self::EngineOff,
         Self::NoCheckpointApi,
         Self::ImportsNotRebound,
@@ -39,6 +41,8 @@ impl Note {
         Self::DirectFellBack,
         Self::IpcRefused,
         Self::WaitsToReturn,
+        Self::WaitsForMemory,
+        Self::UntestedDriver,
     ];
 
     /// True if the driver did the copy alone.
@@ -106,31 +110,56 @@ impl Note {
             Self::WaitsToReturn => {
                 "its memory could not be put back on the GPU yet, so its CUDA calls wait; free GPU memory, and it carries on by itself"
             }
+            Self::WaitsForMemory => {
+                "its restore waits for GPU memory that another program holds; free some, and it carries on by itself"
+            }
+            Self::UntestedDriver => {
+                "cuwake has not been tested with this driver, so the pool is cleared before each checkpoint"
+            }
         }
     }
 }
 
-/// Memory that the driver cannot bring back. The page counts the live objects of each kind.
+/// Memory that the driver cannot bring back. Each has this word of the page, which counts its live objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hazard {
-    IpcImport = 0,
-    VmmImport = 1,
-    Managed = 2,
-    Multicast = 3,
+    IpcImport = 64,
+    VmmImport = 65,
+    Managed = 66,
+    Multicast = 67,
     /// An allocation of the direct engine's that a network card may hold.
-    Rdma = 4,
+    Rdma = 68,
+    GraphicsImport = 69,
+    /// These three may hold the direct engine's memory. They are looked for when a command takes the lease.
+    Peermem = 70,
+    GdrCopy = 71,
+    GpuDirectStorage = 63,
 }
 
 impl Hazard {
-    pub const ALL: [Self; 5] = [Self::IpcImport, Self::VmmImport, Self::Managed, Self::Multicast, Self::Rdma];
+    pub const ALL: [Self; 9] = [
+        Self::IpcImport,
+        Self::VmmImport,
+        Self::Managed,
+        Self::Multicast,
+        Self::Rdma,
+        Self::GraphicsImport,
+        Self::Peermem,
+        Self::GdrCopy,
+        Self::GpuDirectStorage,
+    ];
 
     pub fn description(self) -> &'static str {
-        [
-            "imported IPC memory",
-            "imported VMM memory",
-            "managed memory",
-            "multicast memory",
-            "memory exported for RDMA",
-        ][self as usize]
+        match self {
+            Self::IpcImport => "imported IPC memory",
+            Self::VmmImport => "imported VMM memory",
+            Self::Managed => "managed memory",
+            Self::Multicast => "multicast memory",
+            Self::Rdma => "memory exported for RDMA",
+            Self::GraphicsImport => "an import from Vulkan or OpenGL",
+            Self::Peermem => "memory that nvidia-peermem may have registered",
+            Self::GdrCopy => "memory that GDRCopy may have registered",
+            Self::GpuDirectStorage => "memory that GPUDirect Storage may have registered",
+        }
     }
 }

@@ -5,10 +5,11 @@
 //! for good, and one that an older shim does not know reads as zero.
 
 use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 
 use super::cuda::{GpuPair, State, Uuid, mapped};
 pub use super::notes::{Hazard, Note};
@@ -53,7 +54,7 @@ pub enum Field {
     Restoring = 18,
     /// 1 if the pool takes hugetlb pages when enough are free.
     TakesHugetlb = 19,
-    /// 1 once the command has seen a restore fail for good.
+    /// 1 once a restore has been seen to fail for good.
     Lost = 20,
     /// 1 if the direct engine runs.
     DirectEngine = 21,
@@ -97,6 +98,10 @@ pub enum Field {
     DriverErrors = 45,
     /// The command counts each on one process of the target.
     Refusals = 46,
+    /// The size of the staging buffer while there is one whose restore would wait for GPU memory.
+    GuardedBytes = 47,
+    /// The `job_id` of the process's job.
+    Job = 48,
 }
 
 #[derive(Clone, Copy)]
@@ -128,13 +133,14 @@ impl Text {
     }
 }
 
-const HAZARDS: usize = 64;
 /// The token of that manifest.
 const TOKEN: Range<usize> = 102..104;
 /// Two words a GPU on which the process made a context.
 const GPUS: Range<usize> = 128..192;
 /// Start and end of each address range that the pool owns.
-const RANGES: Range<usize> = 192..256;
+const RANGES: Range<usize> = 192..224;
+/// Two words a GPU that the process can see. It is empty if they do not all fit.
+const VISIBLE_GPUS: Range<usize> = 224..256;
 /// The `journal`'s.
 pub(super) const PHASE_TOTALS: Range<usize> = 104..128;
 pub(super) const SPANS: Range<usize> = 400..512;
@@ -149,8 +155,12 @@ impl Page {
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let page = Self::blank();
-        store_bytes(&page.0, bytes);
+        page.overwrite(bytes);
         page
+    }
+
+    pub fn overwrite(&self, bytes: &[u8]) {
+        store_bytes(&self.0, bytes);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -223,14 +233,15 @@ impl Page {
     }
 
     pub fn count_hazard(&self, hazard: Hazard, change: i64) {
-        self.0[HAZARDS + hazard as usize].fetch_add(change as u64, SeqCst);
+        self.0[hazard as usize].fetch_add(change as u64, SeqCst);
+    }
+
+    pub fn set_hazard(&self, hazard: Hazard, is_present: bool) {
+        self.0[hazard as usize].store(is_present.into(), SeqCst);
     }
 
     pub fn hazards(&self) -> Vec<Hazard> {
-        Hazard::ALL
-            .into_iter()
-            .filter(|hazard| self.0[HAZARDS + *hazard as usize].load(SeqCst) != 0)
-            .collect()
+        Hazard::ALL.into_iter().filter(|hazard| self.0[*hazard as usize].load(SeqCst) != 0).collect()
     }
 
     pub fn text(&self, text: Text) -> Option<String> {
@@ -252,16 +263,28 @@ impl Page {
     }
 
     pub fn gpus(&self) -> Vec<Uuid> {
-        let bytes = load_bytes(&self.0[GPUS]);
-        bytes.as_chunks().0.iter().map(|uuid| Uuid(*uuid)).filter(|uuid| *uuid != Uuid::default()).collect()
+        load_uuids(&self.0[GPUS])
     }
 
     pub fn set_gpus(&self, gpus: impl IntoIterator<Item = Uuid>) {
-        store_bytes(&self.0[GPUS], &gpus.into_iter().flat_map(|uuid| uuid.0).collect::<Vec<_>>());
+        store_uuids(&self.0[GPUS], gpus);
+    }
+
+    /// Empty if they are not known.
+    pub fn visible_gpus(&self) -> Vec<Uuid> {
+        load_uuids(&self.0[VISIBLE_GPUS])
+    }
+
+    pub fn set_visible_gpus(&self, gpus: Vec<Uuid>) {
+        if 2 * gpus.len() <= VISIBLE_GPUS.len() {
+            store_uuids(&self.0[VISIBLE_GPUS], gpus);
+        }
     }
 
     pub fn move_gpus(&self, device_map: &[GpuPair]) {
-        self.set_gpus(self.gpus().into_iter().map(|gpu| mapped(gpu, device_map)));
+        for words in [&self.0[GPUS], &self.0[VISIBLE_GPUS]] {
+            store_uuids(words, load_uuids(words).into_iter().map(|gpu| mapped(gpu, device_map)));
+        }
     }
 
     pub fn pool_ranges(&self) -> Vec<Range<u64>> {
@@ -275,6 +298,15 @@ impl Page {
             end.store(range.end as u64, Relaxed);
         }
     }
+}
+
+fn load_uuids(words: &[AtomicU64]) -> Vec<Uuid> {
+    let bytes = load_bytes(words);
+    bytes.as_chunks().0.iter().map(|uuid| Uuid(*uuid)).filter(|uuid| *uuid != Uuid::default()).collect()
+}
+
+fn store_uuids(words: &[AtomicU64], uuids: impl IntoIterator<Item = Uuid>) {
+    store_bytes(words, &uuids.into_iter().flat_map(|uuid| uuid.0).collect::<Vec<_>>());
 }
 
 fn load_bytes(words: &[AtomicU64]) -> Vec<u8> {
@@ -293,9 +325,14 @@ fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
 pub struct MappedPage(MmapRaw);
 
 impl MappedPage {
+    /// The error is `InvalidData` for a file that could shrink, which would raise `SIGBUS` in its reader.
     pub fn map(file: &std::fs::File) -> std::io::Result<Self> {
-        let map = MmapRaw::map_raw(file)?;
-        if map.len() < SIZE { Err(std::io::ErrorKind::InvalidData.into()) } else { Ok(Self(map)) }
+        // SAFETY: the descriptor is open, and this takes no pointer.
+        let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
+        if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || file.metadata()?.len() != SIZE as u64 {
+            return Err(std::io::ErrorKind::InvalidData.into());
+        }
+        MmapOptions::new().len(SIZE).map_raw(file).map(Self)
     }
 }
 

@@ -8,6 +8,8 @@
 //! it does not know with `Unsupported`, so a newer command can fall back to what that shim speaks.
 
 use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
 use super::pieces::Fields;
@@ -53,6 +55,8 @@ pub enum Request {
     Unpark {
         token: [u8; 16],
     },
+    /// The host memory that the process may still take, for a client that cannot see its cgroups.
+    Headroom,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +73,11 @@ pub enum Reply {
     },
     /// That many follow the frame: the whole piece, or none for zeros.
     Bytes(u32),
+    /// In ordinary pages, and in hugetlb pages.
+    Headroom {
+        bytes: u64,
+        hugetlb: u64,
+    },
     /// The images are not in the state that the request needs.
     Declined,
     /// Another connection holds the lease, or this one holds none.
@@ -121,6 +130,37 @@ impl Frame {
     }
 }
 
+/// A stream on which a whole message has one deadline, however slowly its bytes move.
+pub struct Until<'a> {
+    pub stream: &'a UnixStream,
+    pub deadline: Instant,
+}
+
+impl Until<'_> {
+    fn left(&self) -> io::Result<Option<Duration>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Some(left)) }
+    }
+}
+
+impl Read for Until<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(self.left()?)?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for Until<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(self.left()?)?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl Request {
     pub fn encode(&self) -> Frame {
         match *self {
@@ -147,6 +187,7 @@ impl Request {
                 Frame::of(14, &[&token, &piece.to_bytes(), &length.to_le_bytes()])
             }
             Self::Unpark { token } => Frame::of(15, &[&token]),
+            Self::Headroom => Frame::new(16, &[]),
         }
     }
 
@@ -189,6 +230,7 @@ impl Request {
                 })
             }),
             15 => Fields::exactly(&frame.payload, Fields::array).map(|token| Self::Unpark { token }),
+            16 => frame.words().map(|[]| Self::Headroom),
             _ => None,
         }
     }
@@ -212,6 +254,9 @@ impl Reply {
             ),
             Self::Bytes(length) => Frame::new(134, &[*length]),
             Self::Declined => Frame::new(135, &[]),
+            Self::Headroom { bytes, hugetlb } => {
+                Frame::of(136, &[&bytes.to_le_bytes(), &hugetlb.to_le_bytes()])
+            }
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -238,6 +283,9 @@ impl Reply {
             }),
             (VERSION, 134) => frame.words().map(|[length]| Self::Bytes(length)),
             (VERSION, 135) => Some(Self::Declined),
+            (VERSION, 136) => Fields::exactly(&frame.payload, |fields| {
+                Some(Self::Headroom { bytes: fields.long()?, hugetlb: fields.long()? })
+            }),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
             }
@@ -273,7 +321,8 @@ mod tests {
                 Request::State,
                 Request::KeepLock,
                 Request::DropClients,
-                Request::AllowDirect
+                Request::AllowDirect,
+                Request::Headroom
             ]),
             any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
                 let (piece, store, manifest) =
@@ -320,6 +369,7 @@ mod tests {
             },
             Reply::Bytes(7),
             Reply::Declined,
+            Reply::Headroom { bytes: 1 << 40, hugetlb: 3 },
             Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
             Reply::Unsupported { newest_version: 9 },
         ] {

@@ -25,7 +25,7 @@ fn each_flag_prints_what_nvidia_s_does_even_with_the_shim_preloaded_into_the_com
     on_each_driver(|rig| {
         let subjects = [rig.subject("model"), rig.subject_without_shim()];
         rig.set("LD_PRELOAD", &*SHIM).set("CUWAKE_LOG", "debug").set("CUWAKE_RUNTIME_DIR", "not a path");
-        for mut subject in subjects {
+        for (mut subject, has_shim) in subjects.into_iter().zip([true, false]) {
             let pid = subject.pid;
             let thread: u32 =
                 answer(rig, "--get-restore-tid", pid).strip_suffix('\n').unwrap().parse().unwrap();
@@ -40,7 +40,11 @@ fn each_flag_prints_what_nvidia_s_does_even_with_the_shim_preloaded_into_the_com
                 ("--toggle", "checkpointed"),
                 ("--toggle", "running"),
             ] {
-                assert_eq!(answer(rig, flags, pid), "");
+                let step = rig.cuda_checkpoint(&format!("{flags} --pid {pid}")).success();
+                let is_unchecked =
+                    !has_shim && matches!(state, "locked" | "checkpointed") && !flags.contains("restore");
+                assert_eq!((&*step.stdout, step.stderr.is_empty()), ("", !is_unchecked), "{step:?}");
+                assert!(step.stderr.lines().all(|line| line.contains("not checked: imported")));
                 assert_eq!(answer(rig, "--get-state", thread), format!("{state}\n"));
             }
             subject.assert_intact();

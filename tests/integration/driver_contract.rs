@@ -60,3 +60,15 @@ fn after_the_staging_mmap_fails_only_unlock_works() {
         subject.assert_intact();
     });
 }
+
+#[test]
+fn a_device_map_that_is_no_permutation_of_the_visible_gpus_is_1_and_loses_nothing() {
+    on_each_driver(|rig| {
+        let mut subject = rig.set("CUWAKE_SIM_GPUS", "2").subject_without_shim();
+        assert_eq!(
+            rig.outside(subject.pid, "lock checkpoint restore-with-bad-map restore unlock"),
+            "0 0 1 0 0"
+        );
+        subject.assert_intact();
+    });
+}

@@ -218,7 +218,7 @@ fn hugetlb_is_used_if_it_can_be_faulted_in_and_falls_back_if_not() {
                     .to_string()
                     .contains("hugetlb pages could not be had")
             );
-            if cuwake::common::host_memory::free_hugetlb() < 256 * MIB {
+            if crate::rig::free_hugetlb() < 256 * MIB {
                 return skip("128 free pages in vm.nr_hugepages");
             }
             // With transparent ones off, any huge page is hugetlb.

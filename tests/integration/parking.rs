@@ -67,7 +67,7 @@ fn a_parked_target_holds_no_image_and_comes_back_whole() {
 #[test]
 fn hugetlb_pages_are_given_up_too() {
     on_simulator(|rig| {
-        if cuwake::common::host_memory::free_hugetlb() < 256 * MIB {
+        if crate::rig::free_hugetlb() < 256 * MIB {
             return skip("128 free pages in vm.nr_hugepages");
         }
         let (_store, mut subject) = (store(rig), rig.set("CUWAKE_PAGES", "hugetlb").direct_subject("model"));

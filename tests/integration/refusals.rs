@@ -1,6 +1,7 @@
 //! Each check: the refusal, that nothing changed, and the way out.
 
 use std::fs;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -81,7 +82,7 @@ fn ranks_that_share_a_gpu_must_fit_together() {
     });
 }
 
-fn assert_refused_and_running(rig: &Rig, subject: &mut Subject, phrases: &[&str]) {
+pub fn assert_refused_and_running(rig: &Rig, subject: &mut Subject, phrases: &[&str]) {
     rig.cuwake(&format!("checkpoint {}", subject.pid)).exits(3, phrases);
     for flags in ["--toggle", "--action lock"] {
         rig.cuda_checkpoint(&format!("{flags} --pid {}", subject.pid)).exits(1, phrases);
@@ -163,13 +164,13 @@ fn force_overrides_the_checks() {
 #[test]
 fn from_driver_610_a_job_may_share_ipc_memory_and_goes_one_at_a_time_in_order() {
     for (driver, job, advice) in [
-        ("595", "/job", Some("driver 610 or later")),
+        ("595", "job", Some("driver 610 or later")),
         ("610", "", Some("with this driver")),
-        ("610", "/job", None),
+        ("610", "job", None),
     ] {
         on_simulator(|rig| {
             if !job.is_empty() {
-                rig.set("CUDA_CHECKPOINT_JOB_FILE", job);
+                rig.set("CUDA_CHECKPOINT_JOB_FILE", rig.dir.path().join(job));
             }
             let mut ranks = rig.set("CUWAKE_SIM_DRIVER", driver).ranks::<3>("model");
             let handle = ranks[0].ask("export");
@@ -238,18 +239,6 @@ fn a_driver_without_the_api_is_refused_and_the_program_runs_on() {
     });
 }
 
-#[test]
-fn without_nvml_the_cycle_goes_ahead_and_says_what_went_unchecked() {
-    on_simulator(|rig| {
-        without_functions(rig, "nvmlInit");
-        let mut subject = rig.subject("model");
-        rig.cuwake("checkpoint model")
-            .exits(0, &["not checked: MIG and MPS", "not checked: host memory", "NVML is not available"]);
-        rig.cuwake("restore model").exits(0, &["not checked: free GPU memory"]);
-        subject.assert_intact();
-    });
-}
-
 /// Checkpoints `subject` with a made-up cgroup tree shown to the command in place of the host's. The limit is on
 /// the group `limited`, which holds 100 MiB, `cache` of it page cache.
 fn checkpoint_under_limit(
@@ -281,13 +270,45 @@ fn checkpoint_under_limit(
         fs::write(root.path().join(name), text + "\n").unwrap();
     }
     let script = "mount --bind $1/cgroup /proc/$2/cgroup && mount --bind $1/mountinfo /proc/$$/mountinfo && exec $0 checkpoint $2";
-    Some(finish(
-        rig.unshare(&["--mount"])?
-            .args(["sh", "-c", script])
-            .arg(&*CUWAKE)
-            .arg(root.path())
-            .arg(subject.pid.to_string()),
-    ))
+    in_mount_namespace(rig, script, root.path(), subject)
+}
+
+fn in_mount_namespace(rig: &Rig, script: &str, root: &Path, subject: &Subject) -> Option<Finished> {
+    let mut command = rig.unshare(&["--mount"])?;
+    Some(finish(command.args(["sh", "-c", script]).arg(&*CUWAKE).arg(root).arg(subject.pid.to_string())))
+}
+
+#[test]
+fn hugetlb_pages_count_only_as_far_as_the_cgroup_lets_the_process_have_them() {
+    on_simulator(|rig| {
+        let (subject, root) = (rig.subject("model"), rig.dir.path().join("cgroups"));
+        fs::create_dir_all(root.join("pod")).unwrap();
+        let write = |name: &str, text: &str| fs::write(root.join(name), text).unwrap();
+        write(
+            "meminfo",
+            "MemAvailable: 9000000 kB\nHugePages_Free: 500\nHugePages_Rsvd: 0\nHugepagesize: 2048 kB\n",
+        );
+        write("cgroup", "0::/pod\n");
+        let mount_with = |options| {
+            write("mountinfo", &format!("1 1 0:1 / {} rw - cgroup2 cgroup2 {options}\n", root.display()))
+        };
+        for (name, mib) in
+            [("memory.max", 10), ("memory.current", 0), ("hugetlb.2MB.max", 100), ("hugetlb.2MB.current", 90)]
+        {
+            write(&format!("pod/{name}"), &(mib * MIB).to_string());
+        }
+        let script = "mount --bind $1/meminfo /proc/meminfo && mount --bind $1/cgroup /proc/$2/cgroup && \
+                      mount --bind $1/mountinfo /proc/$$/mountinfo && exec $0 checkpoint $2";
+        let checkpoint = || in_mount_namespace(rig, script, &root, &subject);
+        mount_with("rw");
+        let Some(outcome) = checkpoint() else { return };
+        outcome.exits(3, &["more of host memory"]);
+        write("pod/hugetlb.2MB.current", "0");
+        mount_with("rw,memory_hugetlb_accounting");
+        checkpoint().unwrap().exits(3, &["more of host memory"]);
+        mount_with("rw");
+        checkpoint().unwrap().success();
+    });
 }
 
 #[test]
@@ -360,6 +381,37 @@ fn a_device_map_is_checked_and_moves_the_process() {
         assert_eq!(rig.status("model")["gpus"], serde_json::json!([one]));
         assert_eq!(rig.outside(subject.pid, "lock checkpoint"), "0 0");
         rig.cuwake("restore model").success();
+    });
+}
+
+#[test]
+fn a_partial_device_map_is_completed_with_or_without_the_shim() {
+    on_simulator(|rig| {
+        rig.set("CUWAKE_SIM_GPUS", "4");
+        for mut subject in [rig.subject("model"), rig.subject_without_shim()] {
+            for (old, new) in [(0, 2), (2, 3)] {
+                rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
+                let map = format!("{}={}", simulated_gpu(old), simulated_gpu(new));
+                rig.cuwake(&format!("restore {} --device-map {map}", subject.pid)).success();
+                assert_eq!(rig.status(subject.pid)["gpus"], serde_json::json!([simulated_gpu(new)]));
+                subject.assert_intact();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_cgroup_that_cannot_be_seen_is_a_refusal_unless_the_shim_can_see_it() {
+    on_simulator(|rig| {
+        fs::write(rig.dir.path().join("cgroup"), "0::/../other\n").unwrap();
+        fs::write(rig.dir.path().join("mountinfo"), "1 1 0:1 / /nowhere rw - cgroup2 cgroup2 rw\n").unwrap();
+        let script = "mount --bind $1/cgroup /proc/$2/cgroup && mount --bind $1/mountinfo /proc/$$/mountinfo && exec $0 checkpoint $2";
+        let Some(outcome) = in_mount_namespace(rig, script, rig.dir.path(), &rig.subject_without_shim())
+        else {
+            return;
+        };
+        outcome.exits(3, &["cannot check host memory", "its cgroup lies outside", "--force=host-memory"]);
+        in_mount_namespace(rig, script, rig.dir.path(), &rig.subject("model")).unwrap().success();
     });
 }
 

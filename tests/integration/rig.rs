@@ -8,6 +8,8 @@ use std::sync::{LazyLock, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use cuwake::common::host_memory::Limits;
+use cuwake::common::runtime_dir::user_id;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -45,10 +47,17 @@ fn wants(driver: &str) -> bool {
 /// Runs `test` on the simulated driver, then on the real one if this host has a GPU.
 pub fn on_each_driver(test: impl Fn(&Rig)) {
     on_simulator(&test);
-    on_real_gpu(test);
+    if_there_is_a_gpu(test);
 }
 
+/// For a test that has no other driver to run on. No CI has a GPU, so even there it is only skipped.
 pub fn on_real_gpu(test: impl FnOnce(&Rig)) {
+    if !if_there_is_a_gpu(test) {
+        report_skipped("a GPU");
+    }
+}
+
+fn if_there_is_a_gpu(test: impl FnOnce(&Rig)) -> bool {
     static REAL_GPU: Mutex<()> = Mutex::new(());
     let has_gpu = Path::new("/dev/nvidiactl").exists();
     assert!(has_gpu || wants("sim"), "TEST_DRIVER asks for the real driver, and there is no GPU");
@@ -56,6 +65,7 @@ pub fn on_real_gpu(test: impl FnOnce(&Rig)) {
         let _alone = REAL_GPU.lock().unwrap_or_else(PoisonError::into_inner);
         test(&Rig::new(false));
     }
+    has_gpu && wants("real")
 }
 
 pub fn on_simulator(test: impl FnOnce(&Rig)) {
@@ -67,6 +77,10 @@ pub fn on_simulator(test: impl FnOnce(&Rig)) {
 /// Says what a test lacks. CI installs everything, so there it fails instead.
 pub fn skip(what: &str) {
     assert!(env::var_os("TEST_SKIP_NOTHING").is_none(), "this test needs {what}");
+    report_skipped(what);
+}
+
+fn report_skipped(what: &str) {
     // Straight to stderr, which the test runner does not capture.
     let _ = std::io::Write::write_all(
         &mut std::io::stderr(),
@@ -344,7 +358,12 @@ impl Rig {
     }
 
     pub fn statuses(&self, target: impl std::fmt::Display) -> Vec<Value> {
-        self.cuwake(&format!("status --json {target}")).json()["processes"].as_array().unwrap().clone()
+        let mut all = self.cuwake(&format!("status --json {target}")).json()["processes"].take();
+        // Root is shown every other user's processes, those of other tests among them.
+        let own = self.processes();
+        let is_own =
+            |status: &Value| status["uid"] == user_id() || own.iter().any(|pid| status["pid"] == *pid);
+        all.as_array_mut().unwrap().drain(..).filter(is_own).collect()
     }
 
     #[track_caller]
@@ -423,6 +442,10 @@ impl Drop for Fault<'_> {
 /// The UUID of a simulated GPU.
 pub fn simulated_gpu(index: u8) -> String {
     cuwake::common::cuda::Uuid([0x11 * (index + 1); 16]).to_string()
+}
+
+pub fn free_hugetlb() -> u64 {
+    Limits::of(Path::new("/proc/self")).unwrap().free_hugetlb()
 }
 
 pub fn number(value: &Value) -> u64 {

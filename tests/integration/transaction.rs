@@ -383,7 +383,7 @@ fn a_process_without_the_shim_takes_the_slow_path_and_says_what_went_unchecked()
         let mut subject = rig.subject_without_shim();
         let notes = [
             "runs without the shim, so the driver copies alone",
-            "not checked: imported, managed or multicast memory",
+            "not checked: imported or multicast memory",
         ];
         rig.cuwake(&format!("checkpoint {}", subject.pid)).exits(0, &notes);
         assert_eq!(rig.status(subject.pid)["path"], "driver");
@@ -395,7 +395,7 @@ fn a_process_without_the_shim_takes_the_slow_path_and_says_what_went_unchecked()
         subject.assert_intact();
 
         assert_eq!(rig.outside(subject.pid, "lock checkpoint"), "0 0");
-        rig.cuwake(&format!("restore {}", subject.pid)).exits(0, &["not checked: free GPU memory"]);
+        rig.cuwake(&format!("restore {}", subject.pid)).success();
         assert!(rig.files_left().is_empty());
     });
 }

@@ -216,6 +216,25 @@ static void import_vmm(void) {
     MUST(cuMemRelease(shared));
 }
 
+// Kind 1 is device memory, and 2 is managed.
+static void allocate_from_pool(int is_default, int kind) {
+    void *pool;
+    // Drivers before 580 lack this one.
+    int (*get_default)(void **, int[2], int) = dlsym(RTLD_DEFAULT, "cuMemGetDefaultMemPool");
+    MUST(is_default ? get_default(&pool, (int[2]){1, 0}, kind) : cuMemPoolCreate(&pool, (int[22]){kind, 0, 1}));
+    MUST(cuMemAllocFromPoolAsync(&shared, MIB, pool, NULL));
+}
+
+// Leaves the GPU with less than one piece free. The pieces add up to more than a context.
+static u64 pieces[2048];
+static int piece_count;
+
+static void fill_in_pieces(void) {
+    size_t free_bytes, total;
+    MUST(cuMemGetInfo_v2(&free_bytes, &total) || cuMemAlloc_v2(&shared, free_bytes - 2048 * MIB));
+    while (piece_count < 2048 && !cuMemAlloc_v2(&pieces[piece_count], 2 * MIB)) piece_count++;
+}
+
 // A file in /dev/shm and a named semaphore, as Python's multiprocessing makes them.
 static char shared_name[32], *shared_page;
 static sem_t *semaphore;
@@ -305,6 +324,23 @@ int main(int argc, char **argv) {
         ON("managed") MUST(cuMemAllocManaged(&shared, MIB, 1));
         ON("give-back") MUST(cuMemFree_v2(shared));
         ON("close-managed") MUST(cuMemFree_v2(shared));
+        ON("managed-variable") MUST(cuModuleLoadData(&(void *){0}, ".global .attribute(.managed) .u32 counter;"));
+        ON("from-new-pool") allocate_from_pool(0, number);
+        ON("from-default-pool") allocate_from_pool(1, number);
+        ON("import-vulkan") MUST(cuImportExternalMemory(&shared, NULL));
+        ON("close-vulkan") MUST(cuDestroyExternalMemory(shared));
+        ON("import-opengl") MUST(cuGraphicsGLRegisterBuffer(&shared, 1, 0));
+        ON("close-opengl") MUST(cuGraphicsUnregisterResource(shared));
+        ON("open") MUST((shared = open(word, O_RDONLY | O_CREAT, 0600)) == (u64)-1);
+        ON("close") MUST(close(shared));
+        ON("extra-context") MUST(cuCtxCreate_v2(&(void *){0}, 0, number) || cuCtxSetCurrent(context));
+        ON("retain") MUST(cuDevicePrimaryCtxRetain(&context, 0));
+        ON("release") MUST(cuDevicePrimaryCtxRelease_v2(0));
+        ON("reset") MUST(cuDevicePrimaryCtxReset_v2(0));
+        ON("forget-blocks") block_count = 0;
+        ON("try-allocate") answer = cuMemAlloc_v2(&shared, number);
+        ON("fill-in-pieces") fill_in_pieces();
+        ON("free-piece") MUST(!piece_count || cuMemFree_v2(pieces[--piece_count]));
         ON("multicast") MUST(cuMulticastCreate(&shared, NULL));
         ON("close-multicast") MUST(cuMemRelease(shared));
         else MUST(printf("unknown request %s", line));

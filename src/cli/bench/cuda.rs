@@ -3,21 +3,9 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
 
-use anyhow::Context;
-
-use crate::cli::driver;
-use crate::common::cuda::{Code, check};
+use crate::cli::driver::{self, cu};
 
 const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
-
-/// Calls a driver function by name, with its argument types spelt out as in `cuda.h`.
-macro_rules! cu {
-    ($name:ident($($argument:expr => $type:ty),*)) => {{
-        let name = stringify!($name);
-        let function = driver::libcuda()?.get::<unsafe extern "C" fn($($type),*) -> Code>(name.as_bytes())?;
-        check(function($($argument),*)).context(name)
-    }};
-}
 
 type Handle = *mut c_void;
 

@@ -265,7 +265,7 @@ fn measure(stand: &Stand, method: Method, title: &str, mut worker: Worker) -> an
         cycles.push(Cycle::of(&out, &back, pool_bytes));
     }
     let crew = member.page().and_then(|page| Some((page.get(Field::Threads), page.text(Text::Kernel)?)));
-    let image_bytes = member.page().and_then(|page| Tally::of(&page).bytes);
+    let image_bytes = member.page().and_then(|page| Tally::of(page).bytes);
     worker.finish()?;
     Ok(Row::new(method, cycles, crew, image_bytes))
 }

@@ -1,51 +1,48 @@
-//! How much GPU memory a running process holds.
+//! Which GPUs a process is on, and how much it holds there.
 
 use super::Checks;
-use crate::cli::gpus;
+use crate::cli::gpus::Gpu;
 use crate::cli::target::{Member, pid_namespace};
 use crate::common::cuda::Uuid;
 
 /// The inode of the host's own pid namespace, `PROC_PID_INIT_INO`.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-pub enum Footprint {
-    Exact(Vec<(Uuid, u64)>),
-    /// NVML does not list the process, as in many containers, so this is all that is in use on its GPUs.
-    AtMost(Vec<(Uuid, u64)>),
-    Unknown,
-}
-
-impl Footprint {
-    pub fn shares(&self) -> &[(Uuid, u64)] {
-        match self {
-            Self::Exact(shares) | Self::AtMost(shares) => shares,
-            Self::Unknown => &[],
-        }
-    }
+pub struct Footprint<'a> {
+    /// With `None` where NVML does not list the process, as in many containers. Any of that GPU's memory may be its own.
+    pub shares: Vec<(&'a Gpu, Option<u64>)>,
 }
 
 impl Checks<'_> {
-    fn nvml_lists_everyone(&self) -> bool {
-        !self.gpus.is_empty()
-            && pid_namespace() == HOST_PID_NAMESPACE
-            && self.gpus.iter().all(gpus::Gpu::lists_every_holder)
+    /// For a member that is on the GPU.
+    pub(super) fn footprint(&self, member: &Member) -> anyhow::Result<Footprint<'_>> {
+        let gpus = self.gpus()?;
+        let listed = member.process.as_ref().map_or(Ok(Vec::new()), |process| gpus.held_by(process.pid))?;
+        let holds_nothing = !member.may_have_context()
+            || (member.page().is_none()
+                && pid_namespace()? == HOST_PID_NAMESPACE
+                && gpus.list_every_holder());
+        let mut shares: Vec<_> = listed.iter().map(|(uuid, bytes)| (*uuid, Some(*bytes))).collect();
+        let seen = member.page().map(|page| page.gpus()).unwrap_or_default();
+        if listed.is_empty() && !holds_nothing {
+            let possible = if seen.is_empty() { self.visible_to(member)? } else { seen };
+            shares.extend(possible.into_iter().map(|uuid| (uuid, None)));
+        } else {
+            // One that does not answer is missing from the list.
+            seen.into_iter().try_for_each(|uuid| gpus.find(uuid).map(drop))?;
+        }
+        let shares = shares.into_iter().map(|(uuid, bytes)| Ok((gpus.find(uuid)?, bytes)));
+        Ok(Footprint { shares: shares.collect::<anyhow::Result<_>>()? })
     }
 
-    pub(super) fn footprint(&self, member: &Member) -> Footprint {
-        let listed = gpus::held_by(self.gpus, member);
-        if !listed.is_empty() || !member.may_have_context() {
-            return Footprint::Exact(listed);
+    /// The GPUs that the member can see: by its shim's word, or else by its environment.
+    pub(super) fn visible_to(&self, member: &Member) -> anyhow::Result<Vec<Uuid>> {
+        if let Some(visible) =
+            member.page().map(|page| page.visible_gpus()).filter(|visible| !visible.is_empty())
+        {
+            return Ok(visible);
         }
-        let in_use = |uuid| gpus::find(self.gpus, uuid).and_then(|gpu| Some((gpu.uuid, gpu.memory()?.used)));
-        match member.page() {
-            Some(page) => page
-                .gpus()
-                .into_iter()
-                .map(in_use)
-                .collect::<Option<_>>()
-                .map_or(Footprint::Unknown, Footprint::AtMost),
-            None if self.nvml_lists_everyone() => Footprint::Exact(Vec::new()),
-            None => Footprint::Unknown,
-        }
+        let environment = member.process.as_ref().map(|process| process.environment()).transpose()?;
+        Ok(self.gpus()?.visible_with(environment.and_then(|all| all.get("CUDA_VISIBLE_DEVICES")).as_deref()))
     }
 }

@@ -1,63 +1,47 @@
 //! Refuses a checkpoint whose images would not fit in host memory, or under a cgroup's limit.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use super::Checks;
-use super::footprint::Footprint;
 use crate::cli::failure::refused;
 use crate::cli::target::Member;
-use crate::common::host_memory::{self, free_hugetlb};
+use crate::common::host_memory::Headroom;
 use crate::common::page::Field;
 use crate::common::units::{Bytes, MIB};
 
 /// An image is about 10 MiB more than NVML counts for the process.
 const UNCOUNTED: u64 = 16 * MIB;
 
+/// For each limit: the room under it, and what the processes under it need.
+#[derive(Default)]
+struct Budget(BTreeMap<Option<PathBuf>, (u64, u64)>);
+
+impl Budget {
+    fn add(&mut self, bounds: &[Headroom], bytes: u64) {
+        for bound in bounds {
+            let (_, needed) = self.0.entry(bound.limit.clone()).or_insert((bound.bytes, 0));
+            *needed = needed.saturating_add(bytes);
+        }
+    }
+
+    fn has_room(&self, bounds: &[Headroom], bytes: u64) -> bool {
+        let taken = |bound: &Headroom| self.0.get(&bound.limit).map_or(0, |(_, needed)| *needed);
+        bounds.iter().all(|bound| bytes <= bound.bytes.saturating_sub(taken(bound)))
+    }
+
+    fn overdrawn(self) -> Option<(Option<PathBuf>, (u64, u64))> {
+        self.0.into_iter().find(|(_, (room, needed))| needed > room)
+    }
+}
+
 impl Checks<'_> {
     pub(super) fn host_has_room(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
-        let mut hugetlb = free_hugetlb();
-        let mut counted_whole = BTreeSet::new();
-        // For each limit: the room under it, and what the processes under it need.
-        let mut limits = BTreeMap::new();
-        for member in members {
-            let on_gpu: u64 = match self.footprint(member) {
-                Footprint::Exact(shares) => shares.iter().map(|(_, bytes)| bytes + UNCOUNTED).sum(),
-                Footprint::AtMost(shares) => {
-                    shares.iter().filter(|(gpu, _)| counted_whole.insert(*gpu)).map(|(_, bytes)| bytes).sum()
-                }
-                Footprint::Unknown => {
-                    self.cannot_check(format!("host memory for {member}, since {}", self.blind_spot()));
-                    continue;
-                }
-            };
-            let staged = member.is_staged();
-            let pool = member.field(Field::PoolBytes).saturating_sub(member.field(Field::ShelfBytes));
-            let (direct, for_direct) = if member.field(Field::DirectHeld) != 0 {
-                (member.field(Field::DirectBytes), member.field(Field::DirectNeeds))
-            } else if going_direct.iter().any(|other| std::ptr::eq(*other, *member)) {
-                (member.field(Field::DirectBytes), 0)
-            } else {
-                (0, 0)
-            };
-            let needed = on_gpu.saturating_sub(direct + if staged { pool } else { 0 }) + for_direct;
-            if staged && member.field(Field::TakesHugetlb) != 0 && needed <= hugetlb {
-                hugetlb -= needed;
-                continue;
-            }
-            if member.process.is_none() {
-                self.cannot_check(format!("the cgroup's memory limit for {member}"));
-            }
-            let proc_dir = member.process.as_ref().map(|process| process.dir());
-            for bound in proc_dir
-                .map_or_else(|| host_memory::on_host().into_iter().collect(), |dir| host_memory::bounds(&dir))
-            {
-                limits.entry(bound.limit).or_insert((bound.bytes, 0)).1 += needed;
-            }
+        let mut overdrawn = self.budget(members, going_direct, false)?.overdrawn();
+        if overdrawn.is_some() && self.gpus()?.all().iter().any(|gpu| !gpu.has_nvml()) {
+            overdrawn = self.budget(members, going_direct, true)?.overdrawn();
         }
-        let Some((limit, (room, needed))) = limits.into_iter().find(|(_, (room, needed))| needed > room)
-        else {
-            return Ok(());
-        };
+        let Some((limit, (room, needed))) = overdrawn else { return Ok(()) };
         let (place, fix) = match limit {
             Some(file) => (format!("under the cgroup's limit ({})", file.display()), "Raise the limit"),
             None => ("on this host".to_owned(), "Free some memory"),
@@ -69,5 +53,51 @@ impl Checks<'_> {
             Bytes(needed),
             Bytes(room)
         )))
+    }
+
+    fn budget(
+        &self,
+        members: &[&Member],
+        going_direct: &[&Member],
+        at_any_cost: bool,
+    ) -> anyhow::Result<Budget> {
+        let (mut ordinary, mut hugetlb) = (Budget::default(), Budget::default());
+        let mut counted_whole = BTreeSet::new();
+        for member in members {
+            let mut on_gpu = 0;
+            for (gpu, bytes) in self.footprint(member)?.shares {
+                on_gpu += match bytes {
+                    Some(bytes) => bytes + UNCOUNTED,
+                    None if counted_whole.insert(gpu.uuid) => gpu.used_at_most(at_any_cost)?,
+                    None => 0,
+                };
+            }
+            let staged = member.is_staged();
+            let pool = member.field(Field::PoolBytes).saturating_sub(member.field(Field::ShelfBytes));
+            let (direct, for_direct) = if member.field(Field::DirectHeld) != 0 {
+                (member.field(Field::DirectBytes), member.field(Field::DirectNeeds))
+            } else if going_direct.iter().any(|other| std::ptr::eq(*other, *member)) {
+                (member.field(Field::DirectBytes), 0)
+            } else {
+                (0, 0)
+            };
+            let needed = on_gpu
+                .saturating_sub(direct)
+                .saturating_sub(if staged { pool } else { 0 })
+                .saturating_add(for_direct);
+            if needed == 0 {
+                continue;
+            }
+            let limits = member.memory_limits()?;
+            if !limits.sees_cgroups {
+                self.out_of_reach("a cgroup's memory limit, since no cgroup is mounted".to_owned());
+            }
+            if staged && member.field(Field::TakesHugetlb) != 0 && hugetlb.has_room(&limits.hugetlb, needed) {
+                hugetlb.add(&limits.hugetlb, needed);
+            } else {
+                ordinary.add(&limits.ordinary, needed);
+            }
+        }
+        Ok(ordinary)
     }
 }

@@ -1,32 +1,61 @@
 //! What is checked before a step, because the driver's worst failures are permanent.
 //!
-//! A check that fails is a refusal. One that cannot be made is reported, and the step goes ahead.
+//! A check that fails is a refusal, and so is one that an error keeps from being made.
 
+mod device_map;
 mod footprint;
 mod host;
-pub mod needs;
+mod job;
+mod needs;
 mod room;
 mod support;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::time::Duration;
 
+use anyhow::anyhow;
+
+pub use self::room::Room;
 use super::args::Force;
-use super::gpus::{self, Gpu};
+use super::failure::{is_refusal, refused};
+use super::gpus::Gpus;
 use super::target::Member;
 use crate::common::settings::Settings;
 
 pub struct Checks<'a> {
     force: Option<Force>,
     settings: &'a Settings,
-    gpus: &'static [Gpu],
+    /// For each call that asks about a GPU.
+    limit: Duration,
+    gpus: OnceCell<Gpus>,
     unchecked: RefCell<BTreeSet<String>>,
 }
 
+/// Makes a check. An error in it becomes a refusal that names it, and `flag` as the way past.
+fn making<T>(what: impl Display, flag: &str, check: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    check().map_err(|error| match is_refusal(&error) {
+        true => error,
+        false => refused(format!(
+            "cannot check {what}: {error:#}.\n  Put that right, or skip the check with {flag}, at the risk of losing the process."
+        )),
+    })
+}
+
 impl<'a> Checks<'a> {
-    pub fn new(force: Option<Force>, settings: &'a Settings) -> Self {
-        gpus::forget_processes();
-        Self { force, settings, gpus: gpus::all().unwrap_or_default(), unchecked: RefCell::default() }
+    pub fn new(force: Option<Force>, limit: Duration, settings: &'a Settings) -> Self {
+        Self { force, settings, limit, gpus: OnceCell::new(), unchecked: RefCell::default() }
+    }
+
+    pub fn gpus(&self) -> anyhow::Result<&Gpus> {
+        if self.gpus.get().is_none() {
+            let _ = self.gpus.set(Gpus::open(self.limit)?);
+        }
+        self.gpus
+            .get()
+            .filter(|gpus| !gpus.all().is_empty())
+            .ok_or_else(|| anyhow!("this command sees no GPU"))
     }
 
     /// Made before the lock, and again after it, when nothing can change any more.
@@ -40,8 +69,15 @@ impl<'a> Checks<'a> {
             return Ok(());
         }
         let _span = super::trace::begin("check");
-        self.driver_supports(members)?;
-        if self.force == Some(Force::HostMemory) { Ok(()) } else { self.host_has_room(members, going_direct) }
+        for member in members {
+            making(format_args!("that the driver can bring {member} back"), "--force", || {
+                self.driver_supports(member)
+            })?;
+        }
+        if self.force == Some(Force::HostMemory) {
+            return Ok(());
+        }
+        making("host memory", "--force=host-memory", || self.host_has_room(members, going_direct))
     }
 
     pub fn are_skipped(&self) -> bool {
@@ -52,12 +88,8 @@ impl<'a> Checks<'a> {
         self.unchecked.borrow().iter().cloned().collect()
     }
 
-    fn cannot_check(&self, what: String) {
+    /// Only for what nothing on this host could ever show. The step goes ahead, and the report says so.
+    fn out_of_reach(&self, what: String) {
         self.unchecked.borrow_mut().insert(what);
-    }
-
-    /// Why a process's GPU memory is unknown.
-    fn blind_spot(&self) -> String {
-        gpus::all().map_or_else(|error| error.to_string(), |_| "NVML does not show this process".to_owned())
     }
 }

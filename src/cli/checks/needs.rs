@@ -1,98 +1,93 @@
-//! What a checkpointed process will need on each GPU. Only NVML knows, and only until the checkpoint, so it is
-//! written down in the runtime directory as `needs-NAMESPACE-PID-STARTTIME`.
+//! What a checkpointed process will need on each GPU. NVML knows only until the checkpoint, so it is recorded then.
+//! Without a record, the size of the image bounds it.
 
-use std::fs;
-use std::io::Write;
-use std::path::PathBuf;
-
-use serde::{Deserialize, Serialize};
+use anyhow::Context;
+use procfs::process::{MMPermissions, MMapPath};
 
 use super::Checks;
-use super::footprint::Footprint;
-use crate::cli::gpus;
-use crate::cli::target::{Member, Process, pid_namespace};
+use crate::cli::target::Member;
+use crate::cli::target::record::{self, Record, Share};
 use crate::common::cuda::{GpuPair, Uuid, mapped};
 use crate::common::page::Field;
-use crate::common::runtime_dir;
-use crate::common::settings::Settings;
 use crate::common::units::MIB;
 
 /// Asked for on each GPU on top of the images, since a restore that falls short is never forgiven.
 pub(super) const MARGIN: u64 = 64 * MIB;
-
-/// Fields may be added, and none may change.
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    /// The status page's count before this checkpoint.
-    checkpoints: u64,
-    gpus: Vec<Share>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Share {
-    uuid: String,
-    bytes: u64,
-    /// What was free on that GPU beside it.
-    free: u64,
-}
+/// An image holds at least a context.
+const SMALLEST_IMAGE: u64 = 8 * MIB;
 
 /// Bytes needed on one GPU, or across several in unknown shares.
 pub(super) struct Need {
     pub gpus: Vec<Uuid>,
     pub bytes: u64,
     pub margin: u64,
+    /// It may need far less, or nothing, on these GPUs.
+    pub is_upper_bound: bool,
 }
 
-fn file_name(process: &Process) -> String {
-    format!("needs-{}-{}-{}", pid_namespace(), process.pid, process.started)
+/// The start and end of each mapping that could be the driver's staging buffer for an image of about `bytes`.
+fn possible_images(member: &Member, bytes: u64) -> anyhow::Result<Vec<(u64, u64)>> {
+    let process = member.process.as_ref().context("its size is unknown, and it is in another container")?;
+    let is_possible = |map: &procfs::process::MemoryMap| {
+        let is_anonymous = matches!(&map.pathname, MMapPath::Anonymous | MMapPath::Other(_));
+        is_anonymous
+            && map.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
+            && map.address.1 - map.address.0 >= SMALLEST_IMAGE.max(bytes / 2)
+    };
+    Ok(process.mappings("maps")?.into_iter().filter(is_possible).map(|map| map.address).collect())
 }
 
-fn path(process: &Process, settings: &Settings) -> PathBuf {
-    runtime_dir::path(settings).join(file_name(process))
+fn largest<'a>(mappings: impl IntoIterator<Item = &'a (u64, u64)>) -> u64 {
+    mappings.into_iter().map(|(start, end)| end - start).max().unwrap_or(0)
 }
 
-/// Removes the records of processes that are gone. Those of other pid namespaces are not ours to judge.
-pub fn sweep(settings: &Settings) {
-    let prefix = format!("needs-{}-", pid_namespace());
-    for entry in fs::read_dir(runtime_dir::path(settings)).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let Some((pid, _)) = name.to_str().and_then(|name| name.strip_prefix(&prefix)?.split_once('-'))
-        else {
-            continue;
-        };
-        if pid
-            .parse()
-            .ok()
-            .and_then(Process::find)
-            .is_none_or(|process| path(&process, settings) != entry.path())
-        {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
+fn largest_share(record: &Record) -> u64 {
+    record.gpus.iter().map(|share| share.bytes).max().unwrap_or(0)
+}
+
+/// A record whose checkpoint is under way, for a process whose size no shim can tell.
+pub struct Draft {
+    record: Record,
+    mappings_before: Vec<(u64, u64)>,
+    is_exact: bool,
 }
 
 impl Checks<'_> {
     /// For a member that is locked and about to be checkpointed.
-    pub fn record_needs(&self, member: &Member) {
-        let earlier = self.record_of(member);
-        self.remove_record(member);
+    pub fn record_needs(&self, member: &Member) -> Option<Draft> {
+        let (earlier, checkpoints) = (self.record_of(member), member.field(Field::Checkpoints));
+        record::remove(member, self.settings);
         // NVML does not show what the direct engine has yet to bring back.
         if member.field(Field::DirectAway) > 0 {
-            let checkpoints = member.field(Field::Checkpoints);
-            return earlier.map_or((), |record| self.write(member, &Record { checkpoints, ..record }));
+            record::write(member, &Record { checkpoints, ..earlier? }, self.settings);
+            return None;
         }
-        let Footprint::Exact(shares) = self.footprint(member) else { return };
-        if shares.is_empty() && member.page().is_some() {
-            return;
+        let shares = self.footprint(member).ok()?.shares;
+        let is_exact = shares.iter().all(|(_, bytes)| bytes.is_some());
+        if member.page().is_some() && (shares.is_empty() || !is_exact) {
+            return None;
         }
-        let free = |uuid| {
-            gpus::find(self.gpus, uuid).and_then(|gpu| gpu.memory()).map_or(u64::MAX, |memory| memory.free)
-        };
-        let gpus = shares
-            .into_iter()
-            .map(|(uuid, bytes)| Share { uuid: uuid.to_string(), bytes, free: free(uuid) })
-            .collect();
-        self.write(member, &Record { checkpoints: member.field(Field::Checkpoints), gpus });
+        let mut record = Record { checkpoints, ..Record::default() };
+        for (gpu, bytes) in shares {
+            let bytes = bytes.or_else(|| gpu.used_at_most(false).ok())?;
+            let free = gpu.memory().map_or(u64::MAX, |memory| memory.free);
+            record.gpus.push(Share { uuid: gpu.uuid.to_string(), bytes, free });
+        }
+        record::write(member, &record, self.settings);
+        let mappings_before = (!member.is_staged()).then(|| possible_images(member, 0).ok())??;
+        Some(Draft { record, mappings_before, is_exact })
+    }
+
+    /// Notes where the image is, so that a later one, which another tool has asked for, is not taken for it.
+    pub fn finish_record(&self, member: &Member, Draft { mut record, mappings_before, is_exact }: Draft) {
+        let Ok(mut mappings) = possible_images(member, 0) else { return };
+        if !is_exact {
+            let image = largest(mappings.iter().filter(|mapping| !mappings_before.contains(mapping)));
+            record.gpus.iter_mut().for_each(|share| share.bytes = share.bytes.min(image));
+            record.gpus.retain(|share| share.bytes >= SMALLEST_IMAGE);
+        }
+        mappings.retain(|(start, end)| end - start >= largest_share(&record) / 2);
+        record::write(member, &Record { mappings: Some(mappings), ..record }, self.settings);
     }
 
     /// The driver has restored the member along `device_map`, but the direct engine's memory is still away.
@@ -102,81 +97,51 @@ impl Checks<'_> {
             share.uuid =
                 share.uuid.parse().map_or(String::new(), |uuid| mapped(uuid, device_map).to_string());
         }
-        self.write(member, &record);
-    }
-
-    fn write(&self, member: &Member, record: &Record) {
-        let Some(process) = &member.process else { return };
-        let write = || -> anyhow::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(runtime_dir::prepare(self.settings)?)?;
-            file.write_all(&serde_json::to_vec(record)?)?;
-            file.persist(path(process, self.settings))?;
-            Ok(())
-        };
-        if let Err(error) = write()
-            && !member.is_staged()
-        {
-            self.cannot_check(format!("free GPU memory when {member} is restored: {error}"));
-        }
+        record::write(member, &record, self.settings);
     }
 
     /// For a member that the driver has on the GPU.
     pub fn forget_needs(&self, member: &Member) {
         if member.field(Field::DirectAway) == 0 {
-            self.remove_record(member);
+            record::remove(member, self.settings);
         }
     }
 
-    fn remove_record(&self, member: &Member) {
-        self.places(member).for_each(|path| _ = fs::remove_file(path));
-    }
-
-    /// Root also looks where the process's own user would have left the record.
-    fn places(&self, member: &Member) -> impl Iterator<Item = PathBuf> {
-        let places = member.process.iter().flat_map(|process| {
-            let theirs =
-                process.user().filter(|user| *user != runtime_dir::user_id()).map(runtime_dir::default_for);
-            [Some(path(process, self.settings)), theirs.map(|dir| dir.join(file_name(process)))]
-        });
-        places.flatten()
-    }
-
-    /// `None` if the member's size is unknown.
-    pub(super) fn needs(&self, member: &Member) -> Option<Vec<Need>> {
-        let image = if member.is_staged() {
-            member.field(Field::ImageBytes) + member.field(Field::DirectAway)
+    /// `None` too if another tool has taken the process through a cycle since.
+    pub fn record_of(&self, member: &Member) -> Option<Record> {
+        let record = record::read(member, self.settings)?;
+        let is_current = if member.is_staged() {
+            member.field(Field::Checkpoints).checked_sub(record.checkpoints).is_some_and(|since| since <= 1)
         } else {
-            0
+            record.mappings == Some(possible_images(member, largest_share(&record)).ok()?)
         };
+        is_current.then_some(record)
+    }
+
+    pub(super) fn needs(&self, member: &Member) -> anyhow::Result<Vec<Need>> {
+        member.refresh()?;
+        let staging = member.field(if member.is_staged() { Field::ImageBytes } else { Field::GuardedBytes });
+        let away = member.field(Field::DirectAway);
         if let Some(mut needs) = self.recorded_needs(member) {
             // The shim's own count is exact, where NVML may have shown another container's pid.
-            if let ([need], 1..) = (&mut needs[..], image) {
-                need.bytes = image;
+            if let ([need], 1..) = (&mut needs[..], staging) {
+                need.bytes = staging.saturating_add(away);
             }
-            return Some(needs);
+            return Ok(needs);
         }
         if !member.may_have_context() {
-            return Some(Vec::new());
+            return Ok(Vec::new());
         }
-        let mut gpus = member.page().filter(|_| image > 0)?.gpus();
-        match gpus.len() {
-            // The shim did not see the context made, but a host's only GPU can stand in.
-            0 => gpus.push(Uuid::default()),
-            1 => {}
-            _ => self.cannot_check(format!("free memory on each GPU of {member}; only their total is known")),
+        let bytes =
+            if staging > 0 { staging } else { largest(&possible_images(member, 0)?) }.saturating_add(away);
+        let need = |gpus, is_upper_bound| Need { gpus, bytes, margin: MARGIN, is_upper_bound };
+        let gpus = member.page().map(|page| page.gpus()).unwrap_or_default();
+        // If the total fits and one GPU's share does not, a guarded restore only waits.
+        if gpus.len() == 1 || (gpus.len() > 1 && member.field(Field::GuardedBytes) > 0) {
+            return Ok(vec![need(gpus, staging == 0)]);
         }
-        Some(vec![Need { gpus, bytes: image, margin: MARGIN }])
-    }
-
-    /// `None` too if the shim has seen another tool take the process through a cycle since.
-    pub fn record_of(&self, member: &Member) -> Option<Record> {
-        let record: Record =
-            self.places(member).find_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok())?;
-        member
-            .field(Field::Checkpoints)
-            .checked_sub(record.checkpoints)
-            .filter(|since| *since <= 1)
-            .map(|_| record)
+        let gpus = if gpus.is_empty() { self.visible_to(member)? } else { gpus };
+        Ok(gpus.into_iter().filter(|_| bytes > 0).map(|gpu| need(vec![gpu], true)).collect())
     }
 
     fn recorded_needs(&self, member: &Member) -> Option<Vec<Need>> {
@@ -184,22 +149,9 @@ impl Checks<'_> {
         // A process that all but filled its GPU must be let back into the same space.
         let need = |share: &Share| {
             let margin = share.free.saturating_sub(2 * MIB).min(MARGIN);
-            Some(Need { gpus: vec![share.uuid.parse().ok()?], bytes: share.bytes, margin })
+            let is_upper_bound = member.page().is_none();
+            Some(Need { gpus: vec![share.uuid.parse().ok()?], bytes: share.bytes, margin, is_upper_bound })
         };
         record.gpus.iter().map(need).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A process may be checkpointed by one release and restored by the next.
-    #[test]
-    fn the_first_release_s_record_still_reads() {
-        let text = r#"{"checkpoints":3,"gpus":[{"uuid":"GPU-1","bytes":7,"free":9}]}"#;
-        let record: Record = serde_json::from_str(text).unwrap();
-        assert_eq!((record.checkpoints, record.gpus[0].bytes, record.gpus[0].free), (3, 7, 9));
-        assert_eq!(serde_json::to_string(&record).unwrap(), text);
     }
 }

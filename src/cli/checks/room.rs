@@ -3,20 +3,17 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::Checks;
+use super::device_map::has_followed;
 use super::needs::{MARGIN, Need};
-use crate::cli::failure::refused;
-use crate::cli::gpus::{self, Gpu};
+use super::{Checks, making};
+use crate::cli::gpus::{Gpu, NEXT_TO_NOTHING};
 use crate::cli::target::{Member, Process, registry};
 use crate::common::cuda::{GpuPair, State, Uuid, mapped};
 use crate::common::page::Field;
-use crate::common::units::{Bytes, MIB};
-
-const DEVICE_MAPS_SINCE: u32 = 580;
-/// A GPU with less than this in use is empty but for processes that have only called `cuInit`.
-const NEXT_TO_NOTHING: u64 = 16 * MIB;
+use crate::common::units::Bytes;
 
 /// What a restore needs, on the GPUs that it goes to.
+#[derive(Default)]
 pub struct Room(Vec<Need>);
 
 impl Room {
@@ -28,154 +25,159 @@ impl Room {
 pub struct Shortage {
     place: String,
     needed: u64,
-    free: u64,
+    /// `None` without NVML.
+    free: Option<u64>,
     holders: Vec<(i32, u64)>,
 }
 
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { place, needed, free, .. } = self;
-        write!(
-            f,
-            "{place} is {} short: the restore needs {} and {} is free",
-            Bytes(needed - free),
-            Bytes(*needed),
-            Bytes(*free)
-        )?;
+        let Self { place, needed, .. } = self;
+        let Some(free) = self.free else {
+            return write!(f, "{place} is short of the {} that the restore needs", Bytes(*needed));
+        };
+        let (lacking, needed, free) = (Bytes(needed - free), Bytes(*needed), Bytes(free));
+        write!(f, "{place} is {lacking} short: the restore needs {needed} and {free} is free")?;
         for (index, (pid, bytes)) in self.holders.iter().take(5).enumerate() {
-            let command =
-                Process::find(*pid).map_or(String::new(), |process| format!(" ({})", process.command));
+            let process = Process::find(*pid).ok().flatten();
+            let command = process.map_or(String::new(), |process| format!(" ({})", process.command));
             write!(f, "{} pid {pid}{command} holds {}", if index == 0 { ";" } else { "," }, Bytes(*bytes))?;
         }
         Ok(())
     }
 }
 
+/// Memory that looks free, but that a direct engine may take back at any moment and without a turn.
+struct Returning {
+    gpus: Vec<Uuid>,
+    pid: i32,
+    bytes: u64,
+}
+
+fn total(bytes: impl Iterator<Item = u64>) -> u64 {
+    bytes.fold(0, u64::saturating_add)
+}
+
 impl Checks<'_> {
     /// What these checkpointed members need, on the GPUs that `device_map` sends them to.
     pub fn room_for(&self, members: &[&Member], device_map: &[GpuPair]) -> anyhow::Result<Room> {
-        let mut room = Room(Vec::new());
-        let mut origins = BTreeSet::new();
-        for member in members {
-            let Some(needs) = self.needs(member) else {
-                self.cannot_check(format!(
-                    "free GPU memory for {member}, since its size was not seen at the checkpoint"
-                ));
-                continue;
-            };
-            let has_moved = is_only_on_destinations(&needs, device_map);
-            for need in needs {
-                origins.extend(need.gpus.iter().filter(|_| !has_moved));
-                let destination = |uuid: &Uuid| Some(gpus::find(self.gpus, mapped(*uuid, device_map))?.uuid);
-                match need.gpus.iter().map(destination).collect() {
-                    Some(gpus) => room.0.push(Need { gpus, ..need }),
-                    None => self.cannot_check(format!(
-                        "free GPU memory for {member}, since NVML does not show its GPU"
-                    )),
+        making("free GPU memory", "--force", || {
+            let needs =
+                members.iter().map(|member| self.needs(member)).collect::<anyhow::Result<Vec<_>>>()?;
+            if !self.are_skipped() && !members.is_empty() && !device_map.is_empty() {
+                let moving = needs.iter().filter(|needs| !has_followed(needs, device_map));
+                // Several upper bounds list the GPUs that it may be on.
+                let known =
+                    moving.filter(|needs| needs.len() == 1 || needs.iter().all(|need| !need.is_upper_bound));
+                self.check_device_map(
+                    device_map,
+                    &known.flatten().flat_map(|need| need.gpus.clone()).collect(),
+                )?;
+            }
+            let mut room = Room::default();
+            for (member, needs) in members.iter().zip(needs) {
+                let whole_map = self.device_map_for(member, device_map)?;
+                for need in needs {
+                    let destination = |uuid: &Uuid| Ok(self.gpus()?.find(mapped(*uuid, &whole_map))?.uuid);
+                    room.0.push(Need {
+                        gpus: need.gpus.iter().map(destination).collect::<anyhow::Result<_>>()?,
+                        ..need
+                    });
                 }
             }
-        }
-        if !self.are_skipped() && !members.is_empty() && !device_map.is_empty() {
-            self.check_device_map(device_map, &origins)
-                .map_err(|why| refused(format!("--device-map: {why}")))?;
-        }
-        Ok(room)
-    }
-
-    /// True if the member is only on GPUs that the map leads to, as after a restore that was rolled back.
-    pub fn has_followed(&self, member: &Member, device_map: &[GpuPair]) -> bool {
-        !device_map.is_empty()
-            && self.needs(member).is_some_and(|needs| is_only_on_destinations(&needs, device_map))
-    }
-
-    fn check_device_map(&self, device_map: &[GpuPair], origins: &BTreeSet<Uuid>) -> Result<(), String> {
-        if gpus::driver_release().is_some_and(|release| release < DEVICE_MAPS_SINCE) {
-            return Err(format!("it needs driver {DEVICE_MAPS_SINCE} or later"));
-        }
-        if let Some(missing) = origins.iter().find(|gpu| device_map.iter().all(|pair| pair.old != **gpu)) {
-            return Err(format!("the target uses {missing}, which the map must name, even if it stays"));
-        }
-        let model = |uuid| {
-            self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.device.name().unwrap_or_default())
-        };
-        for (index, GpuPair { old, new }) in device_map.iter().enumerate() {
-            if device_map[..index].iter().any(|earlier| earlier.old == *old || earlier.new == *new) {
-                return Err(format!("{old}={new} names a GPU for the second time"));
-            }
-            match (model(*old), model(*new)) {
-                (_, None) if !self.gpus.is_empty() => {
-                    return Err(format!("this host has no {new}; `nvidia-smi -L` lists its GPUs"));
-                }
-                (Some(from), Some(to)) if from != to => {
-                    return Err(format!("a process cannot move from {from} to {to}"));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// What `room` lacks just now, if `leaving` were off the GPU.
-    pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> Option<Shortage> {
-        let (freed, returning) = (self.shares_of(leaving), self.returning_besides(leaving));
-        room.0.iter().find_map(|Need { gpus: uuids, .. }| {
-            let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
-            let Some(memories) = gpus.iter().map(|gpu| gpu.memory()).collect::<Option<Vec<_>>>() else {
-                self.cannot_check("free GPU memory, since NVML does not give it".to_owned());
-                return None;
-            };
-            let freed: u64 =
-                freed.iter().filter(|(uuid, _)| uuids.contains(uuid)).map(|(_, bytes)| bytes).sum();
-            let returning = returning.iter().filter(|(on, ..)| on.iter().any(|gpu| uuids.contains(gpu)));
-            let claimed: u64 = returning.clone().map(|(.., bytes)| bytes).sum();
-            let used = memories.iter().map(|memory| memory.used).sum::<u64>().saturating_sub(freed) + claimed;
-            let free =
-                (memories.iter().map(|memory| memory.free).sum::<u64>() + freed).saturating_sub(claimed);
-            let within = || room.0.iter().filter(|need| need.gpus.iter().all(|uuid| uuids.contains(uuid)));
-            let needed = within().map(|need| need.bytes).sum::<u64>()
-                + within().map(|need| need.margin).min().unwrap_or(0);
-            // On an empty GPU the margin is waived, since waiting could not help.
-            if needed <= free || (used < NEXT_TO_NOTHING && needed <= free + used + MARGIN) {
-                return None;
-            }
-            let mut holders: Vec<_> = gpus.iter().flat_map(|gpu| gpu.holders()).collect();
-            holders.retain(|(pid, _)| leaving.iter().all(|member| member.pid != *pid));
-            for (_, pid, bytes) in returning {
-                let held: u64 =
-                    holders.extract_if(.., |(holder, _)| holder == pid).map(|(_, held)| held).sum();
-                holders.push((*pid, held + bytes));
-            }
-            holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
-            let place = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
-            Some(Shortage { place, needed, free, holders })
+            Ok(room)
         })
     }
 
-    /// Memory that looks free, but that a direct engine may take back at any moment and without a turn: the GPUs,
-    /// the pid and the bytes.
-    fn returning_besides(&self, leaving: &[&Member]) -> Vec<(Vec<Uuid>, i32, u64)> {
+    /// What `room` lacks just now, if `leaving` were off the GPU.
+    pub fn shortage(&self, room: &Room, leaving: &[&Member]) -> anyhow::Result<Option<Shortage>> {
+        if room.0.is_empty() {
+            return Ok(None);
+        }
+        making("free GPU memory", "--force", || {
+            let returning = self.returning_besides(leaving)?;
+            let places: BTreeSet<_> = room.0.iter().map(|need| &need.gpus).collect();
+            places
+                .into_iter()
+                .find_map(|uuids| self.shortage_on(uuids, room, leaving, &returning).transpose())
+                .transpose()
+        })
+    }
+
+    fn shortage_on(
+        &self,
+        uuids: &[Uuid],
+        room: &Room,
+        leaving: &[&Member],
+        returning: &[Returning],
+    ) -> anyhow::Result<Option<Shortage>> {
+        let gpus: Vec<&Gpu> = self.gpus()?.all().iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
+        let place = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
+        let within = || room.0.iter().filter(|need| need.gpus.iter().all(|uuid| uuids.contains(uuid)));
+        let needed = total(within().map(|need| need.bytes).chain(within().map(|need| need.margin).min()));
+        let returning = returning.iter().filter(|claim| claim.gpus.iter().any(|gpu| uuids.contains(gpu)));
+        let claimed = total(returning.clone().map(|claim| claim.bytes));
+        let mut freed = 0;
+        for member in leaving {
+            for (gpu, bytes) in
+                self.footprint(member)?.shares.into_iter().filter(|(gpu, _)| uuids.contains(&gpu.uuid))
+            {
+                freed += bytes.map_or_else(|| gpu.used_at_most(false), Ok)?;
+            }
+        }
+        if gpus.iter().any(|gpu| !gpu.has_nvml()) {
+            // What `leaving` frees is known only once it has left, and the restore is checked again then.
+            for gpu in gpus.iter().filter(|_| freed == 0) {
+                if !gpu.can_allocate(needed.saturating_add(claimed) / gpus.len() as u64)? {
+                    return Ok(Some(Shortage { place, needed, free: None, holders: Vec::new() }));
+                }
+            }
+            return Ok(None);
+        }
+
+        let memories = gpus.iter().map(|gpu| gpu.memory()).collect::<anyhow::Result<Vec<_>>>()?;
+        let used =
+            total(memories.iter().map(|memory| memory.used)).saturating_sub(freed).saturating_add(claimed);
+        let free = (total(memories.iter().map(|memory| memory.free)) + freed).saturating_sub(claimed);
+        // On an empty GPU the margin and a mere bound are waived, since waiting could not help.
+        let is_waived = used < NEXT_TO_NOTHING
+            && (needed <= free + used + MARGIN || within().any(|need| need.is_upper_bound));
+        if needed <= free || is_waived {
+            return Ok(None);
+        }
+        let mut holders: Vec<_> =
+            gpus.iter().flat_map(|gpu| gpu.census().unwrap_or_default().holders).collect();
+        holders.retain(|(pid, _)| leaving.iter().all(|member| member.pid != *pid));
+        for Returning { pid, bytes, .. } in returning {
+            let held = total(holders.extract_if(.., |(holder, _)| holder == pid).map(|(_, held)| held));
+            holders.push((*pid, held.saturating_add(*bytes)));
+        }
+        holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+        Ok(Some(Shortage { place, needed, free: Some(free), holders }))
+    }
+
+    fn returning_besides(&self, leaving: &[&Member]) -> anyhow::Result<Vec<Returning>> {
+        let all = self.gpus()?;
         let claim = |member: &Member| {
             let page = member.page().filter(|page| page.state() != State::Checkpointed)?;
-            let gpus = page.gpus().into_iter().filter_map(|uuid| Some(gpus::find(self.gpus, uuid)?.uuid));
-            Some((gpus.collect(), member.pid, page.get(Field::DirectAway))).filter(|(.., bytes)| *bytes > 0)
+            let gpus = page.gpus().into_iter().filter_map(|uuid| Some(all.find(uuid).ok()?.uuid)).collect();
+            Some(Returning { gpus, pid: member.pid, bytes: page.get(Field::DirectAway) })
+                .filter(|claim| claim.bytes > 0)
         };
         let stays = |member: &&Member| leaving.iter().all(|other| other.turn_order() != member.turn_order());
-        registry::members(self.settings).iter().filter(stays).filter_map(claim).collect()
+        Ok(registry::members(self.settings)?.iter().filter(stays).filter_map(claim).collect())
     }
 
     /// The GPUs that these running members are on.
-    pub fn gpus_of(&self, members: &[&Member]) -> BTreeSet<Uuid> {
-        self.shares_of(members).into_iter().map(|(uuid, _)| uuid).collect()
+    pub fn gpus_of(&self, members: &[&Member]) -> anyhow::Result<BTreeSet<Uuid>> {
+        making("free GPU memory", "--force", || {
+            let footprints =
+                members.iter().map(|member| self.footprint(member)).collect::<anyhow::Result<Vec<_>>>()?;
+            Ok(footprints
+                .into_iter()
+                .flat_map(|footprint| footprint.shares)
+                .map(|(gpu, _)| gpu.uuid)
+                .collect())
+        })
     }
-
-    fn shares_of(&self, members: &[&Member]) -> Vec<(Uuid, u64)> {
-        members.iter().flat_map(|member| self.footprint(member).shares().to_vec()).collect()
-    }
-}
-
-fn is_only_on_destinations(needs: &[Need], device_map: &[GpuPair]) -> bool {
-    let is_destination = |gpu: &Uuid| {
-        device_map.iter().any(|pair| pair.new == *gpu) && device_map.iter().all(|pair| pair.old != *gpu)
-    };
-    !needs.is_empty() && needs.iter().flat_map(|need| &need.gpus).all(is_destination)
 }

@@ -1,13 +1,18 @@
 //! Refuses a process that the driver would checkpoint and then lose.
 
-use super::Checks;
+use anyhow::{bail, ensure};
+use procfs::process::{MMPermissions, MemoryMap};
+
+use super::{Checks, making};
 use crate::cli::failure::refused;
-use crate::cli::gpus::{self, Gpu};
-use crate::cli::target::Member;
+use crate::cli::target::{Member, Process};
 use crate::common::page::{Hazard, Note};
+use crate::common::units::MIB;
 
 /// From this driver, the processes of a job may share IPC memory.
 const IPC_IN_JOBS_SINCE: u32 = 610;
+
+const DESCRIPTORS_A_GPU: u64 = 64;
 
 const WITHOUT_SHARING: &str = "\
 Start it without GPU memory that is shared between processes:
@@ -17,47 +22,63 @@ Start it without GPU memory that is shared between processes:
     SGLang: those of NCCL, --disable-custom-all-reduce and --enforce-disable-flashinfer-allreduce-fusion,
             without --enable-nccl-nvls, --enable-symm-mem or --enable-torch-symm-mem";
 
-impl Checks<'_> {
-    pub(super) fn driver_supports(&self, members: &[&Member]) -> anyhow::Result<()> {
-        for member in members {
-            self.has_no_hazard(member)?;
-            self.has_plain_gpus(member)?;
+/// What to do about it, unless that is `WITHOUT_SHARING`.
+fn way_out(hazard: Hazard) -> Option<&'static str> {
+    Some(match hazard {
+        Hazard::IpcImport | Hazard::VmmImport | Hazard::Multicast => return None,
+        Hazard::Managed => {
+            "Have it free that memory, or use cudaMalloc in place of cudaMallocManaged, a managed pool or a __managed__ variable."
         }
-        Ok(())
-    }
+        Hazard::Rdma => {
+            "A network card would keep using the old pages. Have it free that memory, or run it without RDMA."
+        }
+        Hazard::GraphicsImport => "Have it release what it has imported or registered.",
+        Hazard::Peermem => {
+            "A network card would keep using the old pages. Run it without InfiniBand, as with NCCL_IB_DISABLE=1."
+        }
+        Hazard::GdrCopy => {
+            "Its mappings would keep the old pages. Have it close /dev/gdrdrv, or run it without GDRCopy."
+        }
+        Hazard::GpuDirectStorage => {
+            "A disk would keep using the old pages. Have it call cuFileDriverClose, or run it without cuFile."
+        }
+    })
+}
 
-    fn has_no_hazard(&self, member: &Member) -> anyhow::Result<()> {
-        let page = member.page();
-        let blind = match &page {
-            None => Some("it runs without the shim"),
-            Some(_) if !member.may_have_context() && !self.footprint(member).shares().is_empty() => {
-                Some("the shim did not see it start CUDA")
-            }
-            Some(page) => page
-                .notes()
-                .any(|note| note == Note::UnwatchedCalls)
-                .then_some("it uses calls that are not watched"),
-        };
-        if let Some(why) = blind {
-            self.cannot_check(format!("imported, managed or multicast memory in {member}, since {why}"));
-        }
-        let mut hazards = page.map(|page| page.hazards()).unwrap_or_default();
+/// nvidia-uvm's mappings have their address as their offset. Each is managed memory, except for one semaphore pool a
+/// context, which is 2 MiB and all resident.
+fn has_managed_memory(process: &Process) -> std::io::Result<bool> {
+    let is_uvm = |map: &&MemoryMap| map.offset == map.address.0 && map.perms.contains(MMPermissions::SHARED);
+    let sizes: Vec<_> =
+        process.mappings("maps")?.iter().filter(is_uvm).map(|map| map.address.1 - map.address.0).collect();
+    if sizes.len() < 2 || sizes.iter().any(|size| *size != 2 * MIB) {
+        return Ok(sizes.iter().any(|size| *size != 2 * MIB));
+    }
+    // Only now, since this file takes far longer to read.
+    Ok(process
+        .mappings("smaps")?
+        .iter()
+        .filter(is_uvm)
+        .any(|map| map.extension.map.get("Rss") != Some(&(2 * MIB))))
+}
+
+impl Checks<'_> {
+    pub(super) fn driver_supports(&self, member: &Member) -> anyhow::Result<()> {
+        member.refresh()?;
+        self.has_plain_gpus(member)?;
+        let mut hazards = self.hazards_of(member)?;
         let jobs_take_ipc =
-            !hazards.is_empty() && gpus::driver_release().is_some_and(|release| release >= IPC_IN_JOBS_SINCE);
+            hazards.contains(&Hazard::IpcImport) && self.gpus()?.driver_release()? >= IPC_IN_JOBS_SINCE;
         hazards.retain(|hazard| !(*hazard == Hazard::IpcImport && jobs_take_ipc && member.is_in_job()));
         if hazards.is_empty() {
             return Ok(());
         }
         let kinds: Vec<_> = hazards.iter().map(|hazard| hazard.description()).collect();
-        let mut reason = format!("{member} has {}, which the driver cannot bring back.", kinds.join(" and "));
-        if hazards.contains(&Hazard::Managed) {
-            reason += "\n  Have it free that memory, or use cudaMalloc in place of cudaMallocManaged.";
-        }
-        if hazards.contains(&Hazard::Rdma) {
-            reason += "\n  A network card would keep using the old pages. Have it free that memory, or run it without RDMA.";
-        }
-        if hazards.iter().any(|hazard| !matches!(hazard, Hazard::Managed | Hazard::Rdma)) {
-            reason = format!("{reason}\n  {WITHOUT_SHARING}");
+        let mut lines =
+            vec![format!("{member} has {}, which the driver cannot bring back.", kinds.join(" and "))];
+        lines.extend(hazards.iter().filter_map(|hazard| way_out(*hazard)).map(String::from));
+        if hazards.iter().any(|hazard| way_out(*hazard).is_none()) {
+            lines.push(WITHOUT_SHARING.to_owned());
         }
         if hazards == [Hazard::IpcImport] {
             let driver = if jobs_take_ipc {
@@ -65,40 +86,74 @@ impl Checks<'_> {
             } else {
                 format!("driver {IPC_IN_JOBS_SINCE} or later")
             };
-            reason +=
-                &format!("\n  Or, with {driver}, start it under NVIDIA's `cuda-checkpoint --launch-job`.");
+            lines.push(format!("Or, with {driver}, start it under NVIDIA's `cuda-checkpoint --launch-job`."));
         }
-        Err(refused(reason))
+        Err(refused(lines.join("\n  ")))
+    }
+
+    /// A restore opens the driver's device files again, and a server may have gone on accepting connections.
+    pub fn can_reopen_devices(&self, members: &[&Member]) -> anyhow::Result<()> {
+        for member in members.iter().filter(|member| member.may_have_context()) {
+            let Some(process) = &member.process else { continue };
+            let spare = making(format_args!("the open files of {member}"), "--force", || {
+                Ok(process.spare_descriptors()?)
+            })?;
+            let wanted = DESCRIPTORS_A_GPU * member.page().map_or(1, |page| page.gpus().len().max(1)) as u64;
+            if spare < wanted {
+                bail!(refused(format!(
+                    "{member} is within {spare} of its limit on open files, and the driver may need {wanted}.\n  \
+                     Raise it with `prlimit --pid {} --nofile=LIMIT`.",
+                    member.pid
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn hazards_of(&self, member: &Member) -> anyhow::Result<Vec<Hazard>> {
+        let mut hazards = member.page().map(|page| page.hazards()).unwrap_or_default();
+        if member.page().is_none() {
+            // An import leaves no trace outside the process.
+            self.out_of_reach(format!(
+                "imported or multicast memory in {member}, since it runs without the shim"
+            ));
+        } else if hazards.is_empty() {
+            ensure!(!member.has_note(Note::UnwatchedCalls), "some of its CUDA calls are not watched");
+            let is_unseen = !member.may_have_context() && !self.footprint(member)?.shares.is_empty();
+            ensure!(!is_unseen, "the shim did not see it make its context");
+        }
+        // Without the hooks, no shim sees the mappings.
+        if (member.page().is_none() || member.has_note(Note::ImportsNotRebound))
+            && !hazards.contains(&Hazard::Managed)
+            && member.process.as_ref().map_or(Ok(false), has_managed_memory)?
+        {
+            hazards.push(Hazard::Managed);
+        }
+        Ok(hazards)
     }
 
     fn has_plain_gpus(&self, member: &Member) -> anyhow::Result<()> {
         if !member.may_have_context() {
             return Ok(());
         }
-        if self.gpus.is_empty() {
-            self.cannot_check(format!("MIG and MPS, since {}", self.blind_spot()));
+        let all = self.gpus()?.all();
+        let split = all.iter().map(|gpu| gpu.is_split_by_mig()).collect::<anyhow::Result<Vec<_>>>()?;
+        // Under MIG, NVML may list no process at all, and a process knows its GPU by another UUID.
+        let used =
+            if split.contains(&false) { self.footprint(member)?.shares } else { vec![(&all[0], None)] };
+        for (gpu, is_split) in all.iter().zip(split) {
+            let is_used = used.iter().any(|(own, _)| own.uuid == gpu.uuid);
+            if is_used && is_split {
+                bail!(refused(format!(
+                    "{member} is on {gpu}, which is split by MIG, where the driver cannot checkpoint; use a whole GPU"
+                )));
+            }
+            if gpu.mps_clients()?.iter().any(|client| *client == member.pid || is_used) {
+                bail!(refused(format!(
+                    "{member} is on {gpu}, which is shared through MPS, where the driver cannot checkpoint; stop the MPS daemon and start it again"
+                )));
+            }
         }
-        let known = member.page().map(|page| page.gpus()).unwrap_or_default();
-        let listed = self.footprint(member);
-        let known: Vec<_> = known.into_iter().chain(listed.shares().iter().map(|(uuid, _)| *uuid)).collect();
-        let uses = |gpu: &Gpu| {
-            known.iter().any(|uuid| gpus::find(self.gpus, *uuid).is_some_and(|own| own.uuid == gpu.uuid))
-        };
-
-        // Under MIG, NVML may list no process at all.
-        let all_split = self.gpus.iter().all(Gpu::is_split_by_mig);
-        if let Some(gpu) = self.gpus.iter().find(|gpu| all_split || (uses(gpu) && gpu.is_split_by_mig())) {
-            return Err(refused(format!(
-                "{member} is on {gpu}, which is split by MIG, where the driver cannot checkpoint; use a whole GPU"
-            )));
-        }
-        let is_client =
-            |gpu: &&Gpu| gpu.mps_clients().iter().any(|client| *client == member.pid || uses(gpu));
-        match self.gpus.iter().find(is_client) {
-            Some(gpu) => Err(refused(format!(
-                "{member} is on {gpu}, which is shared through MPS, where the driver cannot checkpoint; stop the MPS daemon and start it again"
-            ))),
-            None => Ok(()),
-        }
+        Ok(())
     }
 }

@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 pub use self::sheet::Sheet;
 use self::snapshots::Snapshots;
 use super::http::{self, Response};
+use super::output;
 use super::store::Store;
-use super::{output, target};
+use super::target::listing;
 use crate::common::settings::Settings;
 
 pub struct Exporter {
@@ -33,16 +34,17 @@ impl Exporter {
         })
     }
 
-    fn fill(&self, sheet: &mut Sheet) {
+    fn fill(&self, sheet: &mut Sheet) -> anyhow::Result<()> {
         let settings = self.settings.lock();
-        processes::describe(target::members_on_host(&settings), sheet);
+        processes::describe(listing::with_shim(&settings)?, sheet);
         self.snapshots.iter().for_each(|snapshots| snapshots.describe(sheet));
+        Ok(())
     }
 
     /// Adds its series to those of `sheet`.
     pub async fn answer(self: Arc<Self>, mut sheet: Sheet) -> Response {
         let render = move || {
-            self.fill(&mut sheet);
+            self.fill(&mut sheet)?;
             sheet.into_text()
         };
         match tokio::task::spawn_blocking(render).await.unwrap_or_else(|panic| Err(panic.into())) {
@@ -59,7 +61,7 @@ pub fn metrics(listen: Option<SocketAddr>, store: Option<String>) -> anyhow::Res
     let Some(address) = listen else {
         let mut sheet = Sheet::default();
         exporter.snapshots.iter().for_each(|snapshots| snapshots.read());
-        exporter.fill(&mut sheet);
+        exporter.fill(&mut sheet)?;
         return output::line(sheet.into_text()?.trim_end());
     };
     exporter.snapshots.iter().for_each(|snapshots| snapshots.read_again_if_old());

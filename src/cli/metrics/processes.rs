@@ -1,7 +1,7 @@
 //! Each process's series. They come from its status page, so the process does nothing for a scrape.
 
 use super::Sheet;
-use crate::cli::gpus::{self, Gpu};
+use crate::cli::gpus::{self, Gpus};
 use crate::cli::parking;
 use crate::cli::tally::{Copying, Tally};
 use crate::cli::target::Member;
@@ -33,8 +33,7 @@ const COUNTERS: [(&str, &str, Field); 6] = [
 
 pub fn describe(members: Vec<Member>, sheet: &mut Sheet) {
     sheet.add("processes", "Processes that have the shim.", &[], members.len() as f64);
-    gpus::forget_processes();
-    let gpus = gpus::all().unwrap_or_default();
+    let gpus = &Gpus::through_nvml(gpus::BRIEFLY).unwrap_or_default();
     for mut member in members {
         // Pids of other containers may clash, and their sockets' names do not.
         let pid = match (&member.process, member.turn_order().1) {
@@ -45,10 +44,10 @@ pub fn describe(members: Vec<Member>, sheet: &mut Sheet) {
         member.socket = None;
         let (member, Some(page)) = (&member, member.page()) else { continue };
         let mut series = Series { sheet, target: member.name().unwrap_or_else(|| pid.clone()), pid };
-        series.standing(member, &page, gpus);
-        series.history(&page);
+        series.standing(member, page, gpus);
+        series.history(page);
         if member.is_staged() && page.get(Field::Checkpoints) > 0 {
-            series.last_cycle(&page);
+            series.last_cycle(page);
         }
     }
 }
@@ -65,7 +64,7 @@ impl Series<'_> {
         self.sheet.add(name, help, &[&own, labels].concat(), value);
     }
 
-    fn standing(&mut self, member: &Member, page: &Page, gpus: &[Gpu]) {
+    fn standing(&mut self, member: &Member, page: &Page, gpus: &Gpus) {
         let [command, version] =
             [member.command(), page.text(Text::ShimVersion)].map(Option::unwrap_or_default);
         let path = member.path(page.get(Field::DirectEngine) != 0);
@@ -78,7 +77,7 @@ impl Series<'_> {
             self.add("state", help, &[("state", each.word())], (each == state).into());
         }
         let places = [
-            ("gpu", gpus::bytes_of(gpus, member, Some(state))),
+            ("gpu", member.gpu_bytes(gpus, Some(state))),
             ("host", Some(page.get(Field::PoolBytes))),
             ("store", Some(if parking::is_parked(member) { member.image_bytes(Some(state)) } else { 0 })),
         ];

@@ -12,6 +12,7 @@ use anyhow::{Context, bail, ensure};
 
 pub use self::porter::{Porter, pieces_of};
 pub use self::read_ahead::ReadAhead;
+use super::args::Force;
 use super::failure::refused;
 use super::store::liveness::Owner;
 use super::store::manifest::{self, Content, Extent, Images, Manifest};
@@ -19,7 +20,6 @@ use super::store::{Save, Scratch, Store, in_parallel};
 use super::target::Member;
 use super::{output, trace};
 use crate::common::cuda::State;
-use crate::common::host_memory;
 use crate::common::page::{Field, Text};
 use crate::common::protocol::{Parking, Piece};
 use crate::common::units::Bytes;
@@ -123,14 +123,14 @@ fn save_images(member: &Member, save: &Save) -> anyhow::Result<(u64, Images)> {
 }
 
 /// Does nothing for members that are not parked. Their turns must be held.
-pub fn bring_back(members: &[Member]) -> anyhow::Result<()> {
+pub fn bring_back(members: &[Member], force: Option<Force>) -> anyhow::Result<()> {
     while let Some(member) = members.iter().find(|member| is_parked(member)) {
         let (location, name) =
             place_of(member).with_context(|| format!("{member} does not say where its image is"))?;
         let store = Store::chosen(Some(&location))?;
         let fed = store.manifest(&name).and_then(|manifest| {
             ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
-            trace::span("read from the store", || feed(members, &manifest, &ReadAhead::none(&store)))
+            trace::span("read from the store", || feed(members, &manifest, &ReadAhead::none(&store), force))
                 .map(|()| manifest)
         });
         let manifest = fed.with_context(|| {
@@ -181,7 +181,12 @@ pub fn has_token(member: &Member, manifest: &Manifest) -> bool {
 }
 
 /// Gives each member that waits for one of the manifest's images all of it.
-pub fn feed(members: &[Member], manifest: &Manifest, source: &ReadAhead) -> anyhow::Result<()> {
+pub fn feed(
+    members: &[Member],
+    manifest: &Manifest,
+    source: &ReadAhead,
+    force: Option<Force>,
+) -> anyhow::Result<()> {
     let token = token_of(manifest)?;
     for member in members.iter().filter(|member| is_parked(member) && has_token(member, manifest)) {
         let images = manifest
@@ -193,7 +198,9 @@ pub fn feed(members: &[Member], manifest: &Manifest, source: &ReadAhead) -> anyh
                 "it is stopped, and only its own threads can take the image; use `cuwake restore` once it runs"
             );
         }
-        check_host_memory(member, images)?;
+        if force.is_none() {
+            check_host_memory(member, images)?;
+        }
         let pieces = images.extents.iter().flat_map(|extent| {
             (0..).map(|index| Piece { extent: extent.id, index }).zip(extent.content.pieces())
         });
@@ -215,16 +222,19 @@ fn check_host_memory(member: &Member, images: &Images) -> anyhow::Result<()> {
     let data: u64 = images.extents.iter().map(|extent| extent.content.data_bytes()).sum();
     // An earlier try may have brought some of it in.
     let needed = data.saturating_sub(super::status::pool_bytes(member));
-    let bounds = member.process.as_ref().map_or_else(
-        || host_memory::on_host().into_iter().collect(),
-        |process| host_memory::bounds(&process.dir()),
-    );
-    match bounds.iter().map(|bound| bound.bytes).min().filter(|free| needed > *free) {
-        Some(free) => Err(refused(format!(
+    let free = match member.memory_limits() {
+        Ok(limits) => limits.tightest().bytes,
+        Err(error) => bail!(refused(format!(
+            "cannot check host memory: {error:#}; --force=host-memory skips the check"
+        ))),
+    };
+    ensure!(
+        needed <= free,
+        refused(format!(
             "it needs {} of host memory, and {} is free; free some, or raise the cgroup's limit",
             Bytes(needed),
             Bytes(free)
-        ))),
-        None => Ok(()),
-    }
+        ))
+    );
+    Ok(())
 }

@@ -95,15 +95,13 @@ impl<'a> Porter<'a> {
     }
 }
 
-/// A shim that is parked makes its socket again within a second, if someone has removed it.
+/// A shim makes its socket again within a second, if someone has removed it.
 fn connect(member: &Member) -> Option<Connection> {
     let again = |_| {
         std::thread::sleep(Duration::from_millis(100));
         member.connect()
     };
-    let connection = member
-        .connect()
-        .or_else(|| (0..20).take_while(|_| member.is_alive() && super::is_parked(member)).find_map(again));
+    let connection = member.connect().or_else(|| (0..30).take_while(|_| member.is_alive()).find_map(again));
     connection.inspect(Connection::widen)
 }
 

@@ -29,17 +29,17 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 struct Foreman(Arc<Workshop>);
 
 /// The thread ends once the fleet is closed, and its models ended or left.
-pub fn start(workshop: Workshop) -> std::io::Result<JoinHandle<anyhow::Result<()>>> {
+pub fn start(workshop: Workshop) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
     let foreman = Foreman(Arc::new(workshop));
     for model in 0..foreman.0.claims.len() {
-        if let Some(instance) = foreman.0.left_behind(model) {
+        if let Some(instance) = foreman.0.left_behind(model)? {
             foreman.say(model, format_args!("adopting pid {}", instance.session));
             let seat = &mut foreman.0.fleet.seats()[model];
             seat.instance = Some(Arc::new(instance));
             foreman.begin(seat, model, Job::Start);
         }
     }
-    thread::Builder::new().name("foreman".to_owned()).spawn(move || {
+    let thread = thread::Builder::new().name("foreman".to_owned()).spawn(move || {
         let fleet = &foreman.0.fleet;
         // Without this thread no model would wake again, and the next serve can adopt them.
         let work = AssertUnwindSafe(|| {
@@ -51,7 +51,8 @@ pub fn start(workshop: Workshop) -> std::io::Result<JoinHandle<anyhow::Result<()
         });
         catch_unwind(work).unwrap_or_else(|_| std::process::exit(1));
         if fleet.config.keep_models { Ok(()) } else { foreman.end_all() }
-    })
+    });
+    Ok(thread?)
 }
 
 fn back_off(failures: u32) -> Instant {
@@ -85,6 +86,8 @@ impl Foreman {
     fn look_around(&self) {
         self.reap();
         for model in 0..self.0.claims.len() {
+            // After a failure the next look tries again.
+            let _ = self.0.claims[model].renew(&self.0.settings);
             let (instance, is_suspect) = match &self.0.fleet.seats()[model] {
                 Seat { view: View { stage: Stage::Busy(_), .. }, .. } | Seat { instance: None, .. } => {
                     continue;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io;
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -17,7 +18,7 @@ use super::config::{Config, Model};
 use super::plan::Stage;
 use crate::cli::args::Options;
 use crate::cli::tally::Tally;
-use crate::cli::target::{self, Member, Process, Target, registry};
+use crate::cli::target::{Member, Process, Target, registry};
 use crate::cli::{cycle, http, output, parking};
 use crate::common::cuda::{State, Uuid};
 use crate::common::page::Field;
@@ -92,14 +93,14 @@ fn command_for(model: &Model, port: u16, store: Option<&str>) -> anyhow::Result<
 }
 
 impl Instance {
-    fn new(port: u16, session: i32) -> Self {
-        Self {
+    fn new(port: u16, session: i32) -> io::Result<Self> {
+        Ok(Self {
             port,
             session,
-            root: Process::find(session),
+            root: Process::find(session)?,
             stock: Mutex::default(),
             up_since: OnceLock::new(),
-        }
+        })
     }
 
     pub fn launch(model: &Model, config: &Config, claim: &Claim) -> anyhow::Result<Self> {
@@ -116,22 +117,26 @@ impl Instance {
         };
         // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.
         let child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot run cuwake")?;
-        Ok(Self::new(port, child.id() as i32))
+        Ok(Self::new(port, child.id() as i32)?)
     }
 
     /// `None` unless something in that session carries the name, since its number may have passed to another.
-    pub fn adopt(name: &str, port: u16, session: i32) -> Option<Self> {
-        let has_name = |process: &Process| {
-            target::has_name(process, name)
-                || Member::with_shim(process).is_some_and(|member| member.name().as_deref() == Some(name))
-        };
-        Some(Self::new(port, session)).filter(|instance| instance.processes().iter().any(has_name))
+    pub fn adopt(name: &str, port: u16, session: i32) -> anyhow::Result<Option<Self>> {
+        let instance = Self::new(port, session)?;
+        for process in instance.processes()? {
+            let on_page = Member::with_shim(&process)?.and_then(|member| member.name());
+            if [process.environment()?.get("CUWAKE_NAME"), on_page].contains(&Some(name.to_owned())) {
+                return Ok(Some(instance));
+            }
+        }
+        Ok(None)
     }
 
-    fn processes(&self) -> Vec<Process> {
-        let number_is_reused = !self.has_root() && Process::find(self.session).is_some();
-        let in_session =
-            Process::all().into_iter().filter(|process| process.session == self.session && !number_is_reused);
+    fn processes(&self) -> io::Result<Vec<Process>> {
+        let number_is_reused = !self.has_root() && Process::find(self.session)?.is_some();
+        let in_session = Process::all()?
+            .into_iter()
+            .filter(|process| process.session == self.session && !number_is_reused);
         let known = self.stock.lock().tree.clone().into_iter().filter(Process::is_alive);
         Process::trees(in_session.chain(known).collect())
     }
@@ -159,7 +164,7 @@ impl Instance {
             members.iter().any(|member| member.page().is_some()),
             "it runs without the shim; its command must pass LD_PRELOAD on"
         );
-        let tree = self.processes();
+        let tree = self.processes()?;
         *self.stock.lock() = Stock { members, tree };
         Ok(())
     }
@@ -184,7 +189,7 @@ impl Instance {
     pub fn host_bytes(&self) -> u64 {
         let bytes = |member: &Member| {
             let Tally { bytes, zero_bytes, .. } =
-                Tally::of(&*member.page().filter(|_| parking::is_parked(member))?);
+                Tally::of(member.page().filter(|_| parking::is_parked(member))?);
             bytes?.checked_sub(zero_bytes?)
         };
         self.members().iter().map(|member| bytes(member).unwrap_or(member.field(Field::PoolBytes))).sum()
@@ -230,11 +235,14 @@ impl Instance {
 
     /// Returns when its ports and its GPU memory are free.
     pub fn end(&self, is_polite: bool, settings: &Settings) -> anyhow::Result<()> {
-        let (processes, counted) = (self.processes(), self.members());
-        let members: Vec<_> = processes.iter().filter_map(Member::with_shim).collect();
+        let (processes, counted) = (self.processes()?, self.members());
+        let members = processes
+            .iter()
+            .filter_map(|process| Member::with_shim(process).transpose())
+            .collect::<io::Result<Vec<_>>>()?;
         // Killing a process that CRIU restored while it holds the GPU is reported to freeze some hosts.
         let is_restored =
-            |member: &&Member| member.process.as_ref().is_some_and(Process::is_in_inner_pid_namespace);
+            |member: &&Member| member.process.as_ref().is_some_and(Process::may_be_in_inner_pid_namespace);
         let restored: Vec<_> = members.iter().filter(is_restored).collect();
         for member in restored.iter().filter(|member| !parking::is_off_gpu(member)) {
             let options = Options { timeout: Duration::from_secs(60), ..Options::default() };
@@ -253,12 +261,12 @@ impl Instance {
         // One may have forked meanwhile.
         while !doomed.is_empty() {
             Process::kill_all(&doomed)?;
-            doomed = self.processes();
+            doomed = self.processes()?;
         }
         ensure!(!self.has_root(), "pid {} cannot be found, yet lives", self.session);
         members.iter().chain(counted.iter()).for_each(parking::discard_for_the_dead);
         // Reading it clears their sockets away.
-        registry::members(settings);
+        let _ = registry::members(settings);
         Ok(())
     }
 }

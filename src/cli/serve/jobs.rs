@@ -12,6 +12,7 @@ use super::plan::{self, Job, Stage, View};
 use super::upstream::Upstream;
 use crate::cli::args::{Arrival, Options};
 use crate::cli::checks::Checks;
+use crate::cli::gpus::Gpus;
 use crate::cli::store::Store;
 use crate::cli::target::Member;
 use crate::cli::transaction::{Transaction, Turns};
@@ -34,8 +35,8 @@ pub struct Workshop {
 
 impl Workshop {
     /// What an earlier serve started as this model, if any of it lives.
-    pub fn left_behind(&self, model: usize) -> Option<Instance> {
-        let (port, session) = self.claims[model].last_launch()?;
+    pub fn left_behind(&self, model: usize) -> anyhow::Result<Option<Instance>> {
+        let Some((port, session)) = self.claims[model].last_launch()? else { return Ok(None) };
         Instance::adopt(&self.fleet.config.models[model].name, port, session)
     }
 
@@ -54,9 +55,9 @@ impl Workshop {
                 let store = Store::chosen(self.fleet.config.store.as_deref())?;
                 cycle::checkpoint_to(&store, &label, options, settings).map(drop)
             }
-            Job::Fetch => cycle::on_targets(&[&label], settings, |targets| {
+            Job::Fetch => cycle::on_targets(&[&label], options, settings, |targets| {
                 let _turns = Turns::take(&targets[0], options)?;
-                parking::bring_back(&targets[0].members)
+                parking::bring_back(&targets[0].members, None)
             }),
             Job::End => instance.end(self.fleet.is_closed(), settings).map(|()| self.claims[model].clear()),
         }
@@ -64,7 +65,7 @@ impl Workshop {
 
     fn start(&self, model: usize) -> anyhow::Result<()> {
         // An earlier ending may have given up on something.
-        self.left_behind(model).map_or(Ok(()), |remains| remains.end(false, &self.settings))?;
+        self.left_behind(model)?.map_or(Ok(()), |remains| remains.end(false, &self.settings))?;
         let config = &self.fleet.config;
         let instance = Arc::new(Instance::launch(&config.models[model], config, &self.claims[model])?);
         self.fleet.seats()[model].instance = Some(instance.clone());
@@ -79,7 +80,7 @@ impl Workshop {
         let _ = instance.take_stock(&self.settings);
         self.wait_until_ready(model, instance, || {
             is_running = is_running
-                || cycle::on_targets(&[&label], &self.settings, |targets| {
+                || cycle::on_targets(&[&label], Options::default(), &self.settings, |targets| {
                     let mut transaction =
                         Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
                     let is_running = transaction.handles.iter().all(|handle| handle.is(State::Running));
@@ -136,19 +137,18 @@ impl Workshop {
         let members_of = |model: &usize| Some(instances[*model].as_ref()?.members());
         let (arriving, leaving) =
             (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
-        let checks = Checks::new(None, &self.settings);
+        let checks = Checks::new(None, gpus::BRIEFLY, &self.settings);
         let is_away = |member: &&Member| member.is_alive() && parking::is_off_gpu(member);
+        // If the check cannot be made here, the wake makes it again, and refuses with the cause.
         let room = checks.room_for(&arriving.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()?;
         let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
-        Some(checks.shortage(&room, &leaving)?.to_string())
+        Some(checks.shortage(&room, &leaving).ok()??.to_string())
     }
 
     fn has_room_to_start(&self, model: usize, view: &View) -> bool {
-        let its_gpus = gpus::all()
-            .unwrap_or_default()
-            .iter()
-            .filter(|gpu| view.gpus.is_empty() || view.gpus.contains(&gpu.uuid));
-        let free = its_gpus.filter_map(|gpu| Some(gpu.memory()?.free)).min();
+        let gpus = Gpus::through_nvml(gpus::BRIEFLY).unwrap_or_default();
+        let its_gpus = gpus.all().iter().filter(|gpu| view.gpus.is_empty() || view.gpus.contains(&gpu.uuid));
+        let free = its_gpus.filter_map(|gpu| Some(gpu.memory().ok()?.free)).min();
         free.zip(self.fleet.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
     }
 }

@@ -21,7 +21,7 @@ pub fn scratch_dir(bytes: u64) -> anyhow::Result<TempDir> {
     let in_memory =
         Some("/dev/shm".into()).filter(|dir| std::env::var_os("TMPDIR").is_none() && has_room(dir));
     let parent = std::path::absolute(in_memory.unwrap_or_else(std::env::temp_dir))?;
-    let prefix = format!("cuwake-criu-{}-", pid_namespace());
+    let prefix = format!("cuwake-criu-{}-", pid_namespace()?);
     // What a command that was killed has left.
     for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -10,7 +10,7 @@ use procfs::process::{MMPermissions, MMapPath};
 
 use super::links;
 use crate::cli::failure::refused;
-use crate::cli::gpus;
+use crate::cli::gpus::{self, Gpus};
 use crate::cli::store::in_parallel;
 use crate::cli::store::manifest::{Gpu, Host, NeededFile, Snapshot};
 use crate::cli::target::{Member, Process};
@@ -46,10 +46,8 @@ fn cpu_features() -> anyhow::Result<Vec<String>> {
 
 pub fn describe(members: &[Member]) -> anyhow::Result<Host> {
     let used: BTreeSet<_> = members.iter().filter_map(Member::page).flat_map(|page| page.gpus()).collect();
-    let describe = |uuid| {
-        let gpu = gpus::find(gpus::all()?, uuid).with_context(|| format!("NVML does not show {uuid}"))?;
-        anyhow::Ok(Gpu { uuid: uuid.to_string(), model: gpu.device.name()? })
-    };
+    let all = Gpus::through_nvml(gpus::PATIENCE)?;
+    let describe = |uuid| anyhow::Ok(Gpu { model: all.find(uuid)?.model.clone(), uuid: uuid.to_string() });
     let gpus = used.into_iter().map(describe).collect::<anyhow::Result<_>>()?;
     Ok(Host {
         architecture: std::env::consts::ARCH.to_owned(),
@@ -113,16 +111,18 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
     let own_features = cpu_features()?;
     let lacking: Vec<_> = used_features.iter().filter(|name| !own_features.contains(name)).cloned().collect();
     differences.extend((!lacking.is_empty()).then(|| format!("this CPU lacks {}", lacking.join(", "))));
-    let own_driver = gpus::driver_version().unwrap_or_else(|_| "none".to_owned());
+    let cannot_check = |error| refused(format!("cannot check this host's driver and GPUs: {error:#}"));
+    let own_driver = gpus::driver_version().map_err(cannot_check)?;
     if *driver != own_driver {
         differences.push(format!("it was saved with driver {driver}, and this host has {own_driver}"));
     }
 
     // Each keeps its GPU if this host has it, and the others get one of the same model.
-    let mut free: Vec<_> = gpus::all()
-        .unwrap_or_default()
+    let mut free: Vec<_> = Gpus::through_nvml(gpus::PATIENCE)
+        .map_err(cannot_check)?
+        .all()
         .iter()
-        .map(|gpu| (gpu.uuid, gpu.device.name().unwrap_or_default()))
+        .map(|gpu| (gpu.uuid, gpu.model.clone()))
         .collect();
     let mut device_map = Vec::new();
     let used: Option<Vec<_>> = used.iter().map(|gpu| Some((gpu.uuid.parse().ok()?, &gpu.model))).collect();

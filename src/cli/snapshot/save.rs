@@ -28,9 +28,10 @@ pub fn save(store: &Store, arguments: &super::Save, json: bool) -> anyhow::Resul
         bail!(Failure::Usage(format!("names that start with {} are for parked images", parking::PREFIX)));
     }
     criu::check()?;
-    let Saved { manifest, written, written_for_gpu } = cycle::on_targets(&[label], &settings, |targets| {
-        save_and_leave(&targets[0], store, arguments, &settings)
-    })?;
+    let Saved { manifest, written, written_for_gpu } =
+        cycle::on_targets(&[label], arguments.options, &settings, |targets| {
+            save_and_leave(&targets[0], store, arguments, &settings)
+        })?;
 
     let (entry, seconds) = (Entry::of(name, &manifest, store)?, started.elapsed().as_secs_f64());
     if json {
@@ -61,7 +62,7 @@ fn save_and_leave(
 ) -> anyhow::Result<Saved> {
     let super::Save { target: label, name, end, options } = arguments;
     let root = root_of(target)?;
-    let tree = Process::trees(vec![root.clone()]);
+    let tree = Process::trees(vec![root.clone()])?;
     io_uring::check(&tree)?;
     session::check(&tree)?;
     parking::check_members(&target.members)?;
@@ -108,14 +109,11 @@ fn save_and_leave(
 
 /// The one process that all the others descend from.
 fn root_of(target: &Target) -> anyhow::Result<Process> {
-    let is_below_another = |root: &&Process| {
-        (*root)
-            .clone()
-            .ancestry()
-            .skip(1)
-            .any(|above| target.roots.iter().any(|other| other.pid == above.pid))
-    };
-    let mut tops: Vec<_> = target.roots.iter().filter(|root| !is_below_another(root)).collect();
+    let mut tops = Vec::new();
+    for root in &target.roots {
+        let is_root = |above: &Process| target.roots.iter().any(|other| other.pid == above.pid);
+        tops.extend((!root.ancestors()?.iter().any(is_root)).then_some(root));
+    }
     tops.sort_by_key(|root| root.pid);
     tops.dedup_by_key(|root| root.pid);
     let label = &target.label;
@@ -137,7 +135,7 @@ fn root_of(target: &Target) -> anyhow::Result<Process> {
         )));
     }
     if root.pid == 1
-        || Process::trees(vec![(*root).clone()])
+        || Process::trees(vec![(*root).clone()])?
             .iter()
             .any(|process| process.pid == std::process::id() as i32)
     {
@@ -150,7 +148,7 @@ fn root_of(target: &Target) -> anyhow::Result<Process> {
 
 fn dump(target: &Target, root: &Process, save: &Save, timeout: Duration) -> anyhow::Result<Snapshot> {
     target.members.iter().for_each(compat::clear_the_way_for_criu);
-    let tree = Process::trees(vec![root.clone()]);
+    let tree = Process::trees(vec![root.clone()])?;
     let resident = |process: &Process| {
         procfs::process::Process::new(process.pid).and_then(|process| process.status()).ok()?.vmrss
     };
@@ -188,7 +186,7 @@ fn carry_on(
     options: Options,
     settings: &Settings,
 ) -> anyhow::Result<()> {
-    parking::bring_back(&target.members)?;
+    parking::bring_back(&target.members, options.force)?;
     drop(turns);
     if !was_on_gpu {
         return Ok(());
@@ -205,7 +203,7 @@ fn end_tree(root: &Process, target: &Target, settings: &Settings) -> anyhow::Res
         target.members.iter().all(parking::is_off_gpu),
         "someone else has begun to restore it, so it is not ended; use `cuwake restore`"
     );
-    Process::kill_all(&Process::trees(vec![root.clone()]))?;
+    Process::kill_all(&Process::trees(vec![root.clone()])?)?;
     registry::clear_away(target, settings);
     Ok(())
 }

@@ -15,7 +15,7 @@ const FIX: &str = "start it with `setsid --wait cuwake run --for-snapshot`";
 
 /// Starts a session for this launch if it needs one. Where it cannot, the user learns before the model has loaded.
 pub fn make_dumpable() {
-    if Process::own().is_none_or(|us| us.session != UNNUMBERED) {
+    if !Process::own().is_ok_and(|us| us.session == UNNUMBERED) {
         return;
     }
     // Ctrl-C would not reach a new session.

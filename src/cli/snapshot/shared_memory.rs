@@ -32,13 +32,9 @@ pub fn hook(dir: &Path) -> anyhow::Result<()> {
     if std::env::var("CRTOOLS_SCRIPT_ACTION").as_deref() != Ok("post-dump") {
         return Ok(());
     }
-    let root = std::env::var("CRTOOLS_INIT_PID")?
-        .parse()
-        .ok()
-        .and_then(Process::find)
-        .context("the target is gone")?;
+    let root = Process::find(std::env::var("CRTOOLS_INIT_PID")?.parse()?)?.context("the target is gone")?;
     let mut used = BTreeSet::new();
-    for process in Process::trees(vec![root]) {
+    for process in Process::trees(vec![root])? {
         let [open, mapped] = ["fd", "map_files"].map(|dir| links::all_in(&process.dir().join(dir)));
         for (entry, link) in open?.into_iter().chain(mapped?) {
             let Some(about) = links::unless_gone(&entry, Path::metadata)? else { continue };

@@ -43,15 +43,15 @@ struct Report {
 
 pub fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
     let (started, settings) = (Instant::now(), crate::cli::settings()?);
-    let manifest = gpus::opened_during(|| store.manifest(&arguments.name));
+    let manifest = gpus::opened_during(arguments.options.timeout, || store.manifest(&arguments.name));
     let saved_name =
         manifest.as_ref().ok().and_then(|manifest| manifest.snapshot.as_ref()?.target_name.clone());
     let name = [arguments.target_name.clone(), saved_name, Some(arguments.name.clone())]
         .into_iter()
         .flatten()
         .find_map(|name| settings::parse_name(&name).ok());
-    if let Some((name, pid)) =
-        name.as_ref().and_then(|name| Some((name, target::holder_of_name(name, &settings)?)))
+    if let Some(name) = &name
+        && let Some(pid) = target::holder_of_name(name, &settings)?
     {
         bail!(refused(format!(
             "{name} runs already, as pid {pid}, and a second copy would need the same ports; end that one first"
@@ -129,9 +129,10 @@ fn bring_up(
         || Reaper::start(&plan, arguments.options.timeout).map_err(|error| listeners.explain(error));
     let mut reaper = source.during(manifest, restore)?;
     lap();
-    let is_root =
-        |process: &Process| process.parent == reaper.pid() && process.own_pid() == snapshot.root_pid;
-    let root = Process::all().into_iter().find(is_root).context("it exited at once")?;
+    let is_root = |process: &Process| {
+        process.parent == reaper.pid() && process.own_pid().is_ok_and(|pid| pid == snapshot.root_pid)
+    };
+    let root = Process::all()?.into_iter().find(is_root).context("it exited at once")?;
     let target = Target { label: label.clone(), ..Target::find(&reaper.pid().to_string(), settings)? };
     for page in target.members.iter().filter_map(|member| member.page()) {
         page.set_text(Text::Name, name.as_deref().unwrap_or_default());
@@ -143,7 +144,7 @@ fn bring_up(
         let turns = Turns::take(&target, arguments.options)?;
         std::thread::scope(|scope| {
             scope.spawn(move || drop(dir));
-            parking::feed(&target.members, manifest, &source)
+            parking::feed(&target.members, manifest, &source, arguments.options.force)
         })?;
         lap();
         reaper.keep()?;

@@ -3,15 +3,19 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::io;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, bail};
+
 use super::{Connection, Process};
 use crate::cli::driver;
-use crate::common::cuda::{CudaError, JOB_VARIABLE, State};
+use crate::cli::gpus::Gpus;
+use crate::common::cuda::{self, CudaError, JOB_VARIABLE, State, Uuid};
+use crate::common::host_memory::{Headroom, Limits};
 use crate::common::page::{Field, MappedPage, Note, Page, Text};
 use crate::common::protocol::{Reply, Request};
+use crate::common::runtime_dir::user_id;
 
 /// How long a shim gets for a request that does not involve the driver.
 pub const PROMPTLY: Duration = Duration::from_secs(2);
@@ -21,6 +25,7 @@ pub struct Member {
     pub process: Option<Process>,
     /// As we see it if we can, else as the process does.
     pub pid: i32,
+    pub user: u32,
     pub socket: Option<PathBuf>,
     page: PageAccess,
 }
@@ -28,78 +33,85 @@ pub struct Member {
 enum PageAccess {
     NoShim,
     Mapped(MappedPage),
-    /// Asked for over the socket each time. This is the first answer.
+    /// Asked for over the socket each time. This is the latest answer.
     Copied(Box<Page>),
 }
 
-pub enum PageView<'a> {
-    Borrowed(&'a Page),
-    Fresh(Box<Page>),
-}
-
-impl Deref for PageView<'_> {
-    type Target = Page;
-
-    fn deref(&self) -> &Page {
-        match self {
-            Self::Borrowed(page) => page,
-            Self::Fresh(page) => page,
-        }
-    }
+fn socket_of(process: &Process, page: &Page) -> Option<PathBuf> {
+    Some(process.dir().join("root").join(page.text(Text::Socket)?.trim_start_matches('/')))
 }
 
 impl Member {
     /// The process, if it has started CUDA under the shim. This never touches the socket.
-    pub fn with_shim(process: &Process) -> Option<Self> {
-        let page = process.status_page()?;
-        let socket =
-            page.text(Text::Socket).map(|path| process.dir().join("root").join(path.trim_start_matches('/')));
-        Some(Self {
-            pid: process.pid,
-            process: Some(process.clone()),
-            socket,
+    pub fn with_shim(process: &Process) -> io::Result<Option<Self>> {
+        let Some(page) = process.status_page()? else { return Ok(None) };
+        Ok(Some(Self {
+            socket: socket_of(process, &page),
             page: PageAccess::Mapped(page),
-        })
+            ..Self::bare(process)?
+        }))
     }
 
-    /// The process, if the driver says that it has started CUDA.
-    pub fn without_shim(process: &Process) -> anyhow::Result<Option<Self>> {
-        // One that we may not ask is kept, so that the command fails and does not leave it on the GPU.
-        let uses_cuda = process.may_use_cuda()
-            && match driver::api()?.restore_thread(process.pid) {
-                Err(CudaError::OPERATING_SYSTEM) => process.is_off_limits(),
-                answer => answer.is_ok(),
-            };
-        Ok(uses_cuda.then(|| Self::bare(process)))
+    /// The process, if it has started CUDA.
+    pub fn if_cuda(process: &Process) -> anyhow::Result<Option<Self>> {
+        if let Some(member) = Self::with_shim(process)? {
+            return Ok(Some(member));
+        }
+        if !process.may_use_cuda() {
+            return Ok(None);
+        }
+        let uses_cuda = match driver::restore_thread(process.pid)? {
+            Ok(_) => true,
+            // One that we may not ask is kept, so that the command fails and does not leave it on the GPU.
+            Err(CudaError::OPERATING_SYSTEM) if process.is_off_limits() => true,
+            // The driver gives the same answer when it cannot read `/proc`.
+            Err(_) => process.has_restore_thread()?,
+        };
+        Ok(uses_cuda.then(|| Self::bare(process)).transpose()?)
     }
 
     /// A process that is known to use CUDA, and has no shim.
-    pub fn bare(process: &Process) -> Self {
-        Self { pid: process.pid, process: Some(process.clone()), socket: None, page: PageAccess::NoShim }
+    pub fn bare(process: &Process) -> io::Result<Self> {
+        let user = process.user()?.unwrap_or(user_id());
+        Ok(Self {
+            pid: process.pid,
+            user,
+            process: Some(process.clone()),
+            socket: None,
+            page: PageAccess::NoShim,
+        })
     }
 
     /// Whatever listens on `socket`.
     pub fn behind(socket: PathBuf) -> io::Result<Self> {
         let mut connection = Connection::open(&socket)?;
-        let process = connection.peer_pid.and_then(Process::find);
-        if let Some(member) = process.as_ref().and_then(Self::with_shim) {
+        let process = connection.peer_pid.map_or(Ok(None), Process::find)?;
+        if let Some(member) = process.as_ref().map_or(Ok(None), Self::with_shim)? {
             return Ok(Self { socket: Some(socket), ..member });
         }
-        let page = fetch_page(&mut connection)?;
+        let page = Box::new(Page::from_bytes(&fetch_page(&mut connection)?));
         let pid = process.as_ref().map_or(page.get(Field::Pid) as i32, |process| process.pid);
-        Ok(Self { process, pid, socket: Some(socket), page: PageAccess::Copied(page) })
+        let user = process.as_ref().map_or(Ok(None), Process::user)?.unwrap_or(connection.peer_user);
+        Ok(Self { process, pid, user, socket: Some(socket), page: PageAccess::Copied(page) })
     }
 
-    /// The status page as it is now. `None` without the shim.
-    pub fn page(&self) -> Option<PageView<'_>> {
+    /// The status page as it is now, or as it last was if it cannot be had. `None` without the shim.
+    pub fn page(&self) -> Option<&Page> {
+        let _ = self.refresh();
         match &self.page {
             PageAccess::NoShim => None,
-            PageAccess::Mapped(page) => Some(PageView::Borrowed(page)),
-            PageAccess::Copied(first) => {
-                let fresh = self.connect().and_then(|mut connection| fetch_page(&mut connection).ok());
-                Some(fresh.map_or(PageView::Borrowed(first), PageView::Fresh))
-            }
+            PageAccess::Mapped(page) => Some(page),
+            PageAccess::Copied(page) => Some(page),
         }
+    }
+
+    /// Succeeds only if `page` is current, which a check needs to know.
+    pub fn refresh(&self) -> anyhow::Result<()> {
+        if let PageAccess::Copied(page) = &self.page {
+            let bytes = self.try_connect().and_then(|mut connection| fetch_page(&mut connection));
+            page.overwrite(&bytes.with_context(|| format!("{self} does not answer on its socket"))?);
+        }
+        Ok(())
     }
 
     /// A word of the status page; 0 without the shim.
@@ -122,7 +134,9 @@ impl Member {
 
     /// A process that has only called `cuInit` or NVML copies nothing and waits for no one.
     pub fn may_have_context(&self) -> bool {
-        self.page().is_none_or(|page| !page.gpus().is_empty() || page.get(Field::ImageBytes) > 0)
+        self.page().is_none_or(|page| {
+            !page.gpus().is_empty() || page.get(Field::ImageBytes) > 0 || page.get(Field::GuardedBytes) > 0
+        })
     }
 
     /// What it is in truth, when the driver or the status page calls it `state`.
@@ -137,14 +151,46 @@ impl Member {
     /// The size of the image that it holds in `state`: what a restore needs on the GPU.
     pub fn image_bytes(&self, state: Option<State>) -> u64 {
         let is_on_gpu = matches!(state, Some(State::Running | State::Locked));
-        self.field(Field::DirectAway) + if is_on_gpu { 0 } else { self.field(Field::ImageBytes) }
+        self.field(Field::DirectAway).saturating_add(if is_on_gpu {
+            0
+        } else {
+            self.field(Field::ImageBytes)
+        })
     }
 
+    /// True too if that cannot be told.
     pub fn is_in_job(&self) -> bool {
-        match self.page() {
-            Some(page) => page.get(Field::InJob) != 0,
-            None => self.process.as_ref().and_then(|process| process.variable(JOB_VARIABLE)).is_some(),
+        self.field(Field::InJob) != 0 || (self.page().is_none() && !matches!(self.job(), Ok(None)))
+    }
+
+    /// Its `job_id`. The first release's shim does not give it, so then it is known only from the environment.
+    pub fn job(&self) -> io::Result<Option<u64>> {
+        match (self.field(Field::Job), &self.process) {
+            (0, Some(process)) => {
+                let file = process.environment()?.get(JOB_VARIABLE).filter(|file| !file.is_empty());
+                Ok(file.map(|file| cuda::job_id(file.as_bytes())))
+            }
+            (job, _) => Ok(Some(job).filter(|job| *job != 0)),
         }
+    }
+
+    /// As we see them, or else as its shim does: from a container, another one's cgroups are out of sight.
+    pub fn memory_limits(&self) -> anyhow::Result<Limits> {
+        let error = match self.process.as_ref().map(|process| Limits::of(&process.dir())) {
+            Some(Ok(limits)) => return Ok(limits),
+            Some(Err(error)) => error.to_string(),
+            None => "it is in another container".to_owned(),
+        };
+        let answer = self.try_connect().and_then(|mut shim| shim.call(&Request::Headroom, PROMPTLY, || true));
+        let Ok(Reply::Headroom { bytes, hugetlb }) = answer else {
+            bail!("the cgroup's limit on {self} is unknown: {error}")
+        };
+        let mut limits = Limits { sees_cgroups: true, ..Limits::of_host()? };
+        // Processes out of sight are taken to share one cgroup.
+        let limit = Some(PathBuf::from("in another container"));
+        limits.ordinary.push(Headroom { bytes, limit: limit.clone() });
+        limits.hugetlb.push(Headroom { bytes: hugetlb, limit });
+        Ok(limits)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -152,11 +198,27 @@ impl Member {
     }
 
     pub fn connect(&self) -> Option<Connection> {
-        Connection::open(self.socket.as_ref()?).ok()
+        self.try_connect().ok()
     }
 
+    fn try_connect(&self) -> io::Result<Connection> {
+        let open = |socket: Option<&Path>| Connection::open(socket.ok_or(io::ErrorKind::NotFound)?);
+        let connection = match (open(self.socket.as_deref()), &self.process, &self.page) {
+            // The shim may have made its socket again elsewhere.
+            (Err(_), Some(process), PageAccess::Mapped(page)) => open(socket_of(process, page).as_deref()),
+            (connection, ..) => connection,
+        }?;
+        // A process may name any socket on its page, and anyone may have taken a name that was removed.
+        let is_its_own = connection.peer_user == self.user || connection.peer_pid == Some(self.pid);
+        if is_its_own { Ok(connection) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+    }
+
+    /// False only if it is known to have gone.
     pub fn is_alive(&self) -> bool {
-        self.process.as_ref().map_or_else(|| self.connect().is_some(), Process::is_alive)
+        let is_closed = |error: io::Error| {
+            matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
+        };
+        self.process.as_ref().map_or_else(|| !self.try_connect().is_err_and(is_closed), Process::is_alive)
     }
 
     /// True if the pool and the crew serve this process, false if the driver copies alone.
@@ -173,6 +235,19 @@ impl Member {
         }
     }
 
+    /// All that it holds on the GPUs in `state`, to show. `None` where NVML cannot see it.
+    pub fn gpu_bytes(&self, gpus: &Gpus, state: Option<State>) -> Option<u64> {
+        let held = self.held_on(gpus);
+        let holds_nothing =
+            state == Some(State::Checkpointed) || self.page().is_some_and(|page| page.gpus().is_empty());
+        (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum())
+    }
+
+    /// As far as NVML says.
+    pub fn held_on(&self, gpus: &Gpus) -> Vec<(Uuid, u64)> {
+        self.process.as_ref().and_then(|process| gpus.held_by(process.pid).ok()).unwrap_or_default()
+    }
+
     pub fn has_note(&self, wanted: Note) -> bool {
         self.page().is_some_and(|page| page.notes().any(|note| note == wanted))
     }
@@ -185,9 +260,9 @@ impl Member {
     }
 }
 
-fn fetch_page(connection: &mut Connection) -> io::Result<Box<Page>> {
+fn fetch_page(connection: &mut Connection) -> io::Result<Vec<u8>> {
     match connection.call(&Request::Page, PROMPTLY, || true)? {
-        Reply::Page(bytes) => Ok(Box::new(Page::from_bytes(&bytes))),
+        Reply::Page(bytes) => Ok(bytes),
         _ => Err(io::ErrorKind::Unsupported.into()),
     }
 }

@@ -1,18 +1,23 @@
 //! Turns a name or a pid into the CUDA processes that it stands for.
 
 mod connection;
+pub mod listing;
 mod member;
 mod process;
+pub mod record;
 pub mod registry;
 
-use anyhow::{anyhow, bail};
+use std::collections::BTreeSet;
+use std::io;
+
+use anyhow::{Context, anyhow, bail, ensure};
 
 pub use self::connection::Connection;
 pub use self::member::{Member, PROMPTLY};
 pub use self::process::{Process, pid_namespace};
 use super::failure::is_refusal;
 use crate::common::page::Field;
-use crate::common::runtime_dir;
+use crate::common::runtime_dir::{self, user_id};
 use crate::common::settings::Settings;
 
 pub struct Target {
@@ -25,45 +30,27 @@ pub struct Target {
 
 impl Target {
     pub fn find(label: &str, settings: &Settings) -> anyhow::Result<Self> {
-        let mut registered = registry::members(settings);
+        let mut registered = registry::members(settings)?;
         let (roots, mut members) = if label.bytes().all(|byte| byte.is_ascii_digit()) && !label.is_empty() {
-            let root = label.parse().ok().and_then(Process::owning);
+            let root = label.parse().map_or(Ok(None), Process::owning)?;
             (
-                vec![
-                    root.ok_or_else(|| {
-                        anyhow!("there is no process {label}; `cuwake status` lists targets")
-                    })?,
-                ],
+                vec![root.with_context(|| {
+                    format!("there is no process {label}; `cuwake status` lists targets")
+                })?],
                 Vec::new(),
             )
         } else {
-            let known: Vec<_> = registered.iter().filter_map(Member::name).collect();
-            let named: Vec<_> =
-                registered.extract_if(.., |member| member.name().as_deref() == Some(label)).collect();
-            let mut roots: Vec<_> =
-                named.iter().filter_map(|member| Some(launcher(member.process.clone()?, label))).collect();
-            if named.is_empty() {
-                // Its socket may be gone, or it may not have started CUDA yet.
-                roots = launched_as(label);
-                if roots.is_empty() {
-                    return Err(unknown_name(label, known, settings));
-                }
-            }
-            (roots, named)
+            named(label, &mut registered, settings)?
         };
 
-        for process in Process::trees(roots.clone()) {
+        for process in Process::trees(roots.clone())? {
             let is_it =
                 |member: &Member| member.process.as_ref().is_some_and(|known| known.pid == process.pid);
             if members.iter().any(is_it) || process.pid == std::process::id() as i32 {
                 continue;
             }
-            let with_shim = registered
-                .extract_if(.., |member| is_it(member))
-                .next()
-                .or_else(|| Member::with_shim(&process));
-            members
-                .extend(with_shim.map_or_else(|| Member::without_shim(&process), |member| Ok(Some(member)))?);
+            let listed = registered.extract_if(.., |member| is_it(member)).next();
+            members.extend(listed.map_or_else(|| Member::if_cuda(&process), |member| Ok(Some(member)))?);
         }
         if members.is_empty() {
             bail!(
@@ -84,68 +71,64 @@ impl Target {
     }
 }
 
-pub fn has_name(process: &Process, name: &str) -> bool {
-    process.variable("CUWAKE_NAME").as_deref() == Some(name)
+/// The roots of that name, and the members that carry it. Each user has names of their own; root, lacking such a
+/// target, means the one other user's in this runtime directory.
+fn named(
+    name: &str,
+    registered: &mut Vec<Member>,
+    settings: &Settings,
+) -> anyhow::Result<(Vec<Process>, Vec<Member>)> {
+    let known: Vec<_> = registered.iter().filter_map(Member::name).collect();
+    let is_named = |member: &Member| member.name().as_deref() == Some(name);
+    let mut users: BTreeSet<_> =
+        registered.iter().filter(|member| is_named(member)).map(|member| member.user).collect();
+    if !users.contains(&user_id()) {
+        // Its socket may be gone, or it may not have started CUDA yet.
+        let launched = listing::launched_as(name)?;
+        if !launched.is_empty() {
+            return Ok((launched, Vec::new()));
+        }
+        ensure!(
+            users.len() < 2,
+            "several users have a target named {name:?}; give a pid from `cuwake status`"
+        );
+    }
+    let user =
+        users.take(&user_id()).or(users.pop_first()).ok_or_else(|| unknown_name(name, known, settings))?;
+    let members: Vec<_> =
+        registered.extract_if(.., |member| member.user == user && is_named(member)).collect();
+    let roots =
+        members.iter().filter_map(|member| member.process.clone()).map(|process| launcher(process, name));
+    Ok((roots.collect::<io::Result<_>>()?, members))
 }
 
 /// The highest ancestor that was started under this name, which may be a script with no CUDA of its own.
-fn launcher(process: Process, name: &str) -> Process {
-    let ancestors = process.clone().ancestry().skip(1);
-    ancestors.take_while(|parent| has_name(parent, name) && has_shim(parent)).last().unwrap_or(process)
+fn launcher(mut process: Process, name: &str) -> io::Result<Process> {
+    for ancestor in process.ancestors()? {
+        if !listing::was_launched_as(&ancestor, name)? {
+            break;
+        }
+        process = ancestor;
+    }
+    Ok(process)
 }
 
-/// A shell that merely exports the name is not the target.
-fn has_shim(process: &Process) -> bool {
-    process.variable("LD_PRELOAD").is_some_and(|list| list.contains("libcuwake"))
-}
-
-/// The processes that were started with the shim and our runtime directory.
-fn launched() -> impl Iterator<Item = Process> {
-    let dir = std::env::var("CUWAKE_RUNTIME_DIR").ok();
-    let is_ours = move |process: &Process| {
-        process.variable("CUWAKE_RUNTIME_DIR") == dir
-            && (dir.is_some() || process.user() == Some(runtime_dir::user_id()))
-    };
-    Process::all().into_iter().filter(has_shim).filter(is_ours)
-}
-
-fn launched_as(name: &str) -> Vec<Process> {
-    launched().filter(|process| has_name(process, name)).collect()
-}
-
-/// Every process with the shim, even one whose socket a cleaner has removed.
-pub fn all_members(settings: &Settings) -> Vec<Member> {
-    registered_and(launched(), settings)
-}
-
-/// The same, whatever its runtime directory, as far as this user may look.
-pub fn members_on_host(settings: &Settings) -> Vec<Member> {
-    registered_and(Process::all().into_iter(), settings)
-}
-
-fn registered_and(others: impl Iterator<Item = Process>, settings: &Settings) -> Vec<Member> {
-    let mut members = registry::members(settings);
-    let is_listed = |process: &Process| {
-        members.iter().any(|member| member.process.is_some() && member.pid == process.pid)
-    };
-    let unlisted: Vec<_> = others
-        .filter(|process| !is_listed(process))
-        .filter_map(|process| Member::with_shim(&process))
-        .collect();
-    members.extend(unlisted);
-    members
-}
-
-/// A process outside our own launch that already goes by this name.
-pub fn holder_of_name(name: &str, settings: &Settings) -> Option<i32> {
-    let own = Process::own()?;
+/// A process of this user's, outside our own launch, that already goes by this name.
+pub fn holder_of_name(name: &str, settings: &Settings) -> anyhow::Result<Option<i32>> {
     let own_launch: Vec<_> =
-        Process::trees(vec![launcher(own, name)]).iter().map(|process| process.pid).collect();
-    let registered =
-        registry::members(settings).into_iter().filter(|member| member.name().as_deref() == Some(name));
+        Process::trees(vec![launcher(Process::own()?, name)?])?.iter().map(|process| process.pid).collect();
+    // Root starts every snapshot, whoever its processes belong to.
+    let is_started = |member: &Member| {
+        let dir = member.socket.as_deref().and_then(|socket| socket.parent()?.file_name()?.to_str());
+        dir.is_some_and(|dir| dir.starts_with(registry::STARTED))
+    };
+    let registered = registry::members(settings)?.into_iter().filter(|member| {
+        member.name().as_deref() == Some(name) && (member.user == user_id() || is_started(member))
+    });
     let holders = registered.map(|member| (member.pid, member.process.is_some()));
-    let mut holders = holders.chain(launched_as(name).into_iter().map(|process| (process.pid, true)));
-    holders.find(|(pid, is_visible)| !(*is_visible && own_launch.contains(pid))).map(|(pid, _)| pid)
+    let mut holders =
+        holders.chain(listing::launched_as(name)?.into_iter().map(|process| (process.pid, true)));
+    Ok(holders.find(|(pid, is_visible)| !(*is_visible && own_launch.contains(pid))).map(|(pid, _)| pid))
 }
 
 fn unknown_name(name: &str, mut known: Vec<String>, settings: &Settings) -> anyhow::Error {
@@ -153,9 +136,7 @@ fn unknown_name(name: &str, mut known: Vec<String>, settings: &Settings) -> anyh
     known.dedup();
     let dir = runtime_dir::path(settings);
     let advice = match &known[..] {
-        [] if std::fs::read_dir(&dir)
-            .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) =>
-        {
+        [] if std::fs::read_dir(&dir).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) => {
             "it belongs to another user, so run this as that user or as root".to_owned()
         }
         [] => "start one with `cuwake run --name`, or give a pid".to_owned(),

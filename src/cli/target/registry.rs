@@ -1,91 +1,162 @@
-//! The processes that have a socket in the runtime directory. Reading it also clears away those that died.
+//! The processes that have a socket in the runtime directory. Reading it also clears away those known to have died.
+//!
+//! Other users may be able to write there, so no link is followed, and a socket that misbehaves is passed over.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Member, Process};
-use crate::cli::checks::needs;
-use crate::common::runtime_dir;
+use anyhow::Context;
+
+use super::{Connection, Member, Process, Target, record};
+use crate::common::runtime_dir::{self, user_id};
 use crate::common::settings::Settings;
 
 /// How the directories start that hold the sockets of started snapshots.
 pub const STARTED: &str = "started-";
 
-pub fn members(settings: &Settings) -> Vec<Member> {
-    needs::sweep(settings);
-    let is_started = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(STARTED);
-    let (started, own): (Vec<_>, Vec<_>) = entries_of(&runtime_dir::path(settings)).partition(is_started);
-    started.iter().for_each(remove_if_deserted);
-    let entries = started.iter().flat_map(|dir| entries_of(&dir.path())).chain(own);
-    let sockets = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()));
-    let mut members: Vec<_> = sockets.filter_map(|entry| owner_of(entry.path())).collect();
-    members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
-    members
+/// An open directory. What is removed through it cannot lie elsewhere, whatever happens to its name.
+struct Folder {
+    path: PathBuf,
+    handle: File,
+    entries: Vec<fs::DirEntry>,
 }
 
-fn entries_of(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten()
-}
+impl Folder {
+    /// `None` if it is missing, or not this user's to read.
+    fn open(path: PathBuf, flags: i32) -> io::Result<Option<Self>> {
+        let open = || {
+            let handle = File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(&path)?;
+            let entries =
+                fs::read_dir(format!("/proc/self/fd/{}", handle.as_raw_fd()))?.collect::<io::Result<_>>()?;
+            io::Result::Ok((handle, entries))
+        };
+        match open() {
+            Ok((handle, entries)) => Ok(Some(Self { path, handle, entries })),
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::ENOENT | libc::EACCES | libc::ENOTDIR | libc::ELOOP)
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
 
-/// It has no socket until CRIU has restored the tree, so it gets time for that.
-fn remove_if_deserted(dir: &fs::DirEntry) {
-    let age =
-        dir.metadata().and_then(|about| about.modified()).ok().and_then(|modified| modified.elapsed().ok());
-    if age > Some(Duration::from_secs(3600)) && entries_of(&dir.path()).all(|entry| entry.path().is_dir()) {
-        entries_of(&dir.path()).for_each(|mount_point| _ = fs::remove_dir(mount_point.path()));
-        let _ = fs::remove_dir(dir.path());
+    fn members(&self) -> io::Result<Vec<Member>> {
+        let mut members = Vec::new();
+        for entry in &self.entries {
+            match entry.file_type() {
+                Ok(kind) if kind.is_socket() => {
+                    members.extend(owner_of(self.path.join(entry.file_name()), entry)?)
+                }
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(members)
+    }
+
+    /// It has no socket until CRIU has restored the tree, so it gets time for that.
+    fn remove_if_deserted(&self) {
+        let is_mount_point = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+        if age(self.handle.metadata()) > Some(Duration::from_secs(3600))
+            && self.entries.iter().all(is_mount_point)
+        {
+            self.entries.iter().for_each(|mount_point| _ = fs::remove_dir(mount_point.path()));
+            let _ = fs::remove_dir(&self.path);
+        }
     }
 }
 
-fn owner_of(socket: PathBuf) -> Option<Member> {
-    let named = Process::find(runtime_dir::pid_in_socket_name(socket.file_name()?.to_str()?)?);
+fn age(file: io::Result<fs::Metadata>) -> Option<Duration> {
+    file.ok()?.modified().ok()?.elapsed().ok()
+}
+
+pub fn members(settings: &Settings) -> anyhow::Result<Vec<Member>> {
+    let path = runtime_dir::path(settings);
+    let read = || {
+        // Anyone can make the default one first, as a link too.
+        let flags = if settings.runtime_dir.is_some() { 0 } else { libc::O_NOFOLLOW };
+        let Some(dir) = Folder::open(path.clone(), flags)? else { return Ok(Vec::new()) };
+        record::sweep(&dir.entries);
+        let mut members = dir.members()?;
+        for entry in
+            dir.entries.iter().filter(|entry| entry.file_name().to_string_lossy().starts_with(STARTED))
+        {
+            if let Some(started) = Folder::open(path.join(entry.file_name()), libc::O_NOFOLLOW)?
+                && [0, user_id()].contains(&started.handle.metadata()?.uid())
+            {
+                members.extend(started.members()?);
+                started.remove_if_deserted();
+            }
+        }
+        members.sort_by(|a, b| a.turn_order().cmp(&b.turn_order()));
+        io::Result::Ok(members)
+    };
+    read().with_context(|| format!("cannot list the processes in {}", path.display()))
+}
+
+fn owner_of(socket: PathBuf, entry: &fs::DirEntry) -> io::Result<Option<Member>> {
+    let Some(pid) = entry.file_name().to_str().and_then(runtime_dir::pid_in_socket_name) else {
+        return Ok(None);
+    };
     // Without connecting where possible: a connection that a frozen process cannot accept stops a CRIU dump.
-    let is_owner = |member: &Member| member.socket.as_deref().is_some_and(|own| is_same_file(own, &socket));
-    if let Some(member) = named.as_ref().and_then(Member::with_shim).filter(is_owner) {
-        return Some(member);
+    if let Some(process) = Process::find(pid)?
+        && let Some(member) = Member::with_shim(&process)?
+        && member.socket.as_deref().is_some_and(|own| is_same_file(own, &socket))
+    {
+        return Ok(Some(member));
     }
     let error = match Member::behind(socket.clone()) {
-        Ok(member) => return Some(member),
+        Ok(member) => return Ok(Some(member)),
         Err(error) => error,
     };
-    // A new socket refuses for an instant, between bind and listen.
-    let is_refused =
-        || super::Connection::open(&socket).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
-    if error.kind() == ErrorKind::ConnectionRefused {
-        let is_new = fs::metadata(&socket)
-            .ok()?
-            .modified()
-            .ok()?
-            .elapsed()
-            .is_ok_and(|age| age < Duration::from_secs(1));
-        if is_new {
-            std::thread::sleep(Duration::from_millis(50));
+    use ErrorKind::*;
+    match error.kind() {
+        ConnectionRefused => {
+            // A new socket refuses for an instant, between bind and listen.
+            if age(entry.metadata()).is_none_or(|age| age < Duration::from_secs(1)) {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            if is_refused(&socket) {
+                let _ = fs::remove_file(entry.path());
+            }
+            Ok(None)
         }
-        if is_refused() {
-            let _ = fs::remove_file(&socket);
-        }
+        NotFound | PermissionDenied | TimedOut | WouldBlock | UnexpectedEof | InvalidData | Unsupported
+        | ConnectionReset | BrokenPipe => Ok(None),
+        _ if error.raw_os_error() == Some(libc::EPROTOTYPE) => Ok(None),
+        _ => Err(error),
     }
-    None
+}
+
+fn is_refused(socket: &Path) -> bool {
+    Connection::open(socket).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let identity = |path| fs::symlink_metadata(path).ok().map(|file| (file.dev(), file.ino()));
     identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
-/// Removes the sockets of members that have just died. Theirs may still accept while their memory is freed.
-pub fn clear_away(target: &super::Target, settings: &Settings) {
-    let dead = target.members.iter().filter(|member| !member.is_alive());
-    let paths = dead
-        .filter_map(|member| Some(runtime_dir::path(settings).join(member.socket.as_ref()?.file_name()?)));
-    // A copy from a snapshot has its original's name for it, in another directory.
-    let is_served = |path: &Path| {
-        let peer = super::Connection::open(path).map(|connection| connection.peer_pid);
-        peer.is_ok_and(|pid| pid.is_none_or(|pid| Process::find(pid).is_some()))
-    };
-    paths.filter(|path| !is_served(path)).for_each(|path| _ = fs::remove_file(path));
-    needs::sweep(settings);
+/// Removes what members that have just died have left. Their sockets may still accept while their memory is freed.
+pub fn clear_away(target: &Target, settings: &Settings) {
+    for member in target.members.iter().filter(|member| !member.is_alive()) {
+        record::remove(member, settings);
+        let Some(name) = member.socket.as_deref().and_then(Path::file_name) else { continue };
+        // A copy from a snapshot has its original's name for it, in another directory.
+        let path = runtime_dir::path(settings).join(name);
+        let is_gone = |pid| Process::find(pid).is_ok_and(|process| process.is_none());
+        if is_refused(&path)
+            || Connection::open(&path).is_ok_and(|connection| connection.peer_pid.is_some_and(is_gone))
+        {
+            let _ = fs::remove_file(path);
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::timeline::{Timeline, Track};
-use crate::cli::gpus;
+use crate::cli::gpus::{self, Gpus};
 use crate::cli::target::Process;
 use crate::common::page::{Field, MappedPage};
 use crate::common::units::{GIB, gb_per_second};
@@ -38,7 +38,7 @@ struct Reading {
 
 impl Sampler {
     pub fn follow(&self, track: Track, process: &Process, timeline: &Timeline) {
-        let page = process.status_page();
+        let page = process.status_page().ok().flatten();
         if let Some(last) = Reading::of(process, page.as_ref()) {
             let mut followed = Followed { track, process: process.clone(), page, last };
             followed.sample(timeline);
@@ -49,8 +49,8 @@ impl Sampler {
     pub fn during<T>(&self, timeline: &Timeline, work: impl FnOnce() -> T) -> T {
         let processes = || self.0.lock().retain_mut(|followed| followed.sample(timeline));
         let gpus = || {
-            for gpu in gpus::all().unwrap_or_default() {
-                if let Some(memory) = gpu.memory() {
+            for gpu in Gpus::through_nvml(gpus::PATIENCE).unwrap_or_default().all() {
+                if let Ok(memory) = gpu.memory() {
                     timeline.count(Track::of_command(), &format!("{gpu} memory"), "GiB", gib(memory.used));
                 }
             }

@@ -6,22 +6,21 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::turn::{lock, taken};
+use super::turn::{cannot_take, lock, taken};
+use crate::cli::driver;
 use crate::cli::target::{Member, Process, pid_namespace, registry};
-use crate::cli::{driver, gpus};
 use crate::common::cuda::Uuid;
 use crate::common::page::Field;
 use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 
-/// This command's turns. A swap keeps them across its two transactions, which then share them.
-static HELD: Mutex<Vec<Weak<Turn>>> = Mutex::new(Vec::new());
+const LONGEST_NOTICE: usize = 64 << 10;
 
 struct Turn {
     gpu: Uuid,
@@ -29,33 +28,37 @@ struct Turn {
     _device: Option<File>,
 }
 
-#[derive(Default)]
+/// A clone shares them, as the two transactions of a swap do.
+#[derive(Clone, Default)]
 pub struct GpuTurns(Vec<Arc<Turn>>);
 
 impl GpuTurns {
-    /// Returns when nothing else is being restored onto these GPUs.
-    pub fn take(gpus: &BTreeSet<Uuid>, settings: &Settings, deadline: Instant) -> anyhow::Result<Self> {
-        let mut held = HELD.lock().unwrap();
-        held.retain(|turn| turn.strong_count() > 0);
+    /// Returns when nothing else is being restored onto these GPUs, which come with their device files and in the
+    /// order of their UUIDs. It shares the turns that `self` has.
+    pub fn with(
+        &self,
+        gpus: &[(Uuid, Option<String>)],
+        settings: &Settings,
+        deadline: Instant,
+    ) -> anyhow::Result<Self> {
         let mut turns = Self::default();
-        for gpu in gpus {
-            let ours = held.iter().filter_map(Weak::upgrade).find(|turn| turn.gpu == *gpu);
-            let turn = ours.map_or_else(|| Turn::take(*gpu, settings, deadline).map(Arc::new), Ok)?;
-            held.push(Arc::downgrade(&turn));
-            turn.notice.iter().try_for_each(|(path, _)| wait_for_those_named(path, deadline))?;
+        for (gpu, device_file) in gpus {
+            let held = self.0.iter().find(|turn| turn.gpu == *gpu).cloned();
+            let turn = held.map_or_else(
+                || Turn::take(*gpu, device_file.as_deref(), settings, deadline).map(Arc::new),
+                Ok,
+            )?;
+            turn.notice.iter().try_for_each(|(_, file)| wait_for_those_named(file, deadline))?;
             turns.0.push(turn);
         }
         turns.all_arrived();
-        wait_for_other_containers(gpus, settings, deadline)?;
+        wait_for_other_containers(&gpus.iter().map(|(gpu, _)| *gpu).collect(), settings, deadline)?;
         Ok(turns)
     }
 
     pub fn announce(&self, members: &[&Member]) {
-        let names: String = members
-            .iter()
-            .filter_map(|member| member.process.as_ref())
-            .map(|process| name_of(process) + "\n")
-            .collect();
+        let processes = members.iter().filter_map(|member| member.process.as_ref());
+        let names: String = processes.filter_map(|process| Some(name_of(process).ok()? + "\n")).collect();
         self.notices().for_each(|mut file| _ = file.write_all(names.as_bytes()));
     }
 
@@ -69,55 +72,94 @@ impl GpuTurns {
 }
 
 impl Turn {
-    fn take(gpu: Uuid, settings: &Settings, deadline: Instant) -> anyhow::Result<Self> {
-        let locked = |file: Option<File>| match file {
-            Some(file) if !lock(&file, deadline) => Err(taken(gpu)),
-            file => Ok(file),
+    /// Either lock will do, since a container may lack the device file or a directory that it can write to.
+    fn take(
+        gpu: Uuid,
+        device_file: Option<&str>,
+        settings: &Settings,
+        deadline: Instant,
+    ) -> anyhow::Result<Self> {
+        let _device = match device_file.map(File::open) {
+            Some(Ok(file)) => lock(file, gpu, deadline)?,
+            Some(Err(error))
+                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) =>
+            {
+                return Err(cannot_take(gpu, error));
+            }
+            _ => None,
         };
-        let device = gpus::all().unwrap_or_default().iter().find(|found| found.uuid == gpu);
-        let _device = locked(device.and_then(|device| File::open(device.device_file()?).ok()))?;
-        let path = runtime_dir::prepare(settings).ok().map(|dir| dir.join(format!("{gpu}.lock")));
-        // Reading is enough for a lock, should another user have made the file.
-        let open =
-            |path| File::options().append(true).create(true).open(path).or_else(|_| File::open(path)).ok();
         loop {
-            let file = locked(path.as_ref().and_then(open))?;
+            let path = runtime_dir::prepare(settings).map(|dir| dir.join(format!("{gpu}.lock")));
+            let (path, file) = match path.and_then(|path| open_lock_file(&path).map(|file| (path, file))) {
+                Ok(opened) => opened,
+                Err(_) if _device.is_some() => return Ok(Self { gpu, notice: None, _device }),
+                Err(error) => return Err(cannot_take(gpu, error)),
+            };
+            let file = lock(file, gpu, deadline)?;
             // The last holder removes the file, and a lock on a removed file excludes no one.
-            if file.as_ref().is_none_or(|file| file.metadata().is_ok_and(|file| file.nlink() > 0)) {
-                return Ok(Self { gpu, notice: path.clone().zip(file), _device });
+            if file.as_ref().map_or(Ok(1), |file| file.metadata().map(|file| file.nlink()))? > 0 {
+                return Ok(Self { gpu, notice: file.map(|file| (path, file)), _device });
             }
         }
     }
 }
 
+/// In a shared directory the name may be another user's link or FIFO, which is removed if that is allowed.
+fn open_lock_file(path: &Path) -> io::Result<File> {
+    let open = || {
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        let file = match options.clone().append(true).create(true).open(path) {
+            // Reading is enough for a lock, should another user have made the file.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => options.open(path),
+            file => file,
+        };
+        match file {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::ENXIO | libc::EISDIR)) => {
+                Ok(None)
+            }
+            Err(error) => Err(io::Error::new(error.kind(), format!("{}: {error}", path.display()))),
+            Ok(file) => file.metadata().map(|about| (about.is_file() && about.nlink() <= 1).then_some(file)),
+        }
+    };
+    if let Some(file) = open()? {
+        return Ok(file);
+    }
+    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+    open()?.ok_or_else(|| io::Error::other(format!("{} is no plain file; remove it", path.display())))
+}
+
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some((path, _)) =
-            self.notice.as_ref().filter(|(_, file)| file.metadata().is_ok_and(|file| file.len() == 0))
-        {
+        // A cleaner may have removed ours, and the name then belongs to another command's.
+        let is_idle = |file: &File| file.metadata().is_ok_and(|file| file.len() == 0 && file.nlink() > 0);
+        if let Some((path, _)) = self.notice.as_ref().filter(|(_, file)| is_idle(file)) {
             let _ = fs::remove_file(path);
         }
     }
 }
 
-fn name_of(process: &Process) -> String {
-    format!("{} {} {}", process.pid, process.started, pid_namespace())
+fn name_of(process: &Process) -> io::Result<String> {
+    Ok(format!("{} {} {}", process.pid, process.started, pid_namespace()?))
 }
 
-fn wait_for_those_named(notice: &Path, deadline: Instant) -> anyhow::Result<()> {
-    let named = |name: &str| {
-        Process::find(name.split(' ').next()?.parse().ok()?).filter(|process| name_of(process) == name)
-    };
-    for Process { pid, .. } in fs::read_to_string(notice).unwrap_or_default().lines().filter_map(named) {
+fn wait_for_those_named(notice: &File, deadline: Instant) -> anyhow::Result<()> {
+    let mut text = vec![0; LONGEST_NOTICE];
+    let length = notice.read_at(&mut text, 0)?;
+    for name in String::from_utf8_lossy(&text[..length]).lines() {
+        let Some(pid) = name.split(' ').next().and_then(|pid| pid.parse().ok()) else { continue };
         let limit = deadline.saturating_duration_since(Instant::now());
-        if driver::state_within(driver::api()?, pid, limit).is_none() {
+        if let Some(process) = Process::find(pid)?
+            && name_of(&process)? == name
+            && driver::state_within(driver::api()?, pid, limit).is_none()
+        {
             return Err(taken(format_args!("pid {pid}")));
         }
     }
     Ok(())
 }
 
-/// Their pids mean nothing here, but their shims say when a restore is under way.
+/// Waits for restores in other containers. We cannot see their pids, so we poll their status pages.
 fn wait_for_other_containers(
     gpus: &BTreeSet<Uuid>,
     settings: &Settings,
@@ -125,7 +167,7 @@ fn wait_for_other_containers(
 ) -> anyhow::Result<()> {
     let uses_them =
         |member: &Member| member.page().is_some_and(|page| page.gpus().iter().any(|gpu| gpus.contains(gpu)));
-    let members = if gpus.is_empty() { Vec::new() } else { registry::members(settings) };
+    let members = if gpus.is_empty() { Vec::new() } else { registry::members(settings)? };
     for member in members.into_iter().filter(uses_them) {
         while member.field(Field::Restoring) != 0 && member.is_alive() {
             if Instant::now() >= deadline {
@@ -135,4 +177,20 @@ fn wait_for_other_containers(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_transactions_in_one_command_take_turns_unless_they_share_one() {
+        let dir = tempfile::tempdir().unwrap();
+        let settings = Settings { runtime_dir: Some(dir.path().into()), ..Settings::default() };
+        let take = |held: &GpuTurns| held.with(&[(Uuid([1; 16]), None)], &settings, Instant::now());
+        let first = take(&GpuTurns::default()).unwrap();
+        assert!(take(&GpuTurns::default()).is_err() && take(&first).is_ok());
+        drop(first);
+        assert!(take(&GpuTurns::default()).is_ok());
+    }
 }

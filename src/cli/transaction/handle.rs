@@ -29,6 +29,7 @@ pub enum StepError {
     Exited,
     NotPermitted,
     NoAnswer,
+    NoThread,
 }
 
 impl fmt::Display for StepError {
@@ -48,6 +49,7 @@ impl fmt::Display for StepError {
                 write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
             }
             Self::Direct(error) => write!(f, "the direct engine could not move its memory: {error}"),
+            Self::NoThread => f.write_str("this command cannot start a thread; raise its limit on processes"),
             Self::Exited => f.write_str("target exited"),
             Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
             Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
@@ -68,8 +70,8 @@ pub struct Handle<'a> {
     pub initial: State,
     /// The state, or why it has none that we can act on.
     pub standing: Result<State, StepError>,
-    /// It is on the map's new GPUs already.
-    pub ignores_device_map: bool,
+    /// The map for its restore, in place of the step's.
+    pub device_map: Vec<GpuPair>,
     /// This transaction has sent it through a device map, which no rollback undoes.
     pub has_moved: bool,
     /// Its next lock readies a checkpoint by the direct engine.
@@ -91,6 +93,9 @@ impl<'a> Handle<'a> {
             return Err(refused(format!(
                 "a restore of {member} waits for its image, which is in a store; use `cuwake restore`"
             )));
+        }
+        if member.has_note(Note::WaitsForMemory) {
+            return Err(refused(format!("{member}: {}", Note::WaitsForMemory.explanation())));
         }
         let Some(lease) = lease else { return Self::through_driver(member, turn, deadline) };
         let wait = deadline.saturating_duration_since(Instant::now());
@@ -123,7 +128,7 @@ impl<'a> Handle<'a> {
             member,
             initial: State::Running,
             standing: Ok(State::Running),
-            ignores_device_map: false,
+            device_map: Vec::new(),
             has_moved: false,
             may_go_direct: false,
             link,
@@ -168,9 +173,8 @@ impl<'a> Handle<'a> {
     }
 
     fn persist_in(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
-        let unmapped = Step::Restore { device_map: Vec::new() };
-        let step =
-            if self.ignores_device_map && matches!(step, Step::Restore { .. }) { &unmapped } else { step };
+        let own = Step::Restore { device_map: self.device_map.clone() };
+        let step = if matches!(step, Step::Restore { .. }) { &own } else { step };
         let mut attempt = 1;
         loop {
             let error = match self.call(Some((step, cpu_sharers)), limit) {
@@ -198,17 +202,19 @@ impl<'a> Handle<'a> {
                 Err(other) => return self.give_up(other),
             };
             self.standing = self.call(None, PROMPTLY);
-            // With a device map, "invalid value" may be about the map.
-            let restore_is_final = matches!(step, Step::Restore { .. })
-                && (matches!(error, CudaError::OUT_OF_MEMORY | CudaError::OPERATING_SYSTEM)
-                    || (error == CudaError::INVALID_VALUE && *step == unmapped));
+            // The driver gives that code when it cannot reach the process, too, so it counts only if it stays.
+            let is_unsure =
+                error == CudaError::OPERATING_SYSTEM && attempt < ATTEMPTS && step.is_lost_by(error);
             if self.standing == Err(StepError::Exited) {
                 return Err(StepError::Exited);
-            } else if restore_is_final || self.is(State::Failed) {
-                // The driver goes on calling it checkpointed.
-                self.member.page().inspect(|page| page.set(Field::Lost, 1));
+            } else if (step.is_lost_by(error) && !is_unsure && self.standing.is_ok())
+                || self.is(State::Failed)
+            {
                 return self.give_up(StepError::Lost(error));
-            } else if attempt == ATTEMPTS || !is_transient(error, step) || !self.is(step.starts_from()) {
+            } else if attempt == ATTEMPTS
+                || !(is_unsure || is_transient(error, step))
+                || !self.is(step.starts_from())
+            {
                 return Err(StepError::Driver(error));
             }
             sleep(Duration::from_millis(25 << attempt));

@@ -5,7 +5,7 @@ mod gpu_turn;
 mod handle;
 mod signals;
 mod steps;
-pub mod turn;
+mod turn;
 
 use std::fmt::Write;
 use std::thread;
@@ -17,12 +17,11 @@ pub use self::gpu_turn::GpuTurns;
 pub use self::handle::{Handle, StepError};
 use self::signals::Uninterrupted;
 use super::args::{Arrival, Options};
-use super::checks::Checks;
+use super::checks::{Checks, Room};
 use super::failure::refused;
-use super::target::{Member, PROMPTLY, Target};
+use super::target::{Member, PROMPTLY, Target, record};
 use super::{parking, trace};
 use crate::common::cuda::{CudaError, GpuPair, State, Step};
-use crate::common::page::Field;
 use crate::common::settings::Settings;
 
 /// A rank that is locked can keep another waiting in a collective, so several tries share the lock's timeout.
@@ -50,6 +49,8 @@ pub struct Transaction<'a> {
     pub checks: Checks<'a>,
     options: Options,
     settings: &'a Settings,
+    /// The turns that its caller holds already.
+    pub gpu_turns: GpuTurns,
     /// What went wrong, a line each.
     troubles: Vec<String>,
 }
@@ -91,7 +92,7 @@ impl<'a> Transaction<'a> {
         let turns = trace::span("wait for the turn", || each_turn(target, options))?;
         // Before the driver is asked anything, since a restore from outside may be waiting for them.
         if options.needs_images {
-            parking::bring_back(&target.members)?;
+            parking::bring_back(&target.members, options.force)?;
         }
         let deadline = Instant::now() + options.timeout;
         let handles = target
@@ -109,13 +110,26 @@ impl<'a> Transaction<'a> {
                 _ => turn::taken(handle.member),
             });
         }
-        let checks = Checks::new(options.force, settings);
+        let checks = Checks::new(options.force, options.timeout, settings);
         let is_lost =
-            |handle: &&Handle| handle.is(State::Checkpointed) && handle.member.field(Field::Lost) != 0;
+            |handle: &&Handle| handle.is(State::Checkpointed) && record::is_lost(handle.member, settings);
         if let Some(handle) = handles.iter().find(is_lost).filter(|_| !checks.are_skipped()) {
             return Err(anyhow!("{} is lost: an earlier restore failed for good; restart it", handle.member));
         }
-        Ok(Self { target, handles, checks, options, settings, troubles: Vec::new() })
+        if options.is_one_process {
+            target.members.iter().for_each(|member| checks.leave_job_to_caller(member));
+        } else {
+            checks.has_whole_jobs(target)?;
+        }
+        Ok(Self {
+            target,
+            handles,
+            checks,
+            options,
+            settings,
+            gpu_turns: GpuTurns::default(),
+            troubles: Vec::new(),
+        })
     }
 
     /// Ends the leases and closes the connections.
@@ -136,7 +150,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn checkpoint(&mut self) -> anyhow::Result<()> {
-        if !self.options.staged_only {
+        if !self.options.is_one_process {
             self.handles.iter_mut().for_each(Handle::allow_direct);
         }
         let hopefuls = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
@@ -166,11 +180,19 @@ impl<'a> Transaction<'a> {
 
     /// Takes the restore step, under `turns`.
     fn arrive(&mut self, turns: &GpuTurns, device_map: &[GpuPair], wanted: impl Fn(&Handle) -> bool) -> bool {
-        for handle in &mut self.handles {
-            handle.ignores_device_map = self.checks.has_followed(handle.member, device_map);
+        for handle in
+            self.handles.iter_mut().filter(|handle| handle.is(State::Checkpointed) && wanted(handle))
+        {
+            match self.checks.device_map_for(handle.member, device_map) {
+                Ok(whole) => handle.device_map = whole,
+                Err(error) => {
+                    self.troubles.push(error.to_string());
+                    return false;
+                }
+            }
         }
         turns.announce(&self.members_where(|handle| handle.is(State::Checkpointed) && wanted(handle)));
-        let errors = self.each(&Step::Restore { device_map: device_map.to_vec() }, wanted);
+        let errors = self.each(&Step::Restore { device_map: Vec::new() }, wanted);
         if !errors.contains(&StepError::NoAnswer) {
             turns.all_arrived();
         }
@@ -208,13 +230,20 @@ impl<'a> Transaction<'a> {
         unchecked: bool,
     ) -> anyhow::Result<GpuTurns> {
         let _span = trace::begin("wait for room");
+        if unchecked {
+            // It still waits for its turn, if it can have one.
+            let turns = self
+                .checks
+                .room_for(arriving, &arrival.device_map)
+                .and_then(|room| self.take_gpus(&room, leaving));
+            return Ok(turns.unwrap_or_default());
+        }
         let room = self.checks.room_for(arriving, &arrival.device_map)?;
-        let gpus = &room.gpus() | &self.checks.gpus_of(leaving);
         let give_up_at = Instant::now() + arrival.wait;
         loop {
-            let turns = GpuTurns::take(&gpus, self.settings, Instant::now() + self.options.timeout)?;
-            let Some(shortage) = self.checks.shortage(&room, leaving).filter(|_| !unchecked) else {
-                return Ok(turns);
+            let turns = self.take_gpus(&room, leaving)?;
+            let Some(shortage) = self.checks.shortage(&room, leaving)? else {
+                return self.checks.can_reopen_devices(arriving).map(|()| turns);
             };
             if let Some(member) = arriving.iter().find(|member| !member.is_alive()) {
                 return Err(anyhow!("{member}: {}", StepError::Exited));
@@ -228,6 +257,13 @@ impl<'a> Transaction<'a> {
             drop(turns);
             thread::sleep(Duration::from_millis(50));
         }
+    }
+
+    fn take_gpus(&self, room: &Room, leaving: &[&Member]) -> anyhow::Result<GpuTurns> {
+        let uuids = &room.gpus() | &self.checks.gpus_of(leaving)?;
+        let with_file = |uuid| Ok((uuid, self.checks.gpus()?.find(uuid)?.device_file()?));
+        let gpus = uuids.into_iter().map(with_file).collect::<anyhow::Result<Vec<_>>>()?;
+        self.gpu_turns.with(&gpus, self.settings, Instant::now() + self.options.timeout)
     }
 
     fn guard_locks(&self) -> Option<Uninterrupted> {

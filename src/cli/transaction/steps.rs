@@ -1,10 +1,10 @@
 //! Takes one step on many processes: all at once, or one at a time in a driver job.
 
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use super::{Handle, StepError, Transaction};
-use crate::cli::target::{Member, PROMPTLY};
+use crate::cli::target::{Member, PROMPTLY, record};
 use crate::cli::{progress, trace};
 use crate::common::cuda::{CudaError, Step};
 use crate::common::page::Field;
@@ -22,29 +22,39 @@ impl<'a> Transaction<'a> {
         let members = self.members_where(is_chosen);
         let in_job = self.target.members.iter().any(Member::is_in_job);
         let chosen: Vec<_> = self.handles.iter_mut().filter(|handle| is_chosen(handle)).collect();
+        let device_maps: Vec<_> = chosen.iter().map(|handle| handle.device_map.clone()).collect();
         let take = || {
             let all = || if in_job { in_order(chosen, step, limit) } else { at_once(chosen, step, limit) };
             if members.is_empty() { Vec::new() } else { trace::span(&format!("{} all", step.word()), all) }
         };
         let failures = match step {
             Step::Checkpoint => {
-                trace::span("record the sizes", || {
-                    members.iter().for_each(|member| self.checks.record_needs(member))
-                });
-                progress::showing(&members, progress::OUT, take)
+                let record = || members.iter().map(|member| self.checks.record_needs(member)).collect();
+                let drafts: Vec<_> = trace::span("record the sizes", record);
+                let failures = progress::showing(&members, progress::OUT, take);
+                for (member, draft) in members.iter().zip(drafts) {
+                    // After a step that failed or is still under way, there may be no image to find.
+                    if let Some(draft) = draft.filter(|_| failures.is_empty()) {
+                        self.checks.finish_record(member, draft);
+                    }
+                }
+                failures
             }
-            Step::Restore { device_map } => {
-                let records: Vec<_> = members.iter().map(|member| self.checks.record_of(member)).collect();
+            Step::Restore { .. } => {
+                let is_direct = |member: &Member| member.field(Field::DirectAway) > 0;
+                let records: Vec<_> = members
+                    .iter()
+                    .map(|member| is_direct(member).then(|| self.checks.record_of(member))?)
+                    .collect();
                 let failures = progress::showing(&members, progress::IN, take);
-                for (member, record) in members.iter().zip(records) {
+                for ((member, record), device_map) in members.iter().zip(records).zip(device_maps) {
                     let is_left_behind = |(failed, error): &(&Member, StepError)| {
                         std::ptr::eq(*failed, *member) && !matches!(error, StepError::Direct(_))
                     };
-                    if let Some(record) = record
-                        && member.field(Field::DirectAway) > 0
-                        && !failures.iter().any(is_left_behind)
+                    if let Some(record) =
+                        record.filter(|_| is_direct(member) && !failures.iter().any(is_left_behind))
                     {
-                        self.checks.carry_needs_over(member, record, device_map);
+                        self.checks.carry_needs_over(member, record, &device_map);
                     }
                 }
                 failures
@@ -53,6 +63,9 @@ impl<'a> Transaction<'a> {
         };
         self.on_gpu().into_iter().for_each(|member| self.checks.forget_needs(member));
         for (member, error) in &failures {
+            if matches!(error, StepError::Lost(_)) {
+                record::mark_lost(member, self.settings);
+            }
             self.troubles.push(format!(
                 "{} failed on {member}: {error}{}",
                 step.word(),
@@ -69,8 +82,15 @@ fn at_once<'a>(handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> F
         let take = |handle: &mut Handle<'a>| {
             handle.take(step, cpu_sharers, limit).err().map(|error| (handle.member, error))
         };
-        let threads: Vec<_> = handles.into_iter().map(|handle| scope.spawn(move || take(handle))).collect();
-        threads.into_iter().filter_map(|thread| thread.join().expect("a step does not panic")).collect()
+        let threads: Vec<_> = handles
+            .into_iter()
+            .map(|handle| (handle.member, thread::Builder::new().spawn_scoped(scope, move || take(handle))))
+            .collect();
+        let outcome = |(member, thread): (_, io::Result<thread::ScopedJoinHandle<_>>)| match thread {
+            Ok(thread) => thread.join().expect("a step does not panic"),
+            Err(_) => Some((member, StepError::NoThread)),
+        };
+        threads.into_iter().filter_map(outcome).collect()
     })
 }
 

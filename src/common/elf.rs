@@ -81,7 +81,8 @@ pub struct Import {
 }
 
 fn page_start(address: usize) -> usize {
-    address & !(super::sys::base_page() - 1)
+    // SAFETY: getauxval only reads.
+    address & !(unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize - 1)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

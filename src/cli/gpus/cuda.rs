@@ -1,0 +1,99 @@
+//! What libcuda can tell of the GPUs, for a container that has no NVML.
+
+use std::ffi::{CStr, c_int};
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::NEXT_TO_NOTHING;
+use crate::cli::driver::{self, cu};
+use crate::common::cuda::{CudaError, MemoryProperties, Uuid};
+
+const MPS_ENABLED: c_int = 133;
+const GRANULE: u64 = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Device {
+    ordinal: c_int,
+    pub bytes: u64,
+    pub has_mps: bool,
+}
+
+fn within<T: Send + 'static>(
+    limit: Duration,
+    calls: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    let answer = driver::within(limit, calls).context("the driver does not answer");
+    answer.flatten().context("NVML is not installed, and libcuda cannot stand in")
+}
+
+/// True if this command's own environment may hide GPUs from it.
+pub fn hides_some() -> bool {
+    std::env::var_os("CUDA_VISIBLE_DEVICES").is_some()
+}
+
+pub fn earliest_release() -> anyhow::Result<u32> {
+    let mut version = 0;
+    // SAFETY: it writes one int.
+    unsafe { cu!(cuDriverGetVersion(&mut version => *mut c_int))? };
+    Ok(if version >= 13_000 { 580 } else { 570 })
+}
+
+/// Each with its UUID and model.
+pub fn devices(limit: Duration) -> anyhow::Result<Vec<(Device, Uuid, String)>> {
+    let describe = |ordinal| {
+        let (mut uuid, mut name, mut bytes, mut mps) = (Uuid::default(), [0u8; 256], 0, 0);
+        // SAFETY: each call writes only the value that it is lent.
+        unsafe {
+            cu!(cuDeviceGetUuid(&mut uuid => *mut Uuid, ordinal => c_int))?;
+            cu!(cuDeviceGetName(name.as_mut_ptr() => *mut u8, 255 => c_int, ordinal => c_int))?;
+            cu!(cuDeviceTotalMem_v2(&mut bytes => *mut u64, ordinal => c_int))?;
+            cu!(cuDeviceGetAttribute(&mut mps => *mut c_int, MPS_ENABLED => c_int, ordinal => c_int))?;
+        }
+        let model = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
+        Ok((Device { ordinal, bytes, has_mps: mps != 0 }, uuid, model))
+    };
+    within(limit, move || {
+        let mut count = 0;
+        // SAFETY: as above.
+        unsafe {
+            cu!(cuInit(0 => u32))?;
+            cu!(cuDeviceGetCount(&mut count => *mut c_int))?;
+        }
+        (0..count).map(describe).collect()
+    })
+}
+
+impl Device {
+    /// Takes the memory and gives it back, which needs no context.
+    pub fn can_allocate(self, bytes: u64, limit: Duration) -> anyhow::Result<bool> {
+        let bytes = bytes.min(self.bytes.saturating_sub(NEXT_TO_NOTHING)).max(GRANULE) / GRANULE * GRANULE;
+        within(limit, move || {
+            let (mut handle, properties) = (0, MemoryProperties::on(self.ordinal));
+            // SAFETY: the first call reads `properties` and writes the handle, which the second gives up.
+            unsafe {
+                match cu!(cuMemCreate(&mut handle => *mut u64, bytes => u64, &properties => *const MemoryProperties, 0 => u64))
+                {
+                    Err(error) if error.downcast_ref() == Some(&CudaError::OUT_OF_MEMORY) => Ok(false),
+                    made => made.and_then(|()| cu!(cuMemRelease(handle => u64))).map(|()| true),
+                }
+            }
+        })
+    }
+
+    /// This counts the context that it needs in order to ask. If there is no room for one, all is in use.
+    pub fn used_at_most(self, limit: Duration) -> anyhow::Result<u64> {
+        within(limit, move || {
+            let (mut context, mut free, mut total) = (0, 0, 0);
+            // SAFETY: each call writes only the values that it is lent, and the context is this thread's alone.
+            unsafe {
+                if cu!(cuCtxCreate_v2(&mut context => *mut usize, 0 => u32, self.ordinal => c_int)).is_err() {
+                    return Ok(self.bytes);
+                }
+                let asked = cu!(cuMemGetInfo_v2(&mut free => *mut u64, &mut total => *mut u64));
+                cu!(cuCtxDestroy_v2(context => usize)).and(asked)?;
+            }
+            Ok(total.saturating_sub(free))
+        })
+    }
+}
