@@ -37,6 +37,7 @@ impl Engine {
             note(status, Note::ImportsNotRebound);
             return None;
         }
+        status.set(Field::SeesMappings, 1);
         if is_off {
             return None;
         }

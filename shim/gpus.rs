@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::Mutex;
 
 use super::Shim;
-use crate::common::cuda::{Code, Uuid, check};
+use crate::common::cuda::Code;
+use crate::common::device::{self, DeviceFacts};
+use crate::common::page::Field;
 
 /// Sets of device ordinals.
 static WANTED: AtomicU64 = AtomicU64::new(0);
@@ -27,12 +29,15 @@ pub fn catch_up(shim: &Shim) {
 
 fn record(shim: &Shim, device: c_int) {
     let bit = 1 << device;
-
-    let Some((uuid, bus_id)) = describe(shim, device) else { return };
+    let Ok(facts) = DeviceFacts::of(shim.libcuda, device) else { return };
+    let bus_id = bus_id(shim, device).unwrap_or_default();
     let _writer = LIST_WRITER.lock();
     let seen = SEEN.fetch_or(bit, SeqCst);
     if seen & bit == 0 {
-        shim.status.set_gpus(shim.status.gpus().into_iter().chain([uuid]));
+        shim.status.add(Field::GpuBytes, facts.bytes);
+        shim.status.add(Field::Mig, device::is_mig_instance(&facts.model).into());
+        shim.status.add(Field::Mps, facts.has_mps.into());
+        shim.status.set_gpus(shim.status.gpus().into_iter().chain([facts.uuid]));
     }
     // A process that only calls cuInit, such as an API server, has no image and needs no pool.
     if let (0, Some(engine)) = (seen, shim.engine()) {
@@ -42,25 +47,18 @@ fn record(shim: &Shim, device: c_int) {
 
 /// A device map must name them all.
 pub fn list_visible(shim: &Shim) {
-    shim.status.set_visible_gpus((0..).map_while(|device| uuid_of(shim, device)).collect());
+    let devices = (0..).map_while(|device| DeviceFacts::of(shim.libcuda, device).ok());
+    shim.status.set_visible_gpus(devices.map(|facts| facts.uuid).collect());
 }
 
-fn uuid_of(shim: &Shim, device: c_int) -> Option<Uuid> {
-    type GetUuid = unsafe extern "C" fn(*mut Uuid, c_int) -> Code;
-    let mut uuid = Uuid::default();
-    // SAFETY: the type is that of cuda.h.
-    check(unsafe { shim.libcuda.get::<GetUuid>(b"cuDeviceGetUuid\0").ok()?(&mut uuid, device) }).ok()?;
-    Some(uuid)
-}
-
-fn describe(shim: &Shim, device: c_int) -> Option<(Uuid, String)> {
+fn bus_id(shim: &Shim, device: c_int) -> Option<String> {
     type GetBusId = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Code;
-    let (uuid, mut bus_id) = (uuid_of(shim, device)?, [0u8; 32]);
+    let mut bus_id = [0u8; 32];
     // SAFETY: the type is that of cuda.h, and the buffer is large enough.
     unsafe {
-        shim.libcuda.get::<GetBusId>(b"cuDeviceGetPCIBusId\0").ok()?(bus_id.as_mut_ptr().cast(), 31, device);
-    }
-    Some((uuid, CStr::from_bytes_until_nul(&bus_id).ok()?.to_string_lossy().to_lowercase()))
+        shim.libcuda.get::<GetBusId>(b"cuDeviceGetPCIBusId\0").ok()?(bus_id.as_mut_ptr().cast(), 31, device)
+    };
+    Some(CStr::from_bytes_until_nul(&bus_id).ok()?.to_string_lossy().to_lowercase())
 }
 
 /// The file says -1 where the firmware does not know.

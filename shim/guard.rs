@@ -5,19 +5,20 @@
 
 use std::ffi::{c_int, c_ulong};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::time::Duration;
 
 use super::log::log;
+use super::sys;
 use crate::common::cuda::{self, State};
 use crate::common::page::{Field, Note, Page};
 
 /// `NV_ERR_NO_MEMORY`. The layouts below are those of `nvos.h` and `uvm_ioctl.h` in NVIDIA's open kernel modules.
 const NO_MEMORY: u32 = 0x51;
 const RM_ALLOC: c_ulong = 0x2b;
-/// `NV01_ROOT`, `NV01_ROOT_NON_PRIV` and `NV01_ROOT_CLIENT`: the first object of a new connection to the kernel.
-const CLIENT_CLASSES: [u32; 3] = [0, 1, 0x41];
 const MOST_RM_WORDS: usize = 64;
+/// A restore opens 11 to 18 files for each GPU, and is lost if it cannot.
+const SPARE_DESCRIPTORS: u64 = 40;
 const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Guard {
@@ -26,8 +27,11 @@ pub struct Guard {
     knows_large_requests: bool,
     /// The address of the staging buffer while there is one.
     staging: AtomicUsize,
-    /// A checkpoint must not wait: the memory that it lacks may be the process's own.
+    /// The request under way found the process checkpointed. A checkpoint must not wait, since the memory that it
+    /// lacks may be the process's own.
     is_restoring: AtomicBool,
+    /// The first descriptor that the restore thread polls when it is idle.
+    idle_descriptor: AtomicI32,
 }
 
 /// A request that can run out of memory, in 32-bit words.
@@ -44,19 +48,36 @@ impl Guard {
             knows_large_requests: cuda_version <= cuda::TESTED_VERSION,
             staging: AtomicUsize::new(0),
             is_restoring: AtomicBool::new(false),
+            idle_descriptor: AtomicI32::new(-1),
         }
     }
 
     pub fn staging_mapped(&self, address: usize, length: usize) {
         self.staging.store(address, SeqCst);
-        self.is_restoring.store(false, SeqCst);
-        self.status.set(Field::GuardedBytes, length as u64);
+        // A driver that waits in another way cannot be guarded.
+        if self.idle_descriptor.load(SeqCst) >= 0 {
+            self.status.set(Field::GuardedBytes, length as u64);
+        }
     }
 
     pub fn unmapped(&self, address: usize) {
         if self.staging.compare_exchange(address, 0, SeqCst, SeqCst).is_ok() {
-            self.is_restoring.store(false, SeqCst);
             self.status.set(Field::GuardedBytes, 0);
+        }
+    }
+
+    /// After a `poll` without a timeout. That is how the thread waits for a request, and the only sign of where a
+    /// restore ends: it goes on allocating after it has unmapped the staging buffer.
+    pub fn polled(&self, first_descriptor: c_int) {
+        let learnt = self.idle_descriptor.compare_exchange(-1, first_descriptor, SeqCst, SeqCst);
+        if learnt.is_ok() || learnt == Err(first_descriptor) {
+            let is_checkpointed = self.staging.load(SeqCst) != 0;
+            self.is_restoring.store(is_checkpointed, SeqCst);
+            if is_checkpointed {
+                sys::shielded(|| {
+                    sys::make_descriptors_spare(SPARE_DESCRIPTORS * self.status.gpu_count().max(1))
+                });
+            }
         }
     }
 
@@ -65,20 +86,16 @@ impl Guard {
     /// # Safety
     /// `arguments` must be what the driver passes with `request`.
     pub unsafe fn ioctl(&self, request: c_ulong, arguments: *mut u32, call: impl Fn() -> c_int) -> c_int {
-        let is_watched = self.staging.load(SeqCst) != 0 && !arguments.is_null() && arguments.is_aligned();
+        let is_watched = self.is_restoring.load(SeqCst) && !arguments.is_null() && arguments.is_aligned();
         let Some(layout) = self.layout_of(request).filter(|_| is_watched) else { return call() };
         let mut original = [0; MOST_RM_WORDS];
         // SAFETY: the layout lies within the caller's arguments.
         unsafe { arguments.copy_to(original.as_mut_ptr(), layout.overwritten) };
-        // The checkpoint has closed the old connection, so a new one is the start of a restore.
-        if request & 0xff == RM_ALLOC && request > 0xff && CLIENT_CLASSES.contains(&original[3]) {
-            self.is_restoring.store(true, SeqCst);
-        }
         let mut result = call();
         // SAFETY: as above.
         let lacks_memory =
             |result| result == 0 && unsafe { arguments.add(layout.status).read() } == NO_MEMORY;
-        if !self.is_restoring.load(SeqCst) || !lacks_memory(result) {
+        if !lacks_memory(result) {
             return result;
         }
         let state = self.status.state();

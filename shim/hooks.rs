@@ -1,4 +1,4 @@
-//! What libcuda calls in place of libc's memory functions and `ioctl`. No other library's calls come here.
+//! What libcuda calls in place of libc's memory functions, `ioctl` and `poll`. No other library's calls come here.
 
 use std::ffi::{c_int, c_ulong, c_void};
 
@@ -42,6 +42,7 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
             b"mremap" => mremap as *const (),
             b"memcpy" | b"memmove" => memmove as *const (),
             b"ioctl" => ioctl as *const (),
+            b"poll" => poll as *const (),
             _ => return None,
         };
         Some((import.slot?, hook as usize))
@@ -49,7 +50,8 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
     let mut slots: Vec<_> = slots.collect();
     // That hook goes in first, or `mmap`'s could take a semaphore pool for managed memory.
     slots.sort_by_key(|(_, hook)| *hook != ioctl as *const () as usize);
-    let needed = [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
+    let needed =
+        [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
     if !needed.iter().all(|needed| slots.iter().any(|(_, hook)| *hook == *needed as usize)) {
         return false;
     }
@@ -170,6 +172,16 @@ unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     forget_managed(address, length);
     // SAFETY: the driver's own call.
     unsafe { libc::munmap(address, length) }
+}
+
+unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
+    // SAFETY: the driver's own call.
+    let ready = unsafe { libc::poll(watched, count, timeout) };
+    if timeout < 0 && ready > 0 {
+        // SAFETY: one is ready, so there is a first.
+        guard().inspect(|guard| guard.polled(unsafe { (*watched).fd }));
+    }
+    ready
 }
 
 /// Variadic in C, as `mremap` is.

@@ -138,3 +138,20 @@ pub fn touch(pages: &mut [u8]) {
             .fetch_add(std::hint::black_box(0), SeqCst);
     }
 }
+
+/// Raises the soft limit on open files, as far as it may, if fewer than `wanted` may be left.
+pub fn make_descriptors_spare(wanted: libc::rlim_t) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the kernel writes only `limit`, and the others take no pointer.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) != 0 || limit.rlim_cur == limit.rlim_max {
+            return;
+        }
+        // Numbers are given out lowest first, so the last ones stand for all.
+        let last = limit.rlim_cur.saturating_sub(wanted)..limit.rlim_cur;
+        if last.into_iter().any(|number| libc::fcntl(number as i32, libc::F_GETFD) >= 0) {
+            limit.rlim_cur = limit.rlim_max.min(limit.rlim_cur + wanted);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}

@@ -13,13 +13,11 @@ use crate::common::cuda::{Code, CudaError, Uuid, code_of};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: c_uint) -> Code {
-    static LOADED: Once = Once::new();
     if CONFIG.gpus == 0 {
         return CudaError::NO_DEVICE.code();
     }
     // This fails, as it should, in a child that was forked after cuInit.
     if INITIALISED_IN.load(SeqCst) == 0 && cuSimStartRestoreThread() == 0 {
-        LOADED.call_once(kernel_module::load);
         INITIALISED_IN.store(std::process::id(), SeqCst);
     }
     code_of(gated(|| Ok(())))
@@ -28,6 +26,8 @@ pub extern "C" fn cuInit(_flags: c_uint) -> Code {
 /// Stands for the private table through which the real NVML does this.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuSimStartRestoreThread() -> Code {
+    static LOADED: Once = Once::new();
+    LOADED.call_once(kernel_module::load);
     static STARTED_IN: Mutex<u32> = Mutex::new(0);
     let Ok(mut started_in) = STARTED_IN.lock() else { return CudaError::UNKNOWN.code() };
     if *started_in != std::process::id() && restore_thread::start().is_err() {

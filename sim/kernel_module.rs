@@ -13,7 +13,6 @@ const DEVICE: c_int = -2;
 /// `_IOWR('F', NV_ESC_RM_ALLOC, NVOS64_PARAMETERS)`.
 const RM_ALLOC: c_ulong = 0xc030_462b;
 const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
-const ROOT_CLIENT: u32 = 0x41;
 const DEVICE_MEMORY: u32 = 0x40;
 const NO_MEMORY: u32 = 0x51;
 const GENERIC_ERROR: u32 = 0xffff;
@@ -43,7 +42,7 @@ pub fn load() {
 
 unsafe extern "C" fn serve(_device: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
     if request == RM_ALLOC {
-        // SAFETY: `allocate_class` passes one.
+        // SAFETY: `allocate` passes one.
         let allocation = unsafe { &mut *arguments.cast::<Allocation>() };
         allocation.status = match (allocation.work)() {
             Ok(()) => 0,
@@ -54,24 +53,21 @@ unsafe extern "C" fn serve(_device: c_int, request: c_ulong, arguments: *mut c_v
     0
 }
 
-fn allocate_class(class: u32, work: &mut dyn FnMut() -> Outcome) -> Outcome {
-    let mut allocation = Allocation { handles: [0; 3], class, work, size_and_flags: [0; 2], status: 0 };
+/// Runs `claim` as a request for GPU memory.
+pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
+    let mut allocation = Allocation {
+        handles: [0; 3],
+        class: DEVICE_MEMORY,
+        work: &mut claim,
+        size_and_flags: [0; 2],
+        status: 0,
+    };
     // SAFETY: this is the argument that the request takes.
     match (unsafe { libc::ioctl(DEVICE, RM_ALLOC, &raw mut allocation) }, allocation.status) {
         (0, 0) => Ok(()),
         (0, NO_MEMORY) => Err(CudaError::OUT_OF_MEMORY),
         _ => Err(CudaError::OPERATING_SYSTEM),
     }
-}
-
-/// A checkpoint closes the connection, so a restore starts with this.
-pub fn connect() -> Outcome {
-    allocate_class(ROOT_CLIENT, &mut || Ok(()))
-}
-
-/// Runs `claim` as a request for GPU memory.
-pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
-    allocate_class(DEVICE_MEMORY, &mut claim)
 }
 
 /// Each context has one while it is on the GPU.

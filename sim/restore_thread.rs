@@ -68,6 +68,12 @@ struct Machine {
 impl Machine {
     fn serve(mut self, mut requests: PipeReader, mut replies: PipeWriter) -> io::Result<()> {
         loop {
+            let mut watched = libc::pollfd { fd: requests.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            // The real thread is in `poll` when it is idle, and comes back to it before each step.
+            for _ in 0..2 {
+                // SAFETY: there is one entry, as we say.
+                unsafe { libc::poll(&mut watched, 1, -1) };
+            }
             let mut request: Request = [[0; 8]; _];
             requests.read_exact(request.as_flattened_mut())?;
             let [nonce, operation, argument, pairs @ ..] = request;
@@ -129,18 +135,19 @@ impl Machine {
         if self.checkpoint_failed {
             return Err(Fault::Error(CudaError::UNKNOWN));
         }
-        let saved = self.transfer.save(&process);
+        let saved = kernel_module::allocate(|| faults::call("checkpoint-buffers"))
+            .map_err(Fault::Error)
+            .and_then(|()| self.transfer.save(&process));
         self.checkpoint_failed = matches!(saved, Err(Fault::Error(CudaError::OUT_OF_MEMORY)));
         saved.map(|()| process.leave_gpus())
     }
 
     fn restore(&mut self, pairs: &[u8]) -> Result<(), Fault> {
         let mut process = Process::get();
-        // One that has only started NVML has nothing to connect for.
+        // One that has only started NVML has nothing on a GPU.
         if process::INITIALISED_IN.load(SeqCst) != std::process::id() {
             return Ok(());
         }
-        kernel_module::connect().map_err(Fault::Lose)?;
         process.gpu_of = follow(process.gpu_of, pairs).ok_or(Fault::Error(CudaError::INVALID_VALUE))?;
         if process.of_kind(Kind::VmmImport).count() > 0 {
             return Err(Fault::Lose(CudaError::NOT_SUPPORTED));
@@ -153,6 +160,7 @@ impl Machine {
             // The real driver never answers again. An error lets a test fail without a time-out.
             return Err(Fault::Lose(CudaError::ILLEGAL_ADDRESS));
         }
-        Ok(())
+        // The real driver makes its channels after it has unmapped the staging buffer.
+        kernel_module::allocate(|| faults::call("channels")).map_err(Fault::Lose)
     }
 }

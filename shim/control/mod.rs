@@ -64,7 +64,7 @@ fn try_listen(shim: &'static Shim, api: CheckpointApi, settings: &Settings) -> i
 }
 
 extern "C" fn remove_socket() {
-    Shim::get().inspect(|shim| socket::remove_at_exit(shim.status));
+    Shim::get().inspect(|_| socket::remove_at_exit());
 }
 
 fn admit(shim: &'static Shim, api: CheckpointApi, stream: UnixStream) {

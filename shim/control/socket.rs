@@ -1,30 +1,34 @@
 //! The control socket's file. An image in a store can come back only through the socket, so it is made again
 //! whenever something removes it.
 
+use std::ffi::{CString, c_char};
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::time::Duration;
 
 use crate::common::page::{Note, Page, Text};
-use crate::common::runtime_dir::{self, user_id};
+use crate::common::runtime_dir;
 use crate::common::settings::Settings;
 use crate::shim::fork::CloseInChild;
 use crate::shim::log::note;
 
 const CHECK_EVERY_MS: i32 = 1000;
 
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
+/// Null once the process is exiting.
+static PATH: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 
 pub struct Socket {
     descriptor: CloseInChild,
     listener: UnixListener,
     path: PathBuf,
+    owner: u32,
 }
 
 fn new_name() -> String {
@@ -37,16 +41,16 @@ impl Socket {
     }
 
     fn bind(path: PathBuf, status: &Page) -> io::Result<Self> {
+        let c_path = CString::new(path.as_os_str().as_bytes())?;
         let listener = UnixListener::bind(&path)?;
-        listener.set_nonblocking(true)?;
-        // Through a descriptor, since in a shared directory the name may be another user's link by now.
-        let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(&path)?;
-        if !file.metadata()?.file_type().is_socket() {
-            return Err(io::Error::other(format!("something has replaced {}", path.display())));
-        }
-        fs::set_permissions(format!("/proc/self/fd/{}", file.as_raw_fd()), PermissionsExt::from_mode(0o600))?;
+        let owner = listener
+            .set_nonblocking(true)
+            .and_then(|()| make_private(&path))
+            .inspect_err(|_| _ = fs::remove_file(&path))?;
         status.set_text(Text::Socket, &path.to_string_lossy());
-        Ok(Self { descriptor: CloseInChild::new(listener.as_raw_fd()), listener, path })
+        // The old one is leaked, since an exiting thread may be reading it.
+        PATH.store(c_path.into_raw(), SeqCst);
+        Ok(Self { descriptor: CloseInChild::new(listener.as_raw_fd()), listener, path, owner })
     }
 
     /// Returns only if the program closes the descriptor.
@@ -64,7 +68,7 @@ impl Socket {
             match self.listener.accept() {
                 Ok((stream, _)) => admit(stream),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    if self.is_removed() && !IS_EXITING.load(SeqCst) {
+                    if self.is_removed() && !PATH.load(SeqCst).is_null() {
                         self = self.replacement(settings, status).unwrap_or(self);
                     }
                 }
@@ -76,8 +80,7 @@ impl Socket {
 
     fn is_removed(&self) -> bool {
         match fs::symlink_metadata(&self.path) {
-            // A program may have dropped root since it made the socket.
-            Ok(file) => !file.file_type().is_socket() || ![0, user_id()].contains(&file.uid()),
+            Ok(file) => !file.file_type().is_socket() || file.uid() != self.owner,
             Err(error) => matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory),
         }
     }
@@ -96,7 +99,20 @@ impl Socket {
     }
 }
 
-pub fn remove_at_exit(status: &Page) {
-    IS_EXITING.store(true, SeqCst);
-    status.text(Text::Socket).inspect(|path| _ = fs::remove_file(path));
+/// Through a descriptor, since in a shared directory the name may be another user's link by now. Returns the owner.
+fn make_private(path: &Path) -> io::Result<u32> {
+    let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
+    let about = file.metadata()?;
+    if !about.file_type().is_socket() {
+        return Err(io::Error::other(format!("something has replaced {}", path.display())));
+    }
+    fs::set_permissions(format!("/proc/self/fd/{}", file.as_raw_fd()), PermissionsExt::from_mode(0o600))?;
+    Ok(about.uid())
+}
+
+/// It does not allocate, since a signal handler may call `exit`.
+pub fn remove_at_exit() {
+    let path = PATH.swap(std::ptr::null_mut(), SeqCst);
+    // SAFETY: it is a C string that is never freed.
+    _ = (!path.is_null()).then(|| unsafe { libc::unlink(path) });
 }

@@ -210,7 +210,7 @@ fn launch_job(command: &[OsString]) -> anyhow::Result<()> {
     let is_cuwake = |path: &Path| {
         let mut command = Command::new(path);
         let help = driver::within(Duration::from_secs(10), move || command.arg("-h").output());
-        !matches!(help, Some(Ok(help)) if !String::from_utf8_lossy(&help.stdout).contains("cuwake"))
+        !matches!(help, Ok(Ok(help)) if !String::from_utf8_lossy(&help.stdout).contains("cuwake"))
     };
     let nvidia = on_path(NAME).into_iter().find(|(path, is_us)| !is_us && !is_cuwake(path));
     let (nvidia, _) =

@@ -1,5 +1,6 @@
 //! The driver's checkpoint API, called from outside the target.
 
+use std::io;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -17,6 +18,11 @@ pub fn libcuda() -> anyhow::Result<&'static Library> {
     let library = LIBRARY.get_or_try_init(|| unsafe { Library::new(cuda::LIBRARY) });
     library
         .context("cannot load the NVIDIA driver; install driver 570 or later, or put it on LD_LIBRARY_PATH")
+}
+
+/// For the error of a library that could not be loaded. Only the loader's words tell.
+pub fn is_not_installed(error: &anyhow::Error) -> bool {
+    format!("{error:#}").contains("No such file")
 }
 
 pub fn api() -> anyhow::Result<CheckpointApi> {
@@ -46,15 +52,20 @@ pub fn open_gpus() -> anyhow::Result<()> {
 }
 
 /// The driver's calls cannot be interrupted, so one that overruns is left behind on its thread.
-pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+pub fn within<T: Send + 'static>(
+    limit: Duration,
+    call: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
     let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || sender.send(call())).ok()?;
-    receiver.recv_timeout(limit).ok()
+    std::thread::Builder::new()
+        .spawn(move || sender.send(call()))
+        .map_err(|error| io::Error::other(format!("cannot start a thread: {error}")))?;
+    receiver.recv_timeout(limit).map_err(|_| io::ErrorKind::TimedOut.into())
 }
 
 /// `None` if there is no answer in time. The driver gives none until a step that is under way has ended.
 pub fn state_within(api: CheckpointApi, pid: i32, limit: Duration) -> Option<Result<State, CudaError>> {
-    within(limit, move || api.state(pid))
+    within(limit, move || api.state(pid)).ok()
 }
 
 /// The id of a process's restore thread, or the driver's error.

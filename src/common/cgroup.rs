@@ -5,7 +5,7 @@ use std::{fs, io};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Lineage {
-    /// The directories of the group and of its parents. There is none if no mount has the controller.
+    /// The directories of the group and of its parents. There is none if no mount can show them.
     pub dirs: Vec<PathBuf>,
     /// The mount's own options.
     pub options: String,
@@ -46,7 +46,9 @@ fn lineage_in(groups: &str, mounts: &str, controller: &str) -> Option<Lineage> {
         let dirs = below_mount.ancestors().map(|path| Path::new(mount_point).join(path)).collect();
         Some(Lineage { dirs, options: (*options).to_owned() })
     };
-    mounts.iter().find_map(through).or_else(|| mounts.is_empty().then(Lineage::default))
+    // Under a mount from outside our cgroup namespace, no process can tell where its group is.
+    let is_out_of_sight = mounts.iter().all(|(root, ..)| root.starts_with("/.."));
+    mounts.iter().find_map(through).or_else(|| is_out_of_sight.then(Lineage::default))
 }
 
 /// `None` only if there is no such file.

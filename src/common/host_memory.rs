@@ -18,7 +18,7 @@ pub struct Limits {
     pub ordinary: Vec<Headroom>,
     /// On 2 MiB hugetlb pages.
     pub hugetlb: Vec<Headroom>,
-    /// False where no cgroup is mounted, so that only the host's bounds are known.
+    /// False where no mount shows the cgroups, so that only the host's bounds are known.
     pub sees_cgroups: bool,
 }
 

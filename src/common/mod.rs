@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod cpus;
 pub mod cuda;
+pub mod device;
 pub mod digest;
 pub mod elf;
 pub mod host_memory;

@@ -102,6 +102,12 @@ pub enum Field {
     GuardedBytes = 47,
     /// The `job_id` of the process's job.
     Job = 48,
+    /// 1 if the shim sees libcuda's mappings, and so all managed memory.
+    SeesMappings = 49,
+    /// For a command that sees no GPU: the whole size of those in use, and 1 if one is under MIG, or under MPS.
+    GpuBytes = 50,
+    Mig = 51,
+    Mps = 52,
 }
 
 #[derive(Clone, Copy)]
@@ -264,6 +270,11 @@ impl Page {
 
     pub fn gpus(&self) -> Vec<Uuid> {
         load_uuids(&self.0[GPUS])
+    }
+
+    /// Does not allocate.
+    pub fn gpu_count(&self) -> u64 {
+        self.0[GPUS].chunks(2).filter(|uuid| uuid.iter().any(|word| word.load(Relaxed) != 0)).count() as u64
     }
 
     pub fn set_gpus(&self, gpus: impl IntoIterator<Item = Uuid>) {

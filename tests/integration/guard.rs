@@ -81,15 +81,31 @@ fn memory_that_comes_back_a_little_at_a_time_is_enough() {
 }
 
 #[test]
+fn an_allocation_after_the_image_has_been_copied_back_waits_too() {
+    on_simulator(|rig| {
+        let [mut subject, _other] = ["model", "other"].map(|name| rig.subject(name));
+        ["model", "other"]
+            .into_iter()
+            .for_each(|name| _ = rig.cuwake(&format!("checkpoint {name}")).success());
+        let no_memory = rig.fault(&subject, "channels", "error 2");
+        let restore = rig.start_cuwake("restore model");
+        wait_until_it_waits(rig, &subject);
+        rig.cuwake("restore other").exits(3, &["waits for memory on that GPU", "cuwake checkpoint"]);
+        drop(no_memory);
+        restore.finish().success();
+        subject.assert_intact();
+    });
+}
+
+#[test]
 fn the_program_s_own_allocation_still_fails_and_a_checkpoint_never_waits() {
     on_each_driver(|rig| {
         let (mut subject, mut neighbour) = (rig.subject("model"), rig.subject_without_shim());
         rig.cycle(&mut subject);
         neighbour.tell("fill-in-pieces");
         assert_eq!(subject.ask(&format!("try-allocate {}", 64 * MIB)), "2");
-        rig.cuwake("checkpoint model --timeout 20s").success();
-        neighbour.finish();
-        rig.cuwake("restore model").success();
+        let _no_memory = rig.fault(&subject, "checkpoint-buffers", "error 2");
+        rig.cuwake("checkpoint model --timeout 20s").exits(1, &["OUT_OF_MEMORY", "running, as before"]);
         subject.assert_intact();
     });
 }

@@ -24,6 +24,7 @@ mod hazards;
 mod host_process;
 mod inspect;
 mod metrics;
+mod outside_calls;
 mod parking;
 mod refusals;
 mod s3;

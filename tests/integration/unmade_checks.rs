@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::refusals::without_functions;
-use crate::rig::{CUWAKE, MIB, Rig, SIMULATOR, finish, on_simulator, program};
+use crate::rig::{CUWAKE, MIB, Rig, SIMULATOR, finish, on_each_driver, on_simulator, program};
 use crate::subject::Subject;
 
 fn container(rig: &Rig) -> Option<std::process::Command> {
@@ -93,13 +93,19 @@ fn a_process_without_the_shim_is_checked_against_its_image_when_its_record_is_go
 }
 
 #[test]
-fn where_nvml_lists_no_process_a_full_gpu_that_it_was_never_on_does_not_matter() {
+fn where_nvml_lists_no_process_only_the_gpu_that_it_left_must_have_room() {
     on_simulator(|rig| {
         rig.set("CUWAKE_SIM_QUIRKS", "unlisted").set("CUWAKE_SIM_GPUS", "2").set("CUWAKE_SIM_MEMORY", "1GiB");
-        let mut subject = rig.subject_without_shim();
+        // It may have set the variable anew, as Python programs do, so its environment is not believed.
+        let on_gpu = |gpu| {
+            Subject::start(rig.command(program("subject")).env("CUDA_VISIBLE_DEVICES", "1")).loaded_on(gpu)
+        };
+        let (mut subject, mut beside, mut elsewhere) = (on_gpu(0), on_gpu(0), on_gpu(1));
+        elsewhere.tell("leave 0");
         rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
-        let mut neighbour = Subject::start(&mut rig.command(program("subject"))).loaded_on(1);
-        neighbour.tell("leave 0");
+        beside.tell("leave 0");
+        rig.cuwake(&format!("restore {}", subject.pid)).exits(3, &["GPU 0 is"]);
+        beside.tell("give-back");
         rig.cuwake(&format!("restore {}", subject.pid)).success();
         subject.assert_intact();
     });
@@ -157,20 +163,38 @@ fn a_request_that_once_fails_to_reach_the_driver_marks_nothing_as_lost() {
 }
 
 #[test]
-fn a_process_with_no_descriptors_to_spare_is_not_restored() {
-    on_simulator(|rig| {
-        let mut subject = rig.subject("model");
-        rig.cuwake("checkpoint model").success();
-        let set_limit = |limit: usize| {
-            finish(
-                rig.command("prlimit").args([format!("--pid={}", subject.pid), format!("--nofile={limit}:")]),
-            )
-            .success()
+fn a_process_with_no_descriptors_to_spare_gets_more_from_its_shim_or_is_not_restored() {
+    on_each_driver(|rig| {
+        let set_limit = |subject: &Subject, limit: usize| {
+            let arguments = [format!("--pid={}", subject.pid), format!("--nofile={limit}:")];
+            finish(rig.command("prlimit").args(arguments)).success();
         };
-        set_limit(subject.descriptors().len() + 8);
-        rig.cuwake("restore model").exits(3, &["open files", "prlimit"]);
-        set_limit(1024);
-        rig.cuwake("restore model").success();
-        subject.assert_intact();
+        let mut subjects = [rig.subject("model"), rig.subject_without_shim()];
+        for subject in &subjects {
+            rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
+            set_limit(subject, subject.descriptors().len() + 8);
+        }
+        assert_eq!(rig.outside(subjects[0].pid, "restore unlock"), "0 0");
+        let restore = format!("restore {}", subjects[1].pid);
+        rig.cuwake(&restore).exits(3, &["open files", "prlimit"]);
+        set_limit(&subjects[1], 1024);
+        rig.cuwake(&restore).success();
+        subjects.iter_mut().for_each(Subject::assert_intact);
+    });
+}
+
+#[test]
+fn a_sidecar_that_sees_no_gpu_relies_on_the_shim() {
+    on_simulator(|rig| {
+        let mut plain = rig.set("CUWAKE_SIM_MEMORY", "256MiB").subject("plain");
+        let _split = rig.set("CUWAKE_SIM_QUIRKS", "mig").subject("split");
+        let sidecar = |command: &str| {
+            Some(finish(container(rig)?.arg(&*CUWAKE).args(command.split(' ')).env("LD_LIBRARY_PATH", "")))
+        };
+        let Some(checkpoint) = sidecar("checkpoint plain") else { return };
+        checkpoint.success();
+        sidecar("restore plain").unwrap().exits(0, &["the restore would wait"]);
+        plain.assert_intact();
+        sidecar("checkpoint split").unwrap().exits(3, &["split by MIG"]);
     });
 }

@@ -53,6 +53,23 @@ impl Checks<'_> {
         Ok(())
     }
 
+    /// By its shim's word, or else a guess from its environment. The driver turns a wrong map down without harm.
+    fn visible_to(&self, member: &Member, given: &[GpuPair]) -> anyhow::Result<Vec<Uuid>> {
+        let known = member.page().map(|page| page.visible_gpus()).unwrap_or_default();
+        if !known.is_empty() || self.relies_on_shim(member)? {
+            return Ok(known);
+        }
+        let (gpus, named) = (self.gpus()?, given.iter().map(|pair| pair.old));
+        let environment = member.process.as_ref().map(|process| process.environment()).transpose()?;
+        let guess = gpus.visible_with(environment.and_then(|all| all.get("CUDA_VISIBLE_DEVICES")).as_deref());
+        let is_from_another_host = named.clone().any(|gpu| gpus.get(gpu).is_none());
+        Ok(if is_from_another_host || !named.clone().any(|gpu| guess.contains(&gpu)) {
+            named.collect()
+        } else {
+            guess
+        })
+    }
+
     /// What to hand the driver for this member.
     pub fn device_map_for(&self, member: &Member, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPair>> {
         if given.is_empty() {
@@ -62,17 +79,13 @@ impl Checks<'_> {
             if has_followed(&self.needs(member)?, given) {
                 return Ok(Vec::new());
             }
-            let mut visible = self.visible_to(member)?;
-            let gpus = self.gpus()?;
-            if member.page().is_none_or(|page| page.visible_gpus().is_empty()) {
-                // The list is only this host's, and the process may come from another.
-                let strangers: Vec<_> =
-                    given.iter().map(|pair| pair.old).filter(|old| gpus.get(*old).is_none()).collect();
-                if !strangers.is_empty() {
-                    visible = given.iter().map(|pair| pair.old).collect();
+            let visible = self.visible_to(member, given)?;
+            let host: Vec<_> = match self.relies_on_shim(member)? {
+                true => {
+                    visible.iter().chain(given.iter().map(|pair| &pair.new)).map(|gpu| (*gpu, "")).collect()
                 }
-            }
-            let host: Vec<_> = gpus.all().iter().map(|gpu| (gpu.uuid, &*gpu.model)).collect();
+                false => self.gpus()?.all().iter().map(|gpu| (gpu.uuid, &*gpu.model)).collect(),
+            };
             complete(given, &visible, &host).map_err(|gpu| {
                 bad_map(format!(
                     "{member} can also see {gpu}, and this host has no GPU left to take its place"

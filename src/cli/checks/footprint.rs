@@ -1,5 +1,7 @@
 //! Which GPUs a process is on, and how much it holds there.
 
+use procfs::process::MMapPath;
+
 use super::Checks;
 use crate::cli::gpus::Gpu;
 use crate::cli::target::{Member, pid_namespace};
@@ -16,6 +18,9 @@ pub struct Footprint<'a> {
 impl Checks<'_> {
     /// For a member that is on the GPU.
     pub(super) fn footprint(&self, member: &Member) -> anyhow::Result<Footprint<'_>> {
+        if self.relies_on_shim(member)? {
+            return Ok(Footprint { shares: Vec::new() });
+        }
         let gpus = self.gpus()?;
         let listed = member.process.as_ref().map_or(Ok(Vec::new()), |process| gpus.held_by(process.pid))?;
         let holds_nothing = !member.may_have_context()
@@ -25,7 +30,7 @@ impl Checks<'_> {
         let mut shares: Vec<_> = listed.iter().map(|(uuid, bytes)| (*uuid, Some(*bytes))).collect();
         let seen = member.page().map(|page| page.gpus()).unwrap_or_default();
         if listed.is_empty() && !holds_nothing {
-            let possible = if seen.is_empty() { self.visible_to(member)? } else { seen };
+            let possible = if seen.is_empty() { self.possible_gpus(member)? } else { seen };
             shares.extend(possible.into_iter().map(|uuid| (uuid, None)));
         } else {
             // One that does not answer is missing from the list.
@@ -35,14 +40,28 @@ impl Checks<'_> {
         Ok(Footprint { shares: shares.collect::<anyhow::Result<_>>()? })
     }
 
-    /// The GPUs that the member can see: by its shim's word, or else by its environment.
-    pub(super) fn visible_to(&self, member: &Member) -> anyhow::Result<Vec<Uuid>> {
+    /// Those that it may be on. Its environment proves nothing, since a program may set `CUDA_VISIBLE_DEVICES` itself.
+    pub(super) fn possible_gpus(&self, member: &Member) -> anyhow::Result<Vec<Uuid>> {
         if let Some(visible) =
             member.page().map(|page| page.visible_gpus()).filter(|visible| !visible.is_empty())
         {
             return Ok(visible);
         }
-        let environment = member.process.as_ref().map(|process| process.environment()).transpose()?;
-        Ok(self.gpus()?.visible_with(environment.and_then(|all| all.get("CUDA_VISIBLE_DEVICES")).as_deref()))
+        let all = self.gpus()?.all();
+        let maps = member
+            .process
+            .as_ref()
+            .filter(|_| all.len() > 1)
+            .map(|process| process.mappings("maps"))
+            .transpose()?;
+        // `cuInit` maps the device file of each GPU that the process can see.
+        let mut mapped = Vec::new();
+        for gpu in all {
+            let file = gpu.device_file()?.map(|file| MMapPath::Path(file.into()));
+            let is_mapped =
+                maps.iter().flat_map(|maps| maps.iter()).any(|map| Some(&map.pathname) == file.as_ref());
+            mapped.extend(is_mapped.then_some(gpu.uuid));
+        }
+        Ok(if mapped.is_empty() { all.iter().map(|gpu| gpu.uuid).collect() } else { mapped })
     }
 }

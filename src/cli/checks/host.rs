@@ -38,7 +38,7 @@ impl Budget {
 impl Checks<'_> {
     pub(super) fn host_has_room(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         let mut overdrawn = self.budget(members, going_direct, false)?.overdrawn();
-        if overdrawn.is_some() && self.gpus()?.all().iter().any(|gpu| !gpu.has_nvml()) {
+        if overdrawn.is_some() && self.opened()?.all().iter().any(|gpu| !gpu.has_nvml()) {
             overdrawn = self.budget(members, going_direct, true)?.overdrawn();
         }
         let Some((limit, (room, needed))) = overdrawn else { return Ok(()) };
@@ -64,7 +64,7 @@ impl Checks<'_> {
         let (mut ordinary, mut hugetlb) = (Budget::default(), Budget::default());
         let mut counted_whole = BTreeSet::new();
         for member in members {
-            let mut on_gpu = 0;
+            let mut on_gpu = if self.relies_on_shim(member)? { member.field(Field::GpuBytes) } else { 0 };
             for (gpu, bytes) in self.footprint(member)?.shares {
                 on_gpu += match bytes {
                     Some(bytes) => bytes + UNCOUNTED,
@@ -90,7 +90,7 @@ impl Checks<'_> {
             }
             let limits = member.memory_limits()?;
             if !limits.sees_cgroups {
-                self.out_of_reach("a cgroup's memory limit, since no cgroup is mounted".to_owned());
+                self.out_of_reach("a cgroup's memory limit, since the cgroup is out of sight".to_owned());
             }
             if staged && member.field(Field::TakesHugetlb) != 0 && hugetlb.has_room(&limits.hugetlb, needed) {
                 hugetlb.add(&limits.hugetlb, needed);

@@ -1,7 +1,7 @@
 //! Refuses to move part of a driver job. Its processes may share memory, and one that comes back without the others
 //! is lost.
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 
 use super::{Checks, making};
 use crate::cli::failure::refused;
@@ -14,8 +14,11 @@ impl Checks<'_> {
         }
         making(format_args!("that {} is a whole job", target.label), "--force", || {
             for member in target.members.iter().filter(|member| member.is_in_job()) {
-                let job =
-                    member.job()?.with_context(|| format!("{member} does not say which job it is in"))?;
+                // The first release's shim does not say, and a process that retitles itself loses the variable.
+                let Some(job) = member.job()? else {
+                    self.leave_job_to_caller(member);
+                    continue;
+                };
                 for other in listing::with_cuda(self.settings)? {
                     let is_outside =
                         target.members.iter().all(|member| member.turn_order() != other.turn_order());

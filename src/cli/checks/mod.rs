@@ -22,6 +22,7 @@ use super::args::Force;
 use super::failure::{is_refusal, refused};
 use super::gpus::Gpus;
 use super::target::Member;
+use crate::common::page::Field;
 use crate::common::settings::Settings;
 
 pub struct Checks<'a> {
@@ -48,14 +49,22 @@ impl<'a> Checks<'a> {
         Self { force, settings, limit, gpus: OnceCell::new(), unchecked: RefCell::default() }
     }
 
-    pub fn gpus(&self) -> anyhow::Result<&Gpus> {
-        if self.gpus.get().is_none() {
-            let _ = self.gpus.set(Gpus::open(self.limit)?);
+    fn opened(&self) -> anyhow::Result<&Gpus> {
+        match self.gpus.get() {
+            Some(gpus) => Ok(gpus),
+            None => Gpus::open(self.limit).map(|gpus| self.gpus.get_or_init(|| gpus)),
         }
-        self.gpus
-            .get()
-            .filter(|gpus| !gpus.all().is_empty())
+    }
+
+    pub fn gpus(&self) -> anyhow::Result<&Gpus> {
+        Some(self.opened()?)
+            .filter(|gpus| !gpus.are_absent())
             .ok_or_else(|| anyhow!("this command sees no GPU"))
+    }
+
+    /// True if this command sees no GPU, and the member's shim can say what the checks need in its place.
+    fn relies_on_shim(&self, member: &Member) -> anyhow::Result<bool> {
+        Ok((member.field(Field::GpuBytes) > 0 || !member.may_have_context()) && self.opened()?.are_absent())
     }
 
     /// Made before the lock, and again after it, when nothing can change any more.

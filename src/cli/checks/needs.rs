@@ -25,24 +25,41 @@ pub(super) struct Need {
     pub is_upper_bound: bool,
 }
 
-/// The start and end of each mapping that could be the driver's staging buffer for an image of about `bytes`.
-fn possible_images(member: &Member, bytes: u64) -> anyhow::Result<Vec<(u64, u64)>> {
+/// A neighbour that has merged with the image's mapping may add this much. A context on a new GPU would add more.
+const MOST_GROWTH: u64 = 256 * MIB;
+
+/// The start and end of each mapping that could be the driver's staging buffer.
+fn possible_images(member: &Member) -> anyhow::Result<Vec<(u64, u64)>> {
     let process = member.process.as_ref().context("its size is unknown, and it is in another container")?;
     let is_possible = |map: &procfs::process::MemoryMap| {
-        let is_anonymous = matches!(&map.pathname, MMapPath::Anonymous | MMapPath::Other(_));
-        is_anonymous
+        matches!(&map.pathname, MMapPath::Anonymous | MMapPath::Other(_))
             && map.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
-            && map.address.1 - map.address.0 >= SMALLEST_IMAGE.max(bytes / 2)
+            && length(&map.address) >= SMALLEST_IMAGE
     };
     Ok(process.mappings("maps")?.into_iter().filter(is_possible).map(|map| map.address).collect())
 }
 
-fn largest<'a>(mappings: impl IntoIterator<Item = &'a (u64, u64)>) -> u64 {
-    mappings.into_iter().map(|(start, end)| end - start).max().unwrap_or(0)
+fn length((start, end): &(u64, u64)) -> u64 {
+    end - start
 }
 
-fn largest_share(record: &Record) -> u64 {
-    record.gpus.iter().map(|share| share.bytes).max().unwrap_or(0)
+/// How much the image of a process without the shim may have grown since `record`. `None` if it is another image.
+fn growth(record: &Record, mappings: &[(u64, u64)]) -> Option<u64> {
+    let recorded = record.gpus.iter().map(|share| share.bytes).fold(0, u64::saturating_add);
+    match (&record.mappings, record.gpus.is_empty()) {
+        (Some(before), true) => mappings.iter().all(|mapping| before.contains(mapping)).then_some(0),
+        (Some(images), false) => {
+            let image = images.first()?;
+            let holder = mappings.iter().find(|(start, end)| *start <= image.0 && image.1 <= *end)?;
+            length(holder).checked_sub(image.1.checked_sub(image.0)?).filter(|growth| *growth <= MOST_GROWTH)
+        }
+        // It was written by the first release, or by a command that was killed during the checkpoint.
+        (None, _) => mappings
+            .iter()
+            .filter_map(|mapping| length(mapping).checked_sub(recorded))
+            .filter(|growth| *growth <= MARGIN)
+            .max(),
+    }
 }
 
 /// A record whose checkpoint is under way, for a process whose size no shim can tell.
@@ -74,20 +91,35 @@ impl Checks<'_> {
             record.gpus.push(Share { uuid: gpu.uuid.to_string(), bytes, free });
         }
         record::write(member, &record, self.settings);
-        let mappings_before = (!member.is_staged()).then(|| possible_images(member, 0).ok())??;
+        let mappings_before = (!member.is_staged()).then(|| possible_images(member).ok())??;
         Some(Draft { record, mappings_before, is_exact })
     }
 
     /// Notes where the image is, so that a later one, which another tool has asked for, is not taken for it.
     pub fn finish_record(&self, member: &Member, Draft { mut record, mappings_before, is_exact }: Draft) {
-        let Ok(mut mappings) = possible_images(member, 0) else { return };
+        let Ok(mappings) = possible_images(member) else { return };
+        let image =
+            mappings.iter().copied().filter(|mapping| !mappings_before.contains(mapping)).max_by_key(length);
         if !is_exact {
-            let image = largest(mappings.iter().filter(|mapping| !mappings_before.contains(mapping)));
-            record.gpus.iter_mut().for_each(|share| share.bytes = share.bytes.min(image));
-            record.gpus.retain(|share| share.bytes >= SMALLEST_IMAGE);
+            self.narrow(&mut record.gpus, image.as_ref().map_or(0, length));
         }
-        mappings.retain(|(start, end)| end - start >= largest_share(&record) / 2);
-        record::write(member, &Record { mappings: Some(mappings), ..record }, self.settings);
+        record.mappings =
+            Some(if record.gpus.is_empty() && image.is_none() { mappings } else { Vec::from_iter(image) });
+        record::write(member, &record, self.settings);
+    }
+
+    /// Each share is all that was in use on a GPU. Where less is in use now by as much as the image, that is where it was.
+    fn narrow(&self, shares: &mut Vec<Share>, image: u64) {
+        let freed = |share: &Share| {
+            let used = self.gpus().ok()?.get(share.uuid.parse().ok()?)?.memory().ok()?.used;
+            Some(share.bytes.saturating_sub(used))
+        };
+        let freed: Vec<_> = shares.iter().map(|share| freed(share).unwrap_or(0)).collect();
+        let is_accounted_for = freed.iter().sum::<u64>() >= image - image / 10;
+        for (share, freed) in shares.iter_mut().zip(freed) {
+            share.bytes = if is_accounted_for && freed < SMALLEST_IMAGE { 0 } else { share.bytes.min(image) };
+        }
+        shares.retain(|share| share.bytes >= SMALLEST_IMAGE);
     }
 
     /// The driver has restored the member along `device_map`, but the direct engine's memory is still away.
@@ -109,13 +141,14 @@ impl Checks<'_> {
 
     /// `None` too if another tool has taken the process through a cycle since.
     pub fn record_of(&self, member: &Member) -> Option<Record> {
-        let record = record::read(member, self.settings)?;
-        let is_current = if member.is_staged() {
-            member.field(Field::Checkpoints).checked_sub(record.checkpoints).is_some_and(|since| since <= 1)
-        } else {
-            record.mappings == Some(possible_images(member, largest_share(&record)).ok()?)
-        };
-        is_current.then_some(record)
+        let mut record = record::read(member, self.settings)?;
+        if member.is_staged() {
+            let cycles = member.field(Field::Checkpoints).checked_sub(record.checkpoints)?;
+            return (cycles <= 1).then_some(record);
+        }
+        let growth = growth(&record, &possible_images(member).ok()?)?;
+        record.gpus.iter_mut().for_each(|share| share.bytes = share.bytes.saturating_add(growth));
+        Some(record)
     }
 
     pub(super) fn needs(&self, member: &Member) -> anyhow::Result<Vec<Need>> {
@@ -132,15 +165,19 @@ impl Checks<'_> {
         if !member.may_have_context() {
             return Ok(Vec::new());
         }
-        let bytes =
-            if staging > 0 { staging } else { largest(&possible_images(member, 0)?) }.saturating_add(away);
+        let bytes = if staging > 0 {
+            staging
+        } else {
+            possible_images(member)?.iter().map(length).max().unwrap_or(0)
+        }
+        .saturating_add(away);
         let need = |gpus, is_upper_bound| Need { gpus, bytes, margin: MARGIN, is_upper_bound };
         let gpus = member.page().map(|page| page.gpus()).unwrap_or_default();
         // If the total fits and one GPU's share does not, a guarded restore only waits.
         if gpus.len() == 1 || (gpus.len() > 1 && member.field(Field::GuardedBytes) > 0) {
             return Ok(vec![need(gpus, staging == 0)]);
         }
-        let gpus = if gpus.is_empty() { self.visible_to(member)? } else { gpus };
+        let gpus = if gpus.is_empty() { self.possible_gpus(member)? } else { gpus };
         Ok(gpus.into_iter().filter(|_| bytes > 0).map(|gpu| need(vec![gpu], true)).collect())
     }
 

@@ -9,7 +9,7 @@ use super::{Checks, making};
 use crate::cli::gpus::{Gpu, NEXT_TO_NOTHING};
 use crate::cli::target::{Member, Process, registry};
 use crate::common::cuda::{GpuPair, State, Uuid, mapped};
-use crate::common::page::Field;
+use crate::common::page::{Field, Note};
 use crate::common::units::Bytes;
 
 /// What a restore needs, on the GPUs that it goes to.
@@ -62,6 +62,15 @@ impl Checks<'_> {
     /// What these checkpointed members need, on the GPUs that `device_map` sends them to.
     pub fn room_for(&self, members: &[&Member], device_map: &[GpuPair]) -> anyhow::Result<Room> {
         making("free GPU memory", "--force", || {
+            let is_guarded =
+                |member: &&Member| member.field(Field::GuardedBytes) > 0 || !member.may_have_context();
+            if !members.is_empty() && members.iter().all(is_guarded) && self.opened()?.are_absent() {
+                self.out_of_reach(
+                    "free GPU memory, since this command sees no GPU; the restore would wait for it"
+                        .to_owned(),
+                );
+                return Ok(Room::default());
+            }
             let needs =
                 members.iter().map(|member| self.needs(member)).collect::<anyhow::Result<Vec<_>>>()?;
             if !self.are_skipped() && !members.is_empty() && !device_map.is_empty() {
@@ -154,6 +163,16 @@ impl Checks<'_> {
         }
         holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
         Ok(Some(Shortage { place, needed, free: Some(free), holders }))
+    }
+
+    /// A process whose restore holds part of that room, and waits for the rest.
+    pub fn waiter_in(&self, room: &Room) -> anyhow::Result<Option<Member>> {
+        let gpus = room.gpus();
+        let waits = |member: &Member| {
+            member.has_note(Note::WaitsForMemory)
+                && member.page().is_some_and(|page| page.gpus().iter().any(|gpu| gpus.contains(gpu)))
+        };
+        Ok(if gpus.is_empty() { None } else { registry::members(self.settings)?.into_iter().find(waits) })
     }
 
     fn returning_besides(&self, leaving: &[&Member]) -> anyhow::Result<Vec<Returning>> {

@@ -1,18 +1,21 @@
 //! Refuses a process that the driver would checkpoint and then lose.
 
+use std::fmt::Display;
+
 use anyhow::{bail, ensure};
 use procfs::process::{MMPermissions, MemoryMap};
 
 use super::{Checks, making};
 use crate::cli::failure::refused;
 use crate::cli::target::{Member, Process};
-use crate::common::page::{Hazard, Note};
+use crate::common::page::{Field, Hazard, Note};
 use crate::common::units::MIB;
 
 /// From this driver, the processes of a job may share IPC memory.
 const IPC_IN_JOBS_SINCE: u32 = 610;
 
-const DESCRIPTORS_A_GPU: u64 = 64;
+/// Driver 580 opened 11 for a bare context, and 18 for PyTorch's.
+const DESCRIPTORS_A_GPU: u64 = 32;
 
 const WITHOUT_SHARING: &str = "\
 Start it without GPU memory that is shared between processes:
@@ -71,7 +74,7 @@ impl Checks<'_> {
             hazards.contains(&Hazard::IpcImport) && self.gpus()?.driver_release()? >= IPC_IN_JOBS_SINCE;
         hazards.retain(|hazard| !(*hazard == Hazard::IpcImport && jobs_take_ipc && member.is_in_job()));
         if hazards.is_empty() {
-            return Ok(());
+            return self.was_watched(member);
         }
         let kinds: Vec<_> = hazards.iter().map(|hazard| hazard.description()).collect();
         let mut lines =
@@ -112,29 +115,50 @@ impl Checks<'_> {
 
     fn hazards_of(&self, member: &Member) -> anyhow::Result<Vec<Hazard>> {
         let mut hazards = member.page().map(|page| page.hazards()).unwrap_or_default();
+        if member.field(Field::SeesMappings) == 0
+            && member.may_have_context()
+            && !hazards.contains(&Hazard::Managed)
+        {
+            match &member.process {
+                Some(process) => hazards.extend(has_managed_memory(process)?.then_some(Hazard::Managed)),
+                None => self.out_of_reach(format!(
+                    "__managed__ variables in {member}, since its shim does not see them"
+                )),
+            }
+        }
+        Ok(hazards)
+    }
+
+    /// For a member in which no hazard was seen.
+    fn was_watched(&self, member: &Member) -> anyhow::Result<()> {
         if member.page().is_none() {
             // An import leaves no trace outside the process.
             self.out_of_reach(format!(
                 "imported or multicast memory in {member}, since it runs without the shim"
             ));
-        } else if hazards.is_empty() {
-            ensure!(!member.has_note(Note::UnwatchedCalls), "some of its CUDA calls are not watched");
-            let is_unseen = !member.may_have_context() && !self.footprint(member)?.shares.is_empty();
-            ensure!(!is_unseen, "the shim did not see it make its context");
         }
-        // Without the hooks, no shim sees the mappings.
-        if (member.page().is_none() || member.has_note(Note::ImportsNotRebound))
-            && !hazards.contains(&Hazard::Managed)
-            && member.process.as_ref().map_or(Ok(false), has_managed_memory)?
-        {
-            hazards.push(Hazard::Managed);
-        }
-        Ok(hazards)
+        ensure!(!member.has_note(Note::UnwatchedCalls), "some of its CUDA calls are not watched");
+        let is_unseen = !member.may_have_context() && !self.footprint(member)?.shares.is_empty();
+        ensure!(!is_unseen, "the shim did not see it make its context");
+        Ok(())
     }
 
     fn has_plain_gpus(&self, member: &Member) -> anyhow::Result<()> {
         if !member.may_have_context() {
             return Ok(());
+        }
+        let refuse = |gpu: &dyn Display, is_mig: bool, is_mps: bool| {
+            let (how, fix) = match (is_mig, is_mps) {
+                (true, _) => ("split by MIG", "use a whole GPU"),
+                (_, true) => ("shared through MPS", "stop the MPS daemon and start it again"),
+                _ => return Ok(()),
+            };
+            Err(refused(format!(
+                "{member} is on {gpu}, which is {how}, where the driver cannot checkpoint; {fix}"
+            )))
+        };
+        if self.relies_on_shim(member)? {
+            return refuse(&"a GPU", member.field(Field::Mig) != 0, member.field(Field::Mps) != 0);
         }
         let all = self.gpus()?.all();
         let split = all.iter().map(|gpu| gpu.is_split_by_mig()).collect::<anyhow::Result<Vec<_>>>()?;
@@ -143,16 +167,11 @@ impl Checks<'_> {
             if split.contains(&false) { self.footprint(member)?.shares } else { vec![(&all[0], None)] };
         for (gpu, is_split) in all.iter().zip(split) {
             let is_used = used.iter().any(|(own, _)| own.uuid == gpu.uuid);
-            if is_used && is_split {
-                bail!(refused(format!(
-                    "{member} is on {gpu}, which is split by MIG, where the driver cannot checkpoint; use a whole GPU"
-                )));
-            }
-            if gpu.mps_clients()?.iter().any(|client| *client == member.pid || is_used) {
-                bail!(refused(format!(
-                    "{member} is on {gpu}, which is shared through MPS, where the driver cannot checkpoint; stop the MPS daemon and start it again"
-                )));
-            }
+            refuse(
+                gpu,
+                is_used && is_split,
+                gpu.mps_clients()?.iter().any(|client| *client == member.pid || is_used),
+            )?;
         }
         Ok(())
     }

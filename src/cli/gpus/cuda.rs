@@ -1,6 +1,6 @@
 //! What libcuda can tell of the GPUs, for a container that has no NVML.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -8,8 +8,8 @@ use anyhow::Context;
 use super::NEXT_TO_NOTHING;
 use crate::cli::driver::{self, cu};
 use crate::common::cuda::{CudaError, MemoryProperties, Uuid};
+use crate::common::device::DeviceFacts;
 
-const MPS_ENABLED: c_int = 133;
 const GRANULE: u64 = 2 << 20;
 
 #[derive(Clone, Copy)]
@@ -39,28 +39,29 @@ pub fn earliest_release() -> anyhow::Result<u32> {
     Ok(if version >= 13_000 { 580 } else { 570 })
 }
 
-/// Each with its UUID and model.
+/// Each with its UUID and model. There is none in a container that was given no GPU.
 pub fn devices(limit: Duration) -> anyhow::Result<Vec<(Device, Uuid, String)>> {
     let describe = |ordinal| {
-        let (mut uuid, mut name, mut bytes, mut mps) = (Uuid::default(), [0u8; 256], 0, 0);
-        // SAFETY: each call writes only the value that it is lent.
-        unsafe {
-            cu!(cuDeviceGetUuid(&mut uuid => *mut Uuid, ordinal => c_int))?;
-            cu!(cuDeviceGetName(name.as_mut_ptr() => *mut u8, 255 => c_int, ordinal => c_int))?;
-            cu!(cuDeviceTotalMem_v2(&mut bytes => *mut u64, ordinal => c_int))?;
-            cu!(cuDeviceGetAttribute(&mut mps => *mut c_int, MPS_ENABLED => c_int, ordinal => c_int))?;
-        }
-        let model = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
-        Ok((Device { ordinal, bytes, has_mps: mps != 0 }, uuid, model))
+        let DeviceFacts { uuid, model, bytes, has_mps } = DeviceFacts::of(driver::libcuda()?, ordinal)?;
+        Ok((Device { ordinal, bytes, has_mps }, uuid, model))
     };
     within(limit, move || {
-        let mut count = 0;
-        // SAFETY: as above.
-        unsafe {
-            cu!(cuInit(0 => u32))?;
-            cu!(cuDeviceGetCount(&mut count => *mut c_int))?;
+        if driver::libcuda().is_err_and(|error| driver::is_not_installed(&error)) {
+            return Ok(Vec::new());
         }
-        (0..count).map(describe).collect()
+        let mut count = 0;
+        // SAFETY: the second call writes one int.
+        match unsafe { cu!(cuInit(0 => u32)).and(cu!(cuDeviceGetCount(&mut count => *mut c_int))) } {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(&(CudaError::NO_DEVICE | CudaError::STUB_LIBRARY))
+                ) =>
+            {
+                Ok(Vec::new())
+            }
+            counted => counted.and_then(|()| (0..count).map(describe).collect()),
+        }
     })
 }
 

@@ -14,6 +14,7 @@ use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use parking_lot::Mutex;
 
 use crate::common::cuda::Uuid;
+use crate::common::device::is_mig_instance;
 
 /// The longest that a call may take. Starting GPUs that lack persistence mode takes seconds for each.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -97,6 +98,11 @@ impl Gpus {
             Gpu::new(found.uuid, found.model.clone(), found.index, Source::Nvml(&found.device), limit)
         };
         Ok(Self { list: devices.into_iter().map(gpu).collect(), left_out })
+    }
+
+    /// True where there is neither NVML nor a GPU for libcuda, as in a sidecar.
+    pub fn are_absent(&self) -> bool {
+        self.list.is_empty()
     }
 
     pub fn all(&self) -> &[Gpu] {
@@ -238,8 +244,7 @@ impl Gpu {
     }
 
     pub fn is_split_by_mig(&self) -> anyhow::Result<bool> {
-        // libcuda shows each instance as a device, with a name such as "NVIDIA H100 MIG 1g.10gb".
-        Ok(self.model.contains(" MIG ")
+        Ok(is_mig_instance(&self.model)
             || self.ask(|device| device.mig_mode())?.is_some_and(|mode| mode.current != 0))
     }
 }

@@ -42,16 +42,20 @@ pub fn within<T: Send + 'static>(
     let under_way = Arc::new(());
     let watch = Arc::downgrade(&under_way);
     match driver::within(limit, move || (call(), drop(under_way)).0) {
-        Some(Ok(answer)) => Ok(answer),
-        Some(Err(NvmlError::LibloadingError(error))) => {
-            // libloading keeps the loader's words in the error's source.
-            let why = format!("{:#}", anyhow::Error::from(error));
-            Err(if why.contains("No such file") { Error::NotInstalled } else { Error::Failed(why) })
+        Ok(Ok(answer)) => Ok(answer),
+        Ok(Err(NvmlError::LibloadingError(error))) => {
+            let error = anyhow::Error::from(error);
+            Err(if driver::is_not_installed(&error) {
+                Error::NotInstalled
+            } else {
+                Error::Failed(format!("{error:#}"))
+            })
         }
         // What the toolkit's stub answers.
-        Some(Err(NvmlError::LibraryNotFound)) => Err(Error::NotInstalled),
-        Some(Err(error)) => Err(Error::Failed(error.to_string())),
-        None => {
+        Ok(Err(NvmlError::LibraryNotFound)) => Err(Error::NotInstalled),
+        Ok(Err(error)) => Err(Error::Failed(error.to_string())),
+        Err(error) if error.kind() != std::io::ErrorKind::TimedOut => Err(Error::Failed(error.to_string())),
+        Err(_) => {
             *OVERDUE.lock() = watch;
             Err(Error::NoAnswer)
         }

@@ -48,7 +48,7 @@ pub fn version() -> anyhow::Result<Option<(String, bool)>> {
     let output = child.stdout.take().expect("it is piped");
     let answer = driver::within(VERSION_TIMEOUT, || std::io::read_to_string(output));
     let _ = child.kill();
-    driver::within(VERSION_TIMEOUT, move || child.wait());
+    let _ = driver::within(VERSION_TIMEOUT, move || child.wait());
     let answer =
         answer.with_context(|| format!("`criu --version` gave no answer within {VERSION_TIMEOUT:?}"))??;
     let version = answer.lines().find_map(|line| line.strip_prefix("Version: "));

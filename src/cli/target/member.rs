@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 
@@ -182,6 +182,9 @@ impl Member {
             None => "it is in another container".to_owned(),
         };
         let answer = self.try_connect().and_then(|mut shim| shim.call(&Request::Headroom, PROMPTLY, || true));
+        if matches!(answer, Ok(Reply::Unsupported { .. })) {
+            return Ok(Limits::of_host()?);
+        }
         let Ok(Reply::Headroom { bytes, hugetlb }) = answer else {
             bail!("the cgroup's limit on {self} is unknown: {error}")
         };
@@ -215,10 +218,24 @@ impl Member {
 
     /// False only if it is known to have gone.
     pub fn is_alive(&self) -> bool {
-        let is_closed = |error: io::Error| {
-            matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
-        };
-        self.process.as_ref().map_or_else(|| !self.try_connect().is_err_and(is_closed), Process::is_alive)
+        if let Some(process) = &self.process {
+            return process.is_alive();
+        }
+        // A shim makes a socket that was removed again within a second.
+        let deadline = Instant::now() + PROMPTLY;
+        loop {
+            match self.try_connect().map_err(|error| error.kind()) {
+                Err(io::ErrorKind::NotFound) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                outcome => {
+                    return !matches!(
+                        outcome,
+                        Err(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+                    );
+                }
+            }
+        }
     }
 
     /// True if the pool and the crew serve this process, false if the driver copies alone.

@@ -21,7 +21,8 @@ pub struct Record {
     /// The status page's count before this checkpoint.
     pub checkpoints: u64,
     pub gpus: Vec<Share>,
-    /// For a process whose checkpoints no shim counts: the start and end of each mapping that could be its image.
+    /// For a process whose checkpoints no shim counts: the start and end of its image. If it has none,
+    /// those of every mapping that could be taken for one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mappings: Option<Vec<(u64, u64)>>,
     /// For a process without the shim: a restore has failed for good.

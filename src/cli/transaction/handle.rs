@@ -29,6 +29,8 @@ pub enum StepError {
     Exited,
     NotPermitted,
     NoAnswer,
+    /// The socket failed, with this `errno`.
+    Disconnected(i32),
     NoThread,
 }
 
@@ -50,6 +52,11 @@ impl fmt::Display for StepError {
             }
             Self::Direct(error) => write!(f, "the direct engine could not move its memory: {error}"),
             Self::NoThread => f.write_str("this command cannot start a thread; raise its limit on processes"),
+            Self::Disconnected(errno) => write!(
+                f,
+                "its socket failed: {}; it may still finish, so see `cuwake status`",
+                std::io::Error::from_raw_os_error(errno)
+            ),
             Self::Exited => f.write_str("target exited"),
             Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
             Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
@@ -253,15 +260,25 @@ impl<'a> Handle<'a> {
                     Err(error) if error.kind() != ErrorKind::TimedOut && exits_soon(member) => {
                         return Err(StepError::Exited);
                     }
+                    Err(error) if error.kind() != ErrorKind::TimedOut => {
+                        self.link = Link::Broken;
+                        return Err(StepError::Disconnected(
+                            error.raw_os_error().unwrap_or(libc::ECONNRESET),
+                        ));
+                    }
                     _ => None,
                 }
             }
             &mut Link::Outside(api) => {
                 let step = step.map(|(step, _)| step.clone());
-                driver::within(limit, move || match step {
+                let answer = driver::within(limit, move || match step {
                     Some(step) => api.take(&step, pid).map(|()| step.leads_to()),
                     None => api.state(pid),
-                })
+                });
+                if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
+                    return Err(StepError::NoThread);
+                }
+                answer.ok()
             }
             Link::Broken => None,
         };

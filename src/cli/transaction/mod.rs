@@ -193,7 +193,7 @@ impl<'a> Transaction<'a> {
         }
         turns.announce(&self.members_where(|handle| handle.is(State::Checkpointed) && wanted(handle)));
         let errors = self.each(&Step::Restore { device_map: Vec::new() }, wanted);
-        if !errors.contains(&StepError::NoAnswer) {
+        if !errors.iter().any(|error| matches!(error, StepError::NoAnswer | StepError::Disconnected(_))) {
             turns.all_arrived();
         }
         errors.is_empty()
@@ -241,6 +241,16 @@ impl<'a> Transaction<'a> {
         let room = self.checks.room_for(arriving, &arrival.device_map)?;
         let give_up_at = Instant::now() + arrival.wait;
         loop {
+            // It holds the turn, perhaps for long.
+            if let Some(waiter) = self.checks.waiter_in(&room)? {
+                if Instant::now() >= give_up_at {
+                    return Err(refused(format!(
+                        "the restore of {waiter} waits for memory on that GPU.\n  Free some first, as with `cuwake checkpoint`."
+                    )));
+                }
+                thread::sleep(Duration::from_millis(50));
+                continue;
+            }
             let turns = self.take_gpus(&room, leaving)?;
             let Some(shortage) = self.checks.shortage(&room, leaving)? else {
                 return self.checks.can_reopen_devices(arriving).map(|()| turns);

@@ -113,7 +113,7 @@ fn advice(step: &Step, error: StepError) -> &'static str {
             ", since its GPU work or a graph capture outlasted the lock's timeout; let it go idle, or raise the timeout"
         }
         (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
-            ", since the host has too little memory for the image"
+            ", since the host has too little memory for the image, or the GPU has not 8 MiB to spare"
         }
         (Step::Restore { .. } | Step::Unlock, StepError::Direct(_)) => {
             "; nothing is lost, so make sure that the GPU has room and try again"
