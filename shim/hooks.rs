@@ -50,8 +50,7 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
     let mut slots: Vec<_> = slots.collect();
     // That hook goes in first, or `mmap`'s could take a semaphore pool for managed memory.
     slots.sort_by_key(|(_, hook)| *hook != ioctl as *const () as usize);
-    let needed =
-        [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
+    let needed = [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
     if !needed.iter().all(|needed| slots.iter().any(|(_, hook)| *hook == *needed as usize)) {
         return false;
     }

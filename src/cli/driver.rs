@@ -20,9 +20,10 @@ pub fn libcuda() -> anyhow::Result<&'static Library> {
         .context("cannot load the NVIDIA driver; install driver 570 or later, or put it on LD_LIBRARY_PATH")
 }
 
-/// For the error of a library that could not be loaded. Only the loader's words tell.
+/// For the error of a library that could not be loaded. Only the loader's words tell, and it uses the same
+/// ones if it cannot open any file just now.
 pub fn is_not_installed(error: &anyhow::Error) -> bool {
-    format!("{error:#}").contains("No such file")
+    format!("{error:#}").contains("No such file") && std::fs::File::open("/proc/self/exe").is_ok()
 }
 
 pub fn api() -> anyhow::Result<CheckpointApi> {

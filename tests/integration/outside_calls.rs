@@ -175,9 +175,12 @@ fn parking_in_a_store_and_coming_back() {
     on_small_gpu(|mut trial| {
         let (rig, mut subject) = (trial.rig, trial.subject(true));
         let pid = subject.pid;
-        let park = format!("checkpoint {pid} --to {}", rig.dir.path().join("store").display());
+        let store = rig.dir.path().join("store");
+        let park = format!("checkpoint {pid} --to {}", store.display());
         trial.fail_each_call(&park, &[pid], |outcome| {
             assert_recovers(rig, &mut subject, outcome, ["running", "checkpointed"]);
+            // What each failure leaves there would add calls to the next run, without end.
+            let _ = fs::remove_dir_all(&store);
         });
         rig.cuwake(&park).success();
         trial.fail_each_call(&format!("restore {pid}"), &[pid], |outcome| {
@@ -185,6 +188,7 @@ fn parking_in_a_store_and_coming_back() {
             if assert_recovers(rig, &mut subject, outcome, ["checkpointed", "running"])
                 || rig.status(pid)["parked"].is_null()
             {
+                fs::remove_dir_all(&store).unwrap();
                 rig.cuwake(&park).success();
             }
         });
