@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 fn main() {
-    for path in ["shim", "sim", "src/common", "src/lib.rs", "Cargo.toml", "Cargo.lock"] {
+    for path in ["shim", "sim", "src/abi", "src/os", "src/lib.rs", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={path}");
     }
     if env::var_os("CARGO_FEATURE_CLI").is_none() {

@@ -5,9 +5,10 @@ use super::guard::Guard;
 use super::log::{log, note};
 use super::pool::Pool;
 use super::{Shim, hooks};
-use crate::common::page::{Field, Note, Text};
-use crate::common::settings::{self, Pages, Settings};
-use crate::common::{cpus, cuda};
+use crate::abi::cuda;
+use crate::abi::page::{Field, Note, Text};
+use crate::abi::settings::{self, Pages, Settings};
+use crate::os::cpus;
 
 pub struct Engine {
     pub pool: Pool,
@@ -45,7 +46,7 @@ impl Engine {
             status.note(Note::UntestedDriver);
         }
         let kernels = Kernels::new(settings.copy, settings.cache);
-        let pool = Pool::new(settings, Crew::start(crew_size(settings.threads, 1), kernels), status);
+        let pool = Pool::new(settings, Crew::start(copy_threads(settings.threads, 1), kernels), status);
         if let Err(error) = pool.start_janitor() {
             log!(Warn, "the pool cannot be preallocated or released in the background: {error}");
         }
@@ -58,10 +59,10 @@ impl Engine {
 
     /// Sizes the crew for the CPUs as they are now, of which it gets one in `sharers`.
     pub fn share_cpus(&self, sharers: usize) {
-        self.pool.crew().resize(crew_size(self.threads, sharers));
+        self.pool.crew().resize(copy_threads(self.threads, sharers));
     }
 }
 
-fn crew_size(chosen: Option<usize>, sharers: usize) -> usize {
-    chosen.unwrap_or_else(|| cpus::crew_size(cpus::usable(), sharers))
+fn copy_threads(chosen: Option<usize>, sharers: usize) -> usize {
+    chosen.unwrap_or_else(|| cpus::copy_threads(cpus::usable(), sharers))
 }

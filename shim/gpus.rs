@@ -1,14 +1,15 @@
 //! Learns which GPUs the process uses, without NVML, as it makes its contexts.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
 use super::Shim;
-use crate::common::cuda::Code;
-use crate::common::device::{self, DeviceFacts};
-use crate::common::page::Field;
+use crate::abi::cuda::Code;
+use crate::abi::device::{self, DeviceFacts};
+use crate::abi::page::Field;
 
 /// Sets of device ordinals.
 static WANTED: AtomicU64 = AtomicU64::new(0);

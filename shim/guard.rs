@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::log::log;
 use super::sys;
-use crate::common::cuda::{self, State};
-use crate::common::page::{Field, Note, Page};
+use crate::abi::cuda::{self, State};
+use crate::abi::page::{Field, Note, Page};
 
 /// `NV_ERR_NO_MEMORY`. The layouts below are those of `nvos.h` and `uvm_ioctl.h` in NVIDIA's open kernel modules.
 const NO_MEMORY: u32 = 0x51;

@@ -9,10 +9,10 @@ use super::engine::Engine;
 use super::guard::Guard;
 use super::log::note;
 use super::pool::Pool;
-use super::watch::managed;
-use super::{Shim, low_addresses, sys, watch};
-use crate::common::elf::{Object, Slot};
-use crate::common::page::Note;
+use super::watch::{self, managed};
+use super::{Shim, low_addresses, sys};
+use crate::abi::page::Note;
+use crate::os::elf::{Object, Slot};
 
 /// A staging buffer holds at least a context, which is hundreds of MiB.
 const SMALLEST_STAGING: usize = 8 << 20;

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::io::{Cursor, Write};
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::common::page::{Note, Page};
-use crate::common::settings::LogLevel;
+use crate::abi::page::{Note, Page};
+use crate::abi::settings::LogLevel;
 
 static LEVEL: AtomicU8 = AtomicU8::new(LogLevel::Off as u8);
 
@@ -28,7 +29,7 @@ pub fn write(level: LogLevel, message: fmt::Arguments<'_>) {
 
 macro_rules! log {
     ($level:ident, $($message:tt)+) => {
-        $crate::shim::log::write($crate::common::settings::LogLevel::$level, format_args!($($message)+))
+        $crate::shim::log::write($crate::abi::settings::LogLevel::$level, format_args!($($message)+))
     };
 }
 pub(crate) use log;

@@ -40,9 +40,9 @@ use self::control::Control;
 use self::direct::Direct;
 use self::engine::Engine;
 use self::log::log;
-use crate::common::cuda::CheckpointApi;
-use crate::common::page::{Note, Page, Text};
-use crate::common::settings::{COMMAND_PID, Settings};
+use crate::abi::cuda::CheckpointApi;
+use crate::abi::page::{Note, Page, Text};
+use crate::abi::settings::{COMMAND_PID, Settings};
 
 static SHIM: AtomicPtr<Shim> = AtomicPtr::new(std::ptr::null_mut());
 static ATTACHING: AtomicBool = AtomicBool::new(false);

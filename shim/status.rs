@@ -6,9 +6,9 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::PermissionsExt;
 
 use super::fork;
-use crate::common::cuda;
-use crate::common::page::{self, Field, MappedPage, Page, Text};
-use crate::common::settings::Settings;
+use crate::abi::cuda;
+use crate::abi::page::{self, Field, MappedPage, Page, Text};
+use crate::abi::settings::Settings;
 
 pub fn create(settings: &Settings) -> &'static Page {
     let status: &'static Page = match in_memfd() {

@@ -1,7 +1,8 @@
 //! Small system services that are safe on the driver's restore thread, and how the shim starts threads.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
 /// Wakes sleeping threads without a lock, so ringing never waits for a thread that is frozen.
@@ -108,7 +109,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Joi
     }
     let thread = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
         // The thread that started CUDA may be pinned to one CPU, and we would inherit that.
-        if let Some(cpus) = crate::common::cpus::affinity() {
+        if let Some(cpus) = crate::os::cpus::affinity() {
             // SAFETY: the kernel only reads the set.
             unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
         }

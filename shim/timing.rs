@@ -1,8 +1,8 @@
 //! Calls the driver's checkpoint API, and notes in the journal where the time went.
 
-use crate::common::cuda::{CheckpointApi, CudaError, Step};
-use crate::common::journal::{self, Phase};
-use crate::common::page::{Field, Page};
+use crate::abi::cuda::{CheckpointApi, CudaError, Step};
+use crate::abi::journal::{self, Phase};
+use crate::abi::page::{Field, Page};
 
 pub fn drive(api: CheckpointApi, status: &Page, step: &Step) -> Result<(), CudaError> {
     use Phase::*;

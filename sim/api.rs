@@ -9,7 +9,7 @@ use super::contexts::current_device;
 use super::kernels::{self, Kernel};
 use super::process::{INITIALISED_IN, Kind, Process, gated};
 use super::{Out, Outcome, faults, kernel_module, put, put_text, restore_thread};
-use crate::common::cuda::{Code, CudaError, Uuid, code_of};
+use crate::abi::cuda::{Code, CudaError, Uuid, code_of};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: c_uint) -> Code {

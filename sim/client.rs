@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use super::config::MOST_GPUS;
 use super::restore_thread::{CHECKPOINT, GET_STATE, LOCK, RESTORE, Reply, Request, UNLOCK};
 use super::{Out, Outcome, put};
-use crate::common::cuda::{Code, CudaError, GpuPair, LockArgs, RestoreArgs, check, code_of};
+use crate::abi::cuda::{Code, CudaError, GpuPair, LockArgs, RestoreArgs, check, code_of};
 
 /// The restore thread's id, and the descriptors of its request and reply pipes.
 fn find(pid: c_int) -> Outcome<(c_int, [u32; 2])> {

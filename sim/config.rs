@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use crate::common::cuda::Uuid;
-use crate::common::runtime_dir::user_id;
-use crate::common::units::{GIB, MIB, parse_size};
+use crate::abi::cuda::Uuid;
+use crate::abi::units::{GIB, MIB, parse_size};
+use crate::os::runtime_dir::user_id;
 
 pub const MOST_GPUS: usize = 8;
 pub const GPU_NAME: &str = "Simulated GPU";
@@ -48,7 +48,7 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         gpu_bytes: size("MEMORY").unwrap_or(80 * GIB),
         context_bytes: size("CONTEXT").unwrap_or(555_109_520).max(12 * MIB) as usize,
         driver_version: number("DRIVER").unwrap_or(580),
-        in_job: std::env::var_os(crate::common::cuda::JOB_VARIABLE).is_some(),
+        in_job: std::env::var_os(crate::abi::cuda::JOB_VARIABLE).is_some(),
         fixed_mmap: quirk("fixed-mmap"),
         inline_copies: quirk("inline-copies"),
         low_buffers: quirk("low-buffers"),

@@ -7,7 +7,7 @@ use super::api::ordinal;
 use super::config::MOST_GPUS;
 use super::process::{Kind, Process};
 use super::{Out, Outcome, kernel_module, put, streams};
-use crate::common::cuda::CudaError;
+use crate::abi::cuda::CudaError;
 
 thread_local! {
     /// A byte for each context on the thread's stack, the current one lowest.

@@ -11,7 +11,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 
 use super::config::CONFIG;
-use crate::common::cuda::{CudaError, check};
+use crate::abi::cuda::{CudaError, check};
 
 pub enum Fault {
     Error(CudaError),

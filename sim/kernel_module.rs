@@ -6,8 +6,8 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use super::Outcome;
-use crate::common::cuda::CudaError;
-use crate::common::elf::Object;
+use crate::abi::cuda::CudaError;
+use crate::os::elf::Object;
 
 const DEVICE: c_int = -2;
 /// `_IOWR('F', NV_ESC_RM_ALLOC, NVOS64_PARAMETERS)`.

@@ -1,13 +1,14 @@
 //! CPU versions of the project's GPU kernels, found by name.
 
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Outcome;
 use super::process::device_bytes;
-use crate::common::cuda::CudaError;
-use crate::common::digest::{BLOCK, Finding, KEY_BYTES};
+use crate::abi::cuda::CudaError;
+use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 
 pub struct Kernel {
     name: &'static CStr,

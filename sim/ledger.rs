@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 use super::Outcome;
 use super::config::{CONFIG, MOST_GPUS};
-use crate::common::cuda::CudaError;
+use crate::abi::cuda::CudaError;
 
 pub type Usage = [u64; MOST_GPUS];
 

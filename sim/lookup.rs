@@ -9,7 +9,7 @@ use super::memory::*;
 use super::process::gated;
 use super::streams::{self, *};
 use super::{Out, kernels, put};
-use crate::common::cuda::{Code, CudaError, code_of};
+use crate::abi::cuda::{Code, CudaError, code_of};
 
 const PER_THREAD_STREAM: u64 = 2;
 

@@ -8,7 +8,7 @@ use super::contexts::current_device;
 use super::ledger::Ledger;
 use super::process::{self, Kind, Object, Process};
 use super::{Out, Outcome, faults, put, streams};
-use crate::common::cuda::{Access, CudaError, MemoryProperties};
+use crate::abi::cuda::{Access, CudaError, MemoryProperties};
 
 const GRANULE: usize = 2 << 20;
 const MANAGED_POOL: usize = 2;

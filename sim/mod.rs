@@ -11,8 +11,8 @@ macro_rules! gated_calls {
     ($($name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
         #[unsafe(no_mangle)]
         #[allow(improper_ctypes_definitions, reason = "a kernel or a stream is an opaque handle to C")]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> $crate::common::cuda::Code {
-            $crate::common::cuda::code_of($crate::sim::process::gated(|| $body))
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $crate::abi::cuda::Code {
+            $crate::abi::cuda::code_of($crate::sim::process::gated(|| $body))
         }
     )+};
 }
@@ -36,7 +36,7 @@ mod transfer;
 use std::ffi::c_char;
 use std::io::{Cursor, Write};
 
-use crate::common::cuda::CudaError;
+use crate::abi::cuda::CudaError;
 
 type Outcome<T = ()> = Result<T, CudaError>;
 

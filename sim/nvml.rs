@@ -42,7 +42,7 @@ pub extern "C" fn nvmlInit_v2() -> c_int {
     // By name, since this may be a second copy of the library.
     // SAFETY: the function is our own, with this type, and the library is never unloaded.
     let start = || unsafe {
-        let libcuda = libloading::Library::new(crate::common::cuda::LIBRARY).ok()?;
+        let libcuda = libloading::Library::new(crate::abi::cuda::LIBRARY).ok()?;
         Some(libcuda.get::<extern "C" fn() -> c_int>(b"cuSimStartRestoreThread").ok()?())
     };
     start().map_or(UNKNOWN, |_| 0)

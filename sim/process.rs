@@ -9,7 +9,7 @@ use super::config::{CONFIG, MOST_GPUS};
 use super::contexts::Context;
 use super::ledger::{Ledger, Usage};
 use super::{Outcome, kernel_module, streams};
-use crate::common::cuda::CudaError;
+use crate::abi::cuda::CudaError;
 
 /// The pid that called `cuInit`. A forked child finds another's here.
 pub static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);

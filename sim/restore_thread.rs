@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::process::{self, Kind, Process};
 use super::transfer::Transfer;
 use super::{Outcome, kernel_module};
-use crate::common::cuda::{CudaError, State, Uuid, code_of};
+use crate::abi::cuda::{CudaError, State, Uuid, code_of};
 
 pub const LOCK: u64 = 0;
 pub const CHECKPOINT: u64 = 1;

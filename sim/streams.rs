@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ use super::contexts::current_device;
 use super::kernels::{Kernel, Launch};
 use super::process::device_bytes;
 use super::{Out, Outcome, faults, put};
-use crate::common::cuda::{CudaError, check};
+use crate::abi::cuda::{CudaError, check};
 
 static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
 static STICKY_ERROR: AtomicI32 = AtomicI32::new(0);

@@ -12,7 +12,7 @@ use std::hash::{BuildHasher, RandomState};
 use super::config::CONFIG;
 use super::faults::{self, Fault};
 use super::process::{self, Process};
-use crate::common::cuda::CudaError;
+use crate::abi::cuda::CudaError;
 
 const CHUNK: usize = 2 << 20;
 const HEAD: usize = (4 << 20) + (128 << 10);

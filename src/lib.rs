@@ -2,14 +2,30 @@
 //!
 //! This crate is the source of three artefacts, not a library to depend on: the command (`cli`), the
 //! preloaded shim (`shim`) and the simulated driver (`sim`). The last two export C symbols, so they are
-//! never compiled into the command. `docs/architecture.md` is the guide to the code.
+//! never compiled into the command. `docs/architecture.md` is the guide to the code and its layers.
 
 #[doc(hidden)]
-pub mod common;
+pub mod abi;
+#[doc(hidden)]
+pub mod os;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "cli")]
+mod gpu;
+#[cfg(feature = "cli")]
+mod ops;
+#[cfg(feature = "cli")]
+mod serve;
+#[cfg(feature = "cli")]
+mod snapshot;
+#[cfg(feature = "cli")]
+mod store;
+#[cfg(feature = "cli")]
+mod target;
+#[cfg(feature = "cli")]
+mod telemetry;
 
 #[cfg(all(feature = "shim", not(feature = "cli")))]
 #[path = "../shim/mod.rs"]

@@ -17,15 +17,15 @@ def bench(setup: Setup, flags: str, before: str = "", trace: str = "") -> None:
 
 
 def staged(setup: Setup) -> None:
-    bench(setup, "--size 16GiB --only driver,crew,preallocated,direct --cycles 2")
+    bench(setup, "--size 16GiB --only driver,threads,preallocated,direct --cycles 2")
     bench(setup, "--size 16GiB --only preallocated,direct --cycles 3", trace="bench-16GiB.json")
     bench(setup, "--size 16GiB --only preallocated,direct-preallocated --cycles 2")
-    bench(setup, "--size 8GiB --only pool,crew --cycles 1", before="taskset -c 0,1")
+    bench(setup, "--size 8GiB --only pool,threads --cycles 1", before="taskset -c 0,1")
 
 
 def direct(setup: Setup) -> None:
     bench(setup, "--workload server --only driver,direct,direct-preallocated --cycles 1")
-    bench(setup, "--workload server --only crew --cycles 1")
+    bench(setup, "--workload server --only threads --cycles 1")
     for before in ("", "env CUDA_DEVICE_MAX_CONNECTIONS=1"):
         bench(setup, "--size 1GiB --only direct", before)
 

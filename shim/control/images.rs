@@ -7,21 +7,22 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::slice;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::RwLock;
 
-use crate::common::page::{Field, Text};
-use crate::common::protocol::{Extent, PIECE, Parking, Piece, Reply, SHELF};
+use crate::abi::page::{Field, Text};
+use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, StoredPlace};
 use crate::shim::{Shim, sys};
 
 #[derive(Default)]
 pub struct Images {
     /// A write holds this shared, so none can land after the driver has been given the image.
-    parked: RwLock<Option<Parked>>,
+    parked: RwLock<Option<Stored>>,
 }
 
-struct Parked {
+struct Stored {
     token: [u8; 16],
     /// With a flag for each piece that is back.
     extents: Vec<(Extent, Vec<AtomicBool>)>,
@@ -35,7 +36,7 @@ fn extents(shim: &Shim) -> Option<Vec<Extent>> {
         address: range.start as u64,
         length: range.len() as u64,
     };
-    Some(staged.chain([(SHELF, shelf)]).map(extent).filter(|extent| extent.length > 0).collect())
+    Some(staged.chain([(BLOCK_CACHE, shelf)]).map(extent).filter(|extent| extent.length > 0).collect())
 }
 
 fn addresses(extent: &Extent, index: u32) -> Option<Range<usize>> {
@@ -58,7 +59,7 @@ impl Images {
             return Reply::Declined.encode().write(&mut stream);
         };
         let holds_nothing = match piece.extent {
-            SHELF => shim.direct().is_some_and(|direct| direct.is_free_on_shelf(piece.index as usize)),
+            BLOCK_CACHE => shim.direct().is_some_and(|direct| direct.is_free_on_shelf(piece.index as usize)),
             slot => {
                 shim.engine().is_some_and(|engine| engine.pool.is_untouched(slot as usize, range.clone()))
             }
@@ -69,26 +70,26 @@ impl Images {
         stream.write_all(unsafe { slice::from_raw_parts(range.start as *const u8, length) })
     }
 
-    pub fn park(&self, shim: &Shim, parking: &Parking) -> Reply {
+    pub fn park(&self, shim: &Shim, place: &StoredPlace) -> Reply {
         let mut parked = self.parked.write();
         let (None, Some(engine), Some(extents)) = (&*parked, shim.engine(), extents(shim)) else {
             return Reply::Declined;
         };
         // Said first, so that whoever finds the pages gone knows where to look.
-        shim.status.set_text(Text::Store, &parking.store);
-        shim.status.set_text(Text::Manifest, &parking.manifest);
-        shim.status.set_token(parking.token);
-        shim.status.set(Field::ParkedAs, parking.process.into());
-        shim.status.set(Field::Parked, 1);
-        let park_pool = || engine.pool.park(parking.checkpoint);
+        shim.status.set_text(Text::Store, &place.store);
+        shim.status.set_text(Text::Manifest, &place.manifest);
+        shim.status.set_token(place.token);
+        shim.status.set(Field::StoredAs, place.process.into());
+        shim.status.set(Field::Stored, 1);
+        let park_pool = || engine.pool.park(place.checkpoint);
         if !shim.direct().map_or_else(park_pool, |direct| direct.park_shelf_if(park_pool)) {
-            shim.status.set(Field::Parked, 0);
+            shim.status.set(Field::Stored, 0);
             return Reply::Declined;
         }
         let flags = |extent: Extent| {
             (extent, (0..extent.length.div_ceil(PIECE as u64)).map(|_| AtomicBool::new(false)).collect())
         };
-        *parked = Some(Parked { token: parking.token, extents: extents.into_iter().map(flags).collect() });
+        *parked = Some(Stored { token: place.token, extents: extents.into_iter().map(flags).collect() });
         Reply::Done
     }
 
@@ -127,7 +128,7 @@ impl Images {
 
     /// Only once every piece is back.
     pub fn unpark(&self, shim: &Shim, token: [u8; 16]) -> Reply {
-        let is_whole = |parked: &mut Parked| {
+        let is_whole = |parked: &mut Stored| {
             parked.token == token
                 && parked.extents.iter().flat_map(|(_, pieces)| pieces).all(|is_back| is_back.load(SeqCst))
         };
@@ -136,7 +137,7 @@ impl Images {
             return Reply::Declined;
         };
         shim.direct().inspect(|direct| direct.recount_shelf());
-        shim.status.set(Field::Parked, 0);
+        shim.status.set(Field::Stored, 0);
         engine.pool.unpark();
         Reply::Done
     }

@@ -20,10 +20,10 @@ use self::socket::Socket;
 use super::fork::CloseInChild;
 use super::log::log;
 use super::{Shim, sys};
-use crate::common::cuda::CheckpointApi;
-use crate::common::page::Note;
-use crate::common::runtime_dir::{peer_of, user_id};
-use crate::common::settings::Settings;
+use crate::abi::cuda::CheckpointApi;
+use crate::abi::page::Note;
+use crate::abi::settings::Settings;
+use crate::os::runtime_dir::{peer_of, user_id};
 
 const MOST_CLIENTS: usize = 32;
 

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::Seat;
-use crate::common::cuda::{CheckpointApi, CudaError, State, Step};
-use crate::common::page::{Field, Note};
-use crate::common::protocol::{self, Frame, Reply, Request, Until};
-use crate::common::{host_memory, runtime_dir};
+use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
+use crate::abi::page::{Field, Note};
+use crate::abi::protocol::{self, Frame, Reply, Request, Until};
+use crate::os::{host_memory, runtime_dir};
 use crate::shim::direct::{Setback, registrations};
 use crate::shim::log::{log, note};
 use crate::shim::{Shim, gate, sys, timing};
@@ -83,8 +83,8 @@ impl<'a> Session<'a> {
                 })
             }
             Request::Extents => images.list(shim),
-            Request::Park(parking) => images.park(shim, &parking),
-            Request::Unpark { token } => images.unpark(shim, token),
+            Request::Release(place) => images.park(shim, &place),
+            Request::FinishFetch { token } => images.unpark(shim, token),
             Request::Read(piece) => return images.read(shim, piece, self.carry()),
             Request::Write { token, piece, length } => {
                 let mut bytes = Until { stream: self.carry(), deadline: Instant::now() + A_PIECE };
@@ -108,7 +108,7 @@ impl<'a> Session<'a> {
 
     fn look_for_registrations(&self) {
         let status = self.shim.status;
-        if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectAway) == 0 {
+        if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectOffloaded) == 0 {
             registrations::publish(status);
         }
     }

@@ -10,12 +10,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::common::page::{Note, Page, Text};
-use crate::common::runtime_dir;
-use crate::common::settings::Settings;
+use crate::abi::page::{Note, Page, Text};
+use crate::abi::settings::Settings;
+use crate::os::runtime_dir;
 use crate::shim::fork::CloseInChild;
 use crate::shim::log::note;
 

@@ -13,8 +13,8 @@ use std::{hint, thread};
 use super::job::{Job, TASKS, Task};
 use super::trial::StandingTrial;
 use super::{Filling, Kernels};
-use crate::common::journal;
-use crate::common::settings::MAX_THREADS;
+use crate::abi::journal;
+use crate::abi::settings::MAX_THREADS;
 use crate::shim::sys::{self, Bell};
 
 /// Below this, handing out slices costs more than it saves.
@@ -329,7 +329,7 @@ mod tests {
     use super::*;
 
     fn kernels() -> Kernels {
-        Kernels::new(Default::default(), crate::common::settings::CacheHint::Demote)
+        Kernels::new(Default::default(), crate::abi::settings::CacheHint::Demote)
     }
 
     fn exercise(crew: &Crew, length: usize, shift: usize) {
@@ -359,7 +359,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::common::seeded(24))]
+        #![proptest_config(crate::abi::seeded(24))]
 
         #[test]
         fn any_crew_does_any_sequence_of_jobs(

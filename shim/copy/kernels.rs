@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::common::settings::{CacheHint, CopyKernel};
+use crate::abi::settings::{CacheHint, CopyKernel};
 
 /// Where a copy leaves its bytes. Streaming them to memory costs the CPU least, but the GPU reads fresh bytes
 /// faster from the shared cache. The half ways stream every other page, which shares the cost between the two.
@@ -159,7 +159,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::common::seeded(1500))]
+        #![proptest_config(crate::abi::seeded(1500))]
 
         #[test]
         fn copy_and_clear_write_exactly_their_range(length in lengths(), to in 0..128usize, from in 0..128usize) {

@@ -4,9 +4,9 @@
 use std::ffi::c_int;
 
 use super::driver::{Driver, Outcome, made};
-use crate::common::cuda::{Access, Location, MemoryProperties};
-use crate::common::digest::{BLOCK, Digest};
-use crate::common::page::{Field, Page};
+use crate::abi::cuda::{Access, Location, MemoryProperties};
+use crate::abi::digest::{BLOCK, Digest};
+use crate::abi::page::{Field, Page};
 
 #[derive(Clone, Default)]
 pub struct Block {
@@ -75,9 +75,9 @@ impl Allocation {
         // At once, since a checkpoint from outside may come before the next call and count this memory too.
         let count = |is_held| {
             if is_held {
-                status.subtract(Field::DirectAway, length)
+                status.subtract(Field::DirectOffloaded, length)
             } else {
-                status.add(Field::DirectAway, length)
+                status.add(Field::DirectOffloaded, length)
             }
         };
         map(driver, self.address, self.length(), backing, &mut self.is_mapped, count)
@@ -86,7 +86,7 @@ impl Allocation {
     pub fn unmap(&mut self, driver: &Driver, status: &Page) -> Outcome {
         if self.is_mapped {
             driver.cuMemUnmap(self.address, self.length())?;
-            status.add(Field::DirectAway, self.length() as u64);
+            status.add(Field::DirectOffloaded, self.length() as u64);
         }
         (self.is_mapped, self.is_home) = (false, false);
         Ok(())

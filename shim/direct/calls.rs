@@ -3,13 +3,14 @@
 #![allow(non_snake_case, reason = "the names are the driver's")]
 
 use std::ffi::{CStr, c_int, c_uint};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Direct;
 use super::driver::{Handle, made};
 use super::index::{Facts, HOST_POINTER, SYNC_MEMOPS};
-use crate::common::cuda::{Code, CudaError, code_of};
-use crate::common::page::Note;
+use crate::abi::cuda::{Code, CudaError, code_of};
+use crate::abi::page::Note;
 use crate::shim::gate::{captures, routes};
 use crate::shim::log::{log, note};
 use crate::shim::{Shim, sys};

@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use crate::common::cuda::{Access, Code, CudaError, MemoryProperties, check};
+use crate::abi::cuda::{Access, Code, CudaError, MemoryProperties, check};
 use crate::shim::gate::routes;
 
 pub type Outcome<T = ()> = Result<T, CudaError>;

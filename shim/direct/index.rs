@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use parking_lot::RwLock;
 
 use super::driver::{Driver, Handle};
-use crate::common::digest::BLOCK;
+use crate::abi::digest::BLOCK;
 
 /// `CUpointer_attribute`.
 const CONTEXT: c_int = 1;

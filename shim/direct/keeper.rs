@@ -10,8 +10,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Direct;
 use super::driver::{Outcome, made};
-use crate::common::cuda::{CudaError, State};
-use crate::common::page::{Field, Note};
+use crate::abi::cuda::{CudaError, State};
+use crate::abi::page::{Field, Note};
 use crate::shim::log::{log, note};
 use crate::shim::{gate, sys};
 

@@ -8,8 +8,8 @@ use std::ffi::c_int;
 use parking_lot::Mutex;
 
 use super::driver::{Driver, Handle, Outcome, made};
-use crate::common::cuda::{CudaError, MemoryProperties};
-use crate::common::digest::{BLOCK, Finding, KEY_BYTES};
+use crate::abi::cuda::{CudaError, MemoryProperties};
+use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 use crate::shim::copy::Filling;
 use crate::shim::pool::{Pool, Region};
 

@@ -28,9 +28,9 @@ pub use self::steps::Setback;
 use super::gate::{self, captures, routes};
 use super::log::{log, note};
 use super::{Shim, sys};
-use crate::common::cuda::CheckpointApi;
-use crate::common::page::{Field, Note, Page};
-use crate::common::settings::{Engine, Settings};
+use crate::abi::cuda::CheckpointApi;
+use crate::abi::page::{Field, Note, Page};
+use crate::abi::settings::{Engine, Settings};
 
 pub struct Direct {
     driver: &'static Driver,

@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::common::page::{Hazard, Page};
+use crate::abi::page::{Hazard, Page};
 
 const KINDS: [Hazard; 3] = [Hazard::Peermem, Hazard::GdrCopy, Hazard::GpuDirectStorage];
 

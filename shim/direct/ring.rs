@@ -3,18 +3,17 @@
 //! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
 //! other. The thread that started the transfer maps or unmaps allocations meanwhile.
 
-use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
 use super::driver::{Driver, Handle, Outcome};
 use super::kit::{Kit, SLOTS_A_LANE};
-use crate::common::cuda::{CudaError, check};
-use crate::common::digest::BLOCK;
-use crate::common::journal::{self, Phase};
-use crate::common::page::{Field, Page};
+use crate::abi::cuda::{CudaError, check};
+use crate::abi::digest::BLOCK;
+use crate::abi::journal::{self, Phase};
+use crate::abi::page::{Field, Page};
 use crate::shim::copy::{Crew, Filling, Trial};
 use crate::shim::log::log;
 use crate::shim::{gate, sys};

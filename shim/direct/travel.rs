@@ -9,10 +9,10 @@ use super::allocation::{Allocation, Block};
 use super::driver::{Handle, Outcome};
 use super::heap::{Context, Heap};
 use super::ring::{Move, Ring, Way};
-use crate::common::cuda::CudaError;
-use crate::common::digest::BLOCK;
-use crate::common::journal::{self, Phase};
-use crate::common::page::Field;
+use crate::abi::cuda::CudaError;
+use crate::abi::digest::BLOCK;
+use crate::abi::journal::{self, Phase};
+use crate::abi::page::Field;
 
 impl Heap {
     fn allocations(&mut self) -> impl Iterator<Item = &mut Allocation> {

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_int};
 use parking_lot::{Mutex, RwLock};
 
 use super::routes;
-use crate::common::cuda::Code;
+use crate::abi::cuda::Code;
 use crate::shim::sys;
 
 /// `CU_STREAM_PER_THREAD`.

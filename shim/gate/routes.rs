@@ -11,14 +11,15 @@ use std::arch::naked_asm;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use once_cell::race::OnceBox;
 
 use super::thunk::{self, Role};
-use crate::common::cuda;
-use crate::common::elf::{Object, Slot};
-use crate::common::settings::{Engine, Settings};
+use crate::abi::cuda;
+use crate::abi::settings::{Engine, Settings};
+use crate::os::elf::{Object, Slot};
 use crate::shim::{direct, sys, watch};
 
 /// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::{captures, routes};
-use crate::common::cuda::Code;
+use crate::abi::cuda::Code;
 use crate::shim::sys;
 
 /// Driver 595 has about 700 exports, and 3,500 entries in all its private tables.

@@ -11,7 +11,7 @@ use super::janitor::Janitor;
 use super::region::{PAGE, Region};
 use super::residency::Residency;
 use super::stock::Stock;
-use crate::common::page::{Field, Note};
+use crate::abi::page::{Field, Note};
 use crate::shim::copy::Crew;
 use crate::shim::log::note;
 

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 
 use super::region::{Mailbox, PAGE, Placement, Region};
-use crate::common::page::{Field, Note, Page};
-use crate::common::settings::{Pages, Settings};
-use crate::common::units::Bytes;
-use crate::common::{cpus, host_memory};
+use crate::abi::page::{Field, Note, Page};
+use crate::abi::settings::{Pages, Settings};
+use crate::abi::units::Bytes;
+use crate::os::{cpus, host_memory};
 use crate::shim::log::{log, note};
 use crate::shim::sys::{self, Bell};
 

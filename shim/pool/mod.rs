@@ -32,11 +32,11 @@ use self::stock::Stock;
 use super::copy::Crew;
 use super::log::{log, note};
 use super::sys::{Bell, base_page};
-use crate::common::cuda::State;
-use crate::common::journal;
-use crate::common::page::{Field, Note, Page};
-use crate::common::settings::{AfterRestore, Settings};
-use crate::common::units::Bytes;
+use crate::abi::cuda::State;
+use crate::abi::journal;
+use crate::abi::page::{Field, Note, Page};
+use crate::abi::settings::{AfterRestore, Settings};
+use crate::abi::units::Bytes;
 
 /// Staging buffers that can be open at once. Driver 580 uses one.
 const SLOTS: usize = 8;

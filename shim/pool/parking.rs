@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::{Pool, SLOTS, span};
-use crate::common::page::Field;
+use crate::abi::page::Field;
 use crate::shim::log::log;
 
 impl Pool {

@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::image::{Image, MOST_PAGES, Tools};
 use super::region::{PAGE, Region};
 use super::{Pool, SHELF_RANGE};
-use crate::common::page::Field;
-use crate::common::settings::AfterRestore;
+use crate::abi::page::Field;
+use crate::abi::settings::AfterRestore;
 
 pub struct Shelf {
     pool: &'static Pool,
@@ -133,7 +133,7 @@ impl Shelf {
 
     fn publish(&self) {
         let resident = (0..self.image.region().pages()).filter(|page| self.is_resident(*page)).count();
-        self.pool.status.set(Field::ShelfBytes, (resident * PAGE) as u64);
+        self.pool.status.set(Field::BlockCacheBytes, (resident * PAGE) as u64);
         self.pool.status.set_pool_range(SHELF_RANGE, self.image.region().addresses());
     }
 }

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::janitor::Janitor;
 use super::region::{PAGE, Region};
-use crate::common::page::Field;
+use crate::abi::page::Field;
 
 /// Each spare page may be a mapping of its own, and a process has about 65,000 in all.
 const MOST_SPARES: usize = 12_288;

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::residency::Residency;
 use super::*;
-use crate::common::settings::Pages;
+use crate::abi::settings::Pages;
 use crate::shim::copy::Kernels;
 
 const POISON: u8 = 0xA5;
@@ -13,7 +13,7 @@ const POISON: u8 = 0xA5;
 fn pool(floor_pages: usize, pages: Pages, after_restore: AfterRestore) -> Pool {
     let settings =
         Settings { pool: (floor_pages * PAGE) as u64, pages, after_restore, ..Settings::default() };
-    let crew = Crew::start(2, Kernels::new(Default::default(), crate::common::settings::CacheHint::Keep));
+    let crew = Crew::start(2, Kernels::new(Default::default(), crate::abi::settings::CacheHint::Keep));
     let pool = Pool::new(&settings, crew, Box::leak(Box::new(Page::blank())));
     pool.preallocate_near(Some(0));
     pool.janitor.do_chores();
@@ -134,7 +134,7 @@ fn writes(hooked: impl Strategy<Value = bool>) -> impl Strategy<Value = Write> {
 }
 
 proptest! {
-    #![proptest_config(crate::common::seeded(60))]
+    #![proptest_config(crate::abi::seeded(60))]
 
     /// Each cycle tiles a buffer with writes, in any order and some past the hook, then overwrites parts of it.
     #[test]

@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicUsize;
 
 use super::hazards::{self, Space};
 use super::{Entry, contexts, substitute};
-use crate::common::cuda::{Code, CudaError};
-use crate::common::page::Hazard;
+use crate::abi::cuda::{Code, CudaError};
+use crate::abi::page::Hazard;
 use crate::shim::{Shim, gpus, sys};
 
 /// For each `name(arguments) => |call| body`, defines the export and the wrapper. Both run `body`, in which

@@ -1,9 +1,10 @@
 //! Asks the driver which context a piece of memory belongs to, and whether that context has ended.
 
 use std::ffi::{c_int, c_uint};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
-use crate::common::cuda::Code;
+use crate::abi::cuda::Code;
 
 /// The handle of each device's primary context, which stays the same when it is reset.
 static PRIMARY: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];

@@ -6,13 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
 use super::contexts;
-use crate::common::cuda::Code;
-use crate::common::page::Hazard;
+use crate::abi::cuda::Code;
+use crate::abi::page::Hazard;
 use crate::shim::{Shim, sys};
 
 /// `CU_MEM_ALLOCATION_TYPE_MANAGED`.

@@ -7,11 +7,12 @@
 use std::cell::Cell;
 use std::ffi::c_ulong;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
-use crate::common::page::{Hazard, Page};
+use crate::abi::page::{Hazard, Page};
 
 const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
 

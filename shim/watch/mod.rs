@@ -19,8 +19,8 @@ use once_cell::race::OnceBox;
 use super::Shim;
 use super::gate::routes;
 use super::log::note;
-use crate::common::cuda;
-use crate::common::page::Note;
+use crate::abi::cuda;
+use crate::abi::page::Note;
 
 static UNWATCHED: AtomicBool = AtomicBool::new(false);
 

@@ -5,12 +5,13 @@ use std::{fs, iter};
 
 use serde::Serialize;
 
-use super::gpus::{self, Gpu, Gpus};
-use super::{compat, driver, embedded, output};
-use crate::common::host_memory::Limits;
-use crate::common::settings::Settings;
-use crate::common::units::Bytes;
-use crate::common::{cpus, runtime_dir};
+use super::{compat, output};
+use crate::abi::settings::Settings;
+use crate::abi::units::Bytes;
+use crate::gpu::{self, Gpu, Gpus, driver};
+use crate::ops::embedded;
+use crate::os::host_memory::Limits;
+use crate::os::{cpus, program, runtime_dir};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -53,7 +54,7 @@ impl Finding {
 }
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
-    let gpus = Gpus::open(gpus::PATIENCE).unwrap_or_default();
+    let gpus = Gpus::open(gpu::PATIENCE).unwrap_or_default();
     let gpus = gpus.all();
     let findings: Vec<_> = iter::once(driver_finding(gpus))
         .chain(gpus.iter().flat_map(|gpu| [gpu_finding(gpu), link(gpu), numa(gpu)]))
@@ -76,7 +77,7 @@ pub fn doctor(json: bool) -> anyhow::Result<()> {
 }
 
 fn driver_finding(gpus: &[Gpu]) -> Finding {
-    let version = gpus::driver_version();
+    let version = gpu::driver_version();
     let found = match (&version, driver::libcuda().is_ok()) {
         (_, false) => "no libcuda.so.1".to_owned(),
         (Ok(version), true) => format!(
@@ -184,11 +185,11 @@ fn huge_pages() -> Finding {
 }
 
 fn cpu() -> Finding {
-    let (in_mask, quota, crew) =
-        (cpus::in_affinity_mask(), cpus::quota(), cpus::crew_size(cpus::usable(), 1));
+    let (in_mask, quota, threads) =
+        (cpus::in_affinity_mask(), cpus::quota(), cpus::copy_threads(cpus::usable(), 1));
     let limit = quota.map_or("no quota".to_owned(), |quota| format!("a quota of {quota:.1}"));
-    let is_small = crew < cpus::crew_size(usize::MAX, 1);
-    Finding::ok("cpus", format!("{in_mask} in the affinity mask, {limit}: a crew of {crew}"))
+    let is_small = threads < cpus::copy_threads(usize::MAX, 1);
+    Finding::ok("cpus", format!("{in_mask} in the affinity mask, {limit}: a crew of {threads}"))
         .warn_if(
             is_small && cpus::usable() < in_mask,
             "raise the cgroup's CPU quota; copies get faster up to 16 CPUs",
@@ -241,7 +242,7 @@ fn setup() -> Finding {
 }
 
 fn criu() -> Finding {
-    let (version, is_new_enough) = match super::snapshot::criu::version() {
+    let (version, is_new_enough) = match crate::snapshot::criu::version() {
         Ok(Some(found)) => found,
         lacking => {
             let why = lacking.map_or_else(|error| format!("{error:#}"), |_| "not on PATH".to_owned());
@@ -249,7 +250,7 @@ fn criu() -> Finding {
                 .warn_if(true, "install CRIU 4.2 or later, if processes are to be saved to disk");
         }
     };
-    let (command, is_us) = compat::on_path(compat::NAME).into_iter().next().unzip();
+    let (command, is_us) = program::on_path(compat::NAME).into_iter().next().unzip();
     let runs = command.map_or("no cuda-checkpoint on PATH".to_owned(), |path| {
         format!("its plugin runs {}", path.display())
     });

@@ -6,14 +6,15 @@ use std::fmt::Write;
 use anyhow::{Context, bail};
 use serde::Serialize;
 
-use super::failure::refused;
 use super::output;
-use super::parking::{self, Porter, pieces_of};
-use super::store::{CHUNK, Hash, Scratch, in_parallel};
-use super::target::{Member, Target};
-use crate::common::cuda::State;
-use crate::common::protocol::{Extent, SHELF};
-use crate::common::units::Bytes;
+use crate::abi::cuda::State;
+use crate::abi::protocol::{BLOCK_CACHE, Extent};
+use crate::abi::units::Bytes;
+use crate::ops::stored::{self, ImageConnection, pieces_of};
+use crate::os::failure::refused;
+use crate::os::program;
+use crate::store::{CHUNK, Hash, Scratch, in_parallel};
+use crate::target::{Member, Target};
 
 const MOST_MATCHES: usize = 1000;
 const LONGEST_NEEDLE: usize = 4096;
@@ -93,18 +94,18 @@ impl Found {
 }
 
 pub fn inspect(label: &str, needle: Option<Needle>, json: bool) -> anyhow::Result<()> {
-    let target = Target::find(label, &super::settings()?)?;
-    parking::check_members(&target.members)?;
+    let target = Target::find(label, &program::settings()?)?;
+    stored::check_members(&target.members)?;
     let mut images = Vec::new();
     for member in target.members.iter().filter(|member| member.may_have_context()) {
-        if parking::is_parked(member) {
+        if stored::is_stored(member) {
             bail!(refused(format!(
                 "the image of {member} is in a store; `cuwake restore` and `cuwake checkpoint` put it in memory"
             )));
         } else if member.page().is_some_and(|page| page.state() != State::Checkpointed) {
             bail!(refused(format!("{member} has no image; use `cuwake checkpoint` first")));
         }
-        for extent in Porter::to(member)?.extents().with_context(|| member.to_string())?.1 {
+        for extent in ImageConnection::to(member)?.extents().with_context(|| member.to_string())?.1 {
             images.push(Image::of(member, &extent, needle.as_ref().map(|needle| &needle.0[..]))?);
         }
     }
@@ -118,9 +119,9 @@ pub fn inspect(label: &str, needle: Option<Needle>, json: bool) -> anyhow::Resul
 impl Image {
     fn of(member: &Member, extent: &Extent, needle: Option<&[u8]>) -> anyhow::Result<Self> {
         let (zeros, reach) = (vec![0; CHUNK], needle.map_or(0, |needle| needle.len() - 1));
-        let start = || Ok((Porter::to(member)?, Scratch::new()?));
-        let sightings = in_parallel(&pieces_of(extent), start, |(porter, scratch), piece| {
-            let bytes = porter.read(*piece)?.unwrap_or(&zeros[..piece.1]);
+        let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
+        let sightings = in_parallel(&pieces_of(extent), start, |(connection, scratch), piece| {
+            let bytes = connection.read(*piece)?.unwrap_or(&zeros[..piece.1]);
             let (hash, end) = (Hash::of(bytes), reach.min(bytes.len()));
             Ok(Sighting {
                 length: bytes.len(),
@@ -157,7 +158,7 @@ impl Image {
         };
         Ok(Self {
             pid: member.pid,
-            engine: if extent.id == SHELF { "direct" } else { "staged" },
+            engine: if extent.id == BLOCK_CACHE { "direct" } else { "staged" },
             address: extent.address,
             bytes: extent.length,
             zero_bytes: bytes_of(ZERO),

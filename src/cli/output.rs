@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use comfy_table::{CellAlignment, Table, presets};
+
 /// In one write, so that neither a program that shares the stream nor a reader gets between its parts.
 fn write_line(mut stream: impl Write, text: impl Display) -> io::Result<()> {
     stream.write_all(format!("{text}\n").as_bytes())
@@ -27,14 +29,13 @@ pub fn remark(text: impl Display) {
 
 /// Lines up columns. Those listed in `numeric` are set flush right.
 pub fn table(rows: &[Vec<String>], numeric: &[usize]) -> String {
-    let width =
-        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-    let pad = |(column, cell): (usize, &String)| {
-        let width = width(column).unwrap_or(0);
-        if numeric.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
-    };
-    let line = |row: &Vec<String>| {
-        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if numeric.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
 }

@@ -133,7 +133,7 @@ fn bench_times_every_method_and_says_whether_it_was_simulated() {
         let rows = report["rows"].as_array().unwrap();
         assert_eq!(
             rows.iter().map(|row| &row["method"]).collect::<Vec<_>>(),
-            ["driver", "pool", "crew", "preallocated", "direct", "direct-preallocated"]
+            ["driver", "pool", "threads", "preallocated", "direct", "direct-preallocated"]
         );
         assert_eq!((&rows[0]["warm"]["speedup"], &rows[1]["threads"]), (&1.0.into(), &1.into()));
         assert!(number(&rows[2]["warm"]["pool_bytes"]) + 64 * MIB < number(&report["image_bytes"]));
@@ -165,7 +165,7 @@ fn bench_falls_back_to_the_simulated_driver_and_says_so() {
         let flag = if std::path::Path::new("/dev/nvidiactl").exists() { "--simulate" } else { "" };
         let table = rig
             .set("LD_LIBRARY_PATH", "")
-            .cuwake(&format!("bench --size 8MiB --cycles 1 --only driver,crew {flag}"))
+            .cuwake(&format!("bench --size 8MiB --cycles 1 --only driver,threads {flag}"))
             .success()
             .stdout;
         assert!(table.starts_with("SIMULATED: these are not GPU figures"), "{table}");

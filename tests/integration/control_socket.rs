@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use cuwake::common::cuda::{State, Step};
-use cuwake::common::protocol::{Frame, Reply, Request};
-use cuwake::common::runtime_dir::user_id;
+use cuwake::abi::cuda::{State, Step};
+use cuwake::abi::protocol::{Frame, Reply, Request};
+use cuwake::os::runtime_dir::user_id;
 
 use crate::rig::{PATIENCE, Rig, on_simulator, skip, wait_until};
 

@@ -1,6 +1,6 @@
 //! The direct engine when a call fails, a command dies, or someone else takes a step.
 
-use cuwake::common::page::{Field, Page};
+use cuwake::abi::page::{Field, Page};
 use rustix::process::Signal;
 
 use crate::direct::{DATA, LARGE};

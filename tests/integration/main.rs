@@ -23,6 +23,7 @@ mod guard;
 mod hazards;
 mod host_process;
 mod inspect;
+mod layers;
 mod metrics;
 mod outside_calls;
 mod parking;

@@ -8,8 +8,8 @@ use std::sync::{LazyLock, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use cuwake::common::host_memory::Limits;
-use cuwake::common::runtime_dir::user_id;
+use cuwake::os::host_memory::Limits;
+use cuwake::os::runtime_dir::user_id;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -441,7 +441,7 @@ impl Drop for Fault<'_> {
 
 /// The UUID of a simulated GPU.
 pub fn simulated_gpu(index: u8) -> String {
-    cuwake::common::cuda::Uuid([0x11 * (index + 1); 16]).to_string()
+    cuwake::abi::cuda::Uuid([0x11 * (index + 1); 16]).to_string()
 }
 
 pub fn free_hugetlb() -> u64 {

@@ -7,8 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cuwake::common::page::{self, Field, Page};
-use cuwake::common::runtime_dir::user_id;
+use cuwake::abi::page::{self, Field, Page};
+use cuwake::os::runtime_dir::user_id;
 
 use crate::rig::{MIB, Rig, SHIM, SIMULATOR, on_simulator, program, simulated_gpu, skip, wait_until};
 use crate::subject::Subject;

@@ -6,8 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::thread::sleep;
 use std::time::Duration;
 
-use cuwake::common::cpus;
-use cuwake::common::runtime_dir::user_id;
+use cuwake::os::cpus;
+use cuwake::os::runtime_dir::user_id;
 use rustix::process::Signal;
 
 use crate::rig::{
@@ -347,7 +347,7 @@ fn ranks_copy_at_the_same_time_and_share_the_cpus() {
         checkpoint.finish().success();
         let crews: Vec<_> =
             rig.statuses("model").iter().map(|status| status["pool"]["threads"].clone()).collect();
-        assert_eq!(crews, [cpus::crew_size(cpus::usable(), 2); 2]);
+        assert_eq!(crews, [cpus::copy_threads(cpus::usable(), 2); 2]);
     });
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
 
-use crate::cli::driver::{self, cu};
+use crate::gpu::driver::{self, cu};
 
 const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
 

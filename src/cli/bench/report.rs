@@ -4,10 +4,11 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Method, Workload};
-use crate::cli::tally::Tally;
-use crate::cli::{cycle, output};
-use crate::common::units::Bytes;
+use super::method::{Method, Workload};
+use crate::abi::units::Bytes;
+use crate::cli::output;
+use crate::ops::report;
+use crate::target::stats::CycleStats;
 
 pub const SIMULATED: &str =
     "SIMULATED: these are not GPU figures. The \"GPU\" is host memory, so only the logic is real.";
@@ -20,21 +21,21 @@ pub struct Cycle {
     pub copy_in_gb_per_second: Option<f64>,
     pool_bytes: Option<u64>,
     #[serde(flatten)]
-    tally: Tally,
+    stats: CycleStats,
     /// Against the driver alone's warm cycle in the same run.
     speedup: Option<f64>,
 }
 
 impl Cycle {
-    pub fn of(out: &cycle::Report, back: &cycle::Report, pool_bytes: Option<u64>) -> Self {
-        let rate = |report: &cycle::Report| report.processes[0].copy_gb_per_second;
+    pub fn of(out: &report::Report, back: &report::Report, pool_bytes: Option<u64>) -> Self {
+        let rate = |report: &report::Report| report.processes[0].copy_gb_per_second;
         Self {
             checkpoint_seconds: out.seconds,
             restore_seconds: back.seconds,
             copy_out_gb_per_second: rate(out),
             copy_in_gb_per_second: rate(back),
             pool_bytes,
-            tally: out.processes[0].tally,
+            stats: out.processes[0].stats,
             speedup: None,
         }
     }
@@ -62,7 +63,7 @@ impl Row {
     pub fn new(
         method: Method,
         mut cycles: Vec<Cycle>,
-        crew: Option<(u64, String)>,
+        threads: Option<(u64, String)>,
         image_bytes: Option<u64>,
     ) -> Self {
         let first = cycles.remove(0);
@@ -70,7 +71,7 @@ impl Row {
         by_time.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
         // For the baseline the faster one, so that neither choice flatters a ratio.
         let middle = if method == Method::Driver { (by_time.len() - 1) / 2 } else { by_time.len() / 2 };
-        let (threads, kernel) = crew.unzip();
+        let (threads, kernel) = threads.unzip();
         Self { method, threads, kernel, first, warm: by_time[middle], warm_cycles: cycles, image_bytes }
     }
 }
@@ -135,7 +136,7 @@ impl Report {
         for Row { method, first, warm, .. } in &self.rows {
             let copying =
                 [rate(warm.copy_out_gb_per_second, link_out), rate(warm.copy_in_gb_per_second, link_in)];
-            let Tally { zero_bytes, unchanged_bytes, copied_bytes, .. } = warm.tally;
+            let CycleStats { zero_bytes, unchanged_bytes, copied_bytes, .. } = warm.stats;
             let sizes = [warm.pool_bytes, zero_bytes, unchanged_bytes, copied_bytes]
                 .map(|bytes| or_dash(bytes.map(|bytes| Bytes(bytes).to_string())));
             rows.push(

@@ -4,13 +4,14 @@ use anyhow::{Context, bail};
 use serde::Serialize;
 use serde_json::json;
 
+use super::arguments::Arguments;
+use super::measure::Setup;
+use super::method::Method;
 use super::report::SIMULATED;
-use super::{Method, Stand};
-use crate::cli::args::Bench;
-use crate::cli::failure::Failure;
+use crate::abi::settings::{CacheHint, CopyKernel, MAX_THREADS};
 use crate::cli::output;
-use crate::common::cpus;
-use crate::common::settings::{CacheHint, CopyKernel, MAX_THREADS};
+use crate::os::cpus;
+use crate::os::failure::Failure;
 
 /// The best of many trials is partly luck, so it must beat the defaults again, each time by this factor.
 const WORTH_CHANGING: f64 = 1.02;
@@ -100,9 +101,9 @@ fn search(
 }
 
 /// With a preallocated pool, which makes the first cycle short.
-pub fn method(arguments: &Bench) -> anyhow::Result<Method> {
+pub fn method(arguments: &Arguments) -> anyhow::Result<Method> {
     match arguments.only[..] {
-        [] | [Method::Crew | Method::Preallocated] => Ok(Method::Preallocated),
+        [] | [Method::Threads | Method::Preallocated] => Ok(Method::Preallocated),
         [Method::Direct | Method::DirectPreallocated] => Ok(Method::DirectPreallocated),
         _ => bail!(Failure::Usage("--tune takes one engine: --only crew or --only direct".to_owned())),
     }
@@ -116,7 +117,7 @@ struct Trial {
 }
 
 pub(super) fn tune(
-    stand: &Stand,
+    setup: &Setup,
     method: Method,
     gpu: String,
     simulated: bool,
@@ -127,7 +128,7 @@ pub(super) fn tune(
     let mut trials = Vec::new();
     let (best, gain) = search(&Candidates::here(), |choice| {
         let title = choice.assignments().join(" ");
-        let cycles = stand.time(method, &title, &choice.variables())?.warm_cycles;
+        let cycles = setup.time(method, &title, &choice.variables())?.warm_cycles;
         let out = median(cycles.iter().filter_map(|cycle| cycle.copy_out_gb_per_second))?;
         let back = median(cycles.iter().filter_map(|cycle| cycle.copy_in_gb_per_second))?;
         say(&format!("{title:<64}{out:>5.1} GB/s out {back:>5.1} GB/s in"));

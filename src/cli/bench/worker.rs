@@ -7,8 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, bail, ensure};
 
 use super::cuda::{Block, Gpu};
+use crate::abi::units::{Bytes, GIB, gb_per_second};
 use crate::cli::output;
-use crate::common::units::{Bytes, GIB, gb_per_second};
+use crate::os::program;
 
 /// What a server's requests change between two cycles, at the front of each GiB of its cache.
 const USED_BY_REQUESTS: u64 = 4096;
@@ -119,7 +120,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(shape: Shape, set_up: impl FnOnce(&mut Command)) -> anyhow::Result<Self> {
-        let mut command = Command::new(crate::cli::own_program()?);
+        let mut command = Command::new(program::own_program()?);
         command
             .arg("bench-worker")
             .args([shape.size, shape.cache, shape.zeros].map(|bytes| bytes.to_string()))

@@ -1,0 +1,24 @@
+//! The formats and types that the shim, the simulated driver and the command share. Nothing here may use the
+//! command's dependencies.
+
+pub mod cuda;
+pub mod device;
+pub mod digest;
+pub mod journal;
+mod notes;
+pub mod page;
+mod pieces;
+pub mod protocol;
+pub mod settings;
+pub mod units;
+
+/// Every property test runs from one fixed seed, so a failure repeats.
+#[cfg(test)]
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0xc0da),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

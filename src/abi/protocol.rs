@@ -1,0 +1,412 @@
+//! Messages on the control socket. A client sends a request and reads one reply, any number of times.
+//!
+//! ```text
+//! "CUWK" | version: u16 | kind: u16 | length: u32 | payload of at most 4096 bytes      (little-endian)
+//! ```
+//!
+//! The header never changes, and a kind keeps its number and meaning. A shim answers a version or kind that
+//! it does not know with `Unsupported`, so a newer command can fall back to what that shim speaks.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
+use super::pieces::Fields;
+pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, StoredPlace};
+
+pub const VERSION: u16 = 1;
+pub const MAX_PAYLOAD: usize = 4096;
+const MAGIC: &[u8; 4] = b"CUWK";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// A copy of the status page, for a client that cannot see the process.
+    Page,
+    State,
+    /// Waits for the sole right to take steps. It ends with the connection, or after `lease_ms` of silence,
+    /// and a lock that those steps left is then undone.
+    Begin {
+        wait_ms: u32,
+        lease_ms: u32,
+    },
+    /// The crew takes one in `cpu_sharers` of the CPUs.
+    Step {
+        step: Step,
+        cpu_sharers: u32,
+    },
+    /// The lock was there before this connection, and stays after it.
+    KeepLock,
+    /// Closes every connection that holds no lease, since CRIU cannot dump one.
+    DropClients,
+    /// From here on, a lock readies a checkpoint by the direct engine, if the process has it.
+    AllowDirect,
+    /// The images of a checkpointed process.
+    Extents,
+    Read(Piece),
+    /// Frees the images. Until `FinishFetch`, a restore waits.
+    Release(StoredPlace),
+    /// `length` bytes follow the frame: the whole piece, or none for zeros.
+    Write {
+        token: [u8; 16],
+        piece: Piece,
+        length: u32,
+    },
+    FinishFetch {
+        token: [u8; 16],
+    },
+    /// The host memory that the process may still take, for a client that cannot see its cgroups.
+    Headroom,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Done,
+    Page(Vec<u8>),
+    /// The driver's answer: the state that the process is now in.
+    State(Result<State, CudaError>),
+    /// The direct engine's part of a step failed. Unlike some of the driver's errors, this loses nothing.
+    DirectFailed(CudaError),
+    Extents {
+        checkpoint: u64,
+        extents: Vec<Extent>,
+    },
+    /// That many follow the frame: the whole piece, or none for zeros.
+    Bytes(u32),
+    /// In ordinary pages, and in hugetlb pages.
+    Headroom {
+        bytes: u64,
+        hugetlb: u64,
+    },
+    /// The images are not in the state that the request needs.
+    Declined,
+    /// Another connection holds the lease, or this one holds none.
+    Busy,
+    Unsupported {
+        newest_version: u16,
+    },
+}
+
+#[derive(Debug)]
+pub struct Frame {
+    version: u16,
+    kind: u16,
+    payload: Vec<u8>,
+}
+
+impl Frame {
+    fn new(kind: u16, words: &[u32]) -> Self {
+        Self { version: VERSION, kind, payload: words.iter().flat_map(|word| word.to_le_bytes()).collect() }
+    }
+
+    fn of(kind: u16, parts: &[&[u8]]) -> Self {
+        Self { version: VERSION, kind, payload: parts.concat() }
+    }
+
+    pub fn read(stream: &mut impl Read) -> io::Result<Self> {
+        let mut header = [0; 12];
+        stream.read_exact(&mut header)?;
+        let [m0, m1, m2, m3, v0, v1, k0, k1, length @ ..] = header;
+        let length = u32::from_le_bytes(length) as usize;
+        if [m0, m1, m2, m3] != *MAGIC || length > MAX_PAYLOAD {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "not a cuwake message"));
+        }
+        let mut payload = vec![0; length];
+        stream.read_exact(&mut payload)?;
+        Ok(Self { version: u16::from_le_bytes([v0, v1]), kind: u16::from_le_bytes([k0, k1]), payload })
+    }
+
+    pub fn write(&self, stream: &mut impl Write) -> io::Result<()> {
+        let length = (self.payload.len() as u32).to_le_bytes();
+        let parts: [&[u8]; 5] =
+            [MAGIC, &self.version.to_le_bytes(), &self.kind.to_le_bytes(), &length, &self.payload];
+        stream.write_all(&parts.concat())
+    }
+
+    /// The payload, if it is exactly `N` words.
+    fn words<const N: usize>(&self) -> Option<[u32; N]> {
+        let (words, []) = self.payload.as_chunks() else { return None };
+        Some(<[[u8; 4]; N]>::try_from(words).ok()?.map(u32::from_le_bytes))
+    }
+}
+
+/// A stream on which a whole message has one deadline, however slowly its bytes move.
+pub struct Until<'a> {
+    pub stream: &'a UnixStream,
+    pub deadline: Instant,
+}
+
+impl Until<'_> {
+    fn left(&self) -> io::Result<Option<Duration>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Some(left)) }
+    }
+}
+
+impl Read for Until<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(self.left()?)?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for Until<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(self.left()?)?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Request {
+    pub fn encode(&self) -> Frame {
+        match *self {
+            Self::Page => Frame::new(1, &[]),
+            Self::State => Frame::new(2, &[]),
+            Self::Begin { wait_ms, lease_ms } => Frame::new(3, &[wait_ms, lease_ms]),
+            Self::Step { step: Step::Lock { timeout_ms }, cpu_sharers } => {
+                Frame::new(4, &[cpu_sharers, timeout_ms])
+            }
+            Self::Step { step: Step::Checkpoint, cpu_sharers } => Frame::new(5, &[cpu_sharers]),
+            Self::Step { step: Step::Restore { ref device_map }, cpu_sharers } => {
+                let mut frame = Frame::new(6, &[cpu_sharers]);
+                frame.payload.extend(device_map.iter().flat_map(|pair| [pair.old.0, pair.new.0]).flatten());
+                frame
+            }
+            Self::Step { step: Step::Unlock, cpu_sharers } => Frame::new(7, &[cpu_sharers]),
+            Self::KeepLock => Frame::new(8, &[]),
+            Self::DropClients => Frame::new(9, &[]),
+            Self::AllowDirect => Frame::new(10, &[]),
+            Self::Extents => Frame::new(11, &[]),
+            Self::Read(piece) => Frame::of(12, &[&piece.to_bytes()]),
+            Self::Release(ref place) => Frame::of(13, &[&place.to_bytes()]),
+            Self::Write { token, piece, length } => {
+                Frame::of(14, &[&token, &piece.to_bytes(), &length.to_le_bytes()])
+            }
+            Self::FinishFetch { token } => Frame::of(15, &[&token]),
+            Self::Headroom => Frame::new(16, &[]),
+        }
+    }
+
+    pub fn decode(frame: &Frame) -> Option<Self> {
+        if frame.version != VERSION {
+            return None;
+        }
+        match frame.kind {
+            1 => frame.words().map(|[]| Self::Page),
+            2 => frame.words().map(|[]| Self::State),
+            3 => frame.words().map(|[wait_ms, lease_ms]| Self::Begin { wait_ms, lease_ms }),
+            4 => frame
+                .words()
+                .map(|[cpu_sharers, timeout_ms]| Self::Step { step: Step::Lock { timeout_ms }, cpu_sharers }),
+            5 => frame.words().map(|[cpu_sharers]| Self::Step { step: Step::Checkpoint, cpu_sharers }),
+            6 => {
+                let (sharers, pairs) = frame.payload.split_first_chunk()?;
+                let (uuids, []) = pairs.as_chunks() else { return None };
+                let (pairs, []) = uuids.as_chunks() else { return None };
+                let device_map =
+                    pairs.iter().map(|&[old, new]| GpuPair { old: Uuid(old), new: Uuid(new) }).collect();
+                Some(Self::Step {
+                    step: Step::Restore { device_map },
+                    cpu_sharers: u32::from_le_bytes(*sharers),
+                })
+            }
+            7 => frame.words().map(|[cpu_sharers]| Self::Step { step: Step::Unlock, cpu_sharers }),
+            8 => frame.words().map(|[]| Self::KeepLock),
+            9 => frame.words().map(|[]| Self::DropClients),
+            10 => frame.words().map(|[]| Self::AllowDirect),
+            11 => frame.words().map(|[]| Self::Extents),
+            12 => Fields::exactly(&frame.payload, Piece::read).map(Self::Read),
+            13 => Fields::exactly(&frame.payload, StoredPlace::read).map(Self::Release),
+            14 => Fields::exactly(&frame.payload, |fields| {
+                let (token, piece) = (fields.array()?, Piece::read(fields)?);
+                Some(Self::Write {
+                    token,
+                    piece,
+                    length: fields.word().filter(|length| *length as usize <= PIECE)?,
+                })
+            }),
+            15 => Fields::exactly(&frame.payload, Fields::array).map(|token| Self::FinishFetch { token }),
+            16 => frame.words().map(|[]| Self::Headroom),
+            _ => None,
+        }
+    }
+}
+
+impl Reply {
+    pub fn encode(&self) -> Frame {
+        match self {
+            Self::Done => Frame::new(128, &[]),
+            Self::Page(bytes) => Frame { payload: bytes.clone(), ..Frame::new(129, &[]) },
+            Self::State(result) => {
+                Frame::new(130, &[code_of(*result) as u32, result.map_or(0, |state| state as u32)])
+            }
+            Self::Busy => Frame::new(131, &[]),
+            Self::Extents { checkpoint, extents } => Frame::of(
+                133,
+                &[
+                    &checkpoint.to_le_bytes(),
+                    &extents.iter().copied().flat_map(Extent::to_bytes).collect::<Vec<_>>(),
+                ],
+            ),
+            Self::Bytes(length) => Frame::new(134, &[*length]),
+            Self::Declined => Frame::new(135, &[]),
+            Self::Headroom { bytes, hugetlb } => {
+                Frame::of(136, &[&bytes.to_le_bytes(), &hugetlb.to_le_bytes()])
+            }
+            Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
+            Self::Unsupported { newest_version } => {
+                Frame { version: *newest_version, ..Frame::new(255, &[]) }
+            }
+        }
+    }
+
+    pub fn decode(frame: Frame) -> Option<Self> {
+        match (frame.version, frame.kind) {
+            (newest_version, 255) => Some(Self::Unsupported { newest_version }),
+            (VERSION, 128) => Some(Self::Done),
+            (VERSION, 129) => Some(Self::Page(frame.payload)),
+            (VERSION, 130) => {
+                let [code, state] = frame.words()?;
+                let state = State::from_number(state.into())?;
+                Some(Self::State(check(code as Code).map(|()| state)))
+            }
+            (VERSION, 131) => Some(Self::Busy),
+            (VERSION, 133) => Fields::exactly(&frame.payload, |fields| {
+                Some(Self::Extents {
+                    checkpoint: fields.long()?,
+                    extents: std::iter::from_fn(|| Extent::read(fields)).collect(),
+                })
+            }),
+            (VERSION, 134) => frame.words().map(|[length]| Self::Bytes(length)),
+            (VERSION, 135) => Some(Self::Declined),
+            (VERSION, 136) => Fields::exactly(&frame.payload, |fields| {
+                Some(Self::Headroom { bytes: fields.long()?, hugetlb: fields.long()? })
+            }),
+            (VERSION, 132) => {
+                frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
+            }
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn wire(frame: Frame) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        frame.write(&mut bytes).unwrap();
+        bytes
+    }
+
+    fn requests() -> impl Strategy<Value = Request> {
+        let pair = any::<[[u8; 16]; 2]>().prop_map(|[old, new]| GpuPair { old: Uuid(old), new: Uuid(new) });
+        let step = prop_oneof![
+            any::<u32>().prop_map(|timeout_ms| Step::Lock { timeout_ms }),
+            Just(Step::Checkpoint),
+            vec(pair, 0..64).prop_map(|device_map| Step::Restore { device_map }),
+            Just(Step::Unlock),
+        ];
+        prop_oneof![
+            proptest::sample::select(vec![
+                Request::Page,
+                Request::State,
+                Request::KeepLock,
+                Request::DropClients,
+                Request::AllowDirect,
+                Request::Headroom
+            ]),
+            any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
+                let (piece, store, manifest) =
+                    (Piece { extent, index }, "s3://é".to_owned(), length.to_string());
+                proptest::sample::select(vec![
+                    Request::Extents,
+                    Request::Read(piece),
+                    Request::Release(StoredPlace {
+                        checkpoint: index.into(),
+                        token,
+                        process: extent,
+                        store,
+                        manifest,
+                    }),
+                    Request::Write { token, piece, length: length.into() },
+                    Request::FinishFetch { token },
+                ])
+            }),
+            any::<(u32, u32)>().prop_map(|(wait_ms, lease_ms)| Request::Begin { wait_ms, lease_ms }),
+            (step, any::<u32>()).prop_map(|(step, cpu_sharers)| Request::Step { step, cpu_sharers }),
+        ]
+    }
+
+    /// Released shims read these bytes, so they must never change.
+    #[test]
+    fn version_one_is_frozen() {
+        let lock = Request::Step { step: Step::Lock { timeout_ms: 258 }, cpu_sharers: 1 };
+        assert_eq!(wire(lock.encode()), b"CUWK\x01\0\x04\0\x08\0\0\0\x01\0\0\0\x02\x01\0\0");
+        let locked = Reply::State(Ok(State::Locked));
+        assert_eq!(wire(locked.encode()), b"CUWK\x01\0\x82\0\x08\0\0\0\0\0\0\0\x01\0\0\0");
+    }
+
+    #[test]
+    fn replies_round_trip() {
+        let failure = Reply::State(Err(CudaError::NOT_READY));
+        for reply in [
+            Reply::Done,
+            Reply::Page(vec![7; 4096]),
+            failure,
+            Reply::Busy,
+            Reply::Extents {
+                checkpoint: 1 << 40,
+                extents: vec![Extent { id: BLOCK_CACHE, address: 1 << 46, length: 3 }; 2],
+            },
+            Reply::Bytes(7),
+            Reply::Declined,
+            Reply::Headroom { bytes: 1 << 40, hugetlb: 3 },
+            Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
+            Reply::Unsupported { newest_version: 9 },
+        ] {
+            assert_eq!(Reply::decode(Frame::read(&mut &wire(reply.encode())[..]).unwrap()), Some(reply));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::abi::seeded(20_000))]
+
+        #[test]
+        fn requests_round_trip(request in requests()) {
+            let frame = Frame::read(&mut &wire(request.encode())[..]).unwrap();
+            prop_assert_eq!(Request::decode(&frame), Some(request));
+        }
+
+        /// Whatever the parser accepts is exactly the encoding of what it returns.
+        #[test]
+        fn damaged_messages_are_rejected_or_read_exactly(
+            request in requests(),
+            edits in vec((0..24usize, prop_oneof![0..12u8, any::<u8>()]), 0..4),
+            tail in vec(any::<u8>(), 0..40),
+            cut in prop_oneof![Just(usize::MAX), 0..64usize],
+        ) {
+            let mut bytes = [wire(request.encode()), tail].concat();
+            for (at, value) in edits {
+                let at = at % bytes.len();
+                bytes[at] = value;
+            }
+            bytes.truncate(cut);
+            if let Ok(frame) = Frame::read(&mut &bytes[..]) {
+                prop_assert!(frame.payload.len() <= MAX_PAYLOAD);
+                if let Some(request) = Request::decode(&frame) {
+                    prop_assert!(bytes.starts_with(&wire(request.encode())));
+                }
+                Reply::decode(frame);
+            }
+        }
+    }
+}

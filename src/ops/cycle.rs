@@ -1,0 +1,111 @@
+//! Checkpoints and restores one target.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use tracing::info_span;
+
+use super::options::{Options, RestoreOptions};
+use super::report::{Report, Stored};
+use super::stored;
+use super::transaction::Transaction;
+use crate::abi::cuda::State;
+use crate::abi::settings::Settings;
+use crate::gpu;
+use crate::os::descriptors;
+use crate::store::Store;
+use crate::target::{Member, Target, registry};
+
+/// Finds the targets, and clears up after any process that dies during `work`.
+pub fn on_targets<T>(
+    labels: &[&str],
+    options: Options,
+    settings: &Settings,
+    work: impl FnOnce(&[Target]) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    descriptors::ensure_spare()?;
+    let find =
+        || labels.iter().map(|label| Target::find(label, settings)).collect::<anyhow::Result<Vec<_>>>();
+    let targets = gpu::opened_during(options.timeout, || info_span!("find the target").in_scope(find))?;
+    targets.iter().for_each(|target| options.observer.found(&target.label, &target.members));
+    work(&targets).inspect_err(|error| {
+        for target in &targets {
+            target.count_if_refused(error);
+            registry::clear_away(&target.members, settings);
+        }
+    })
+}
+
+pub fn checkpoint(label: &str, options: Options, settings: &Settings) -> anyhow::Result<Report> {
+    let started = Instant::now();
+    on_targets(&[label], options, settings, |targets| {
+        let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
+        transaction.checkpoint()?;
+        Ok(Report::of(&transaction, State::Checkpointed, started))
+    })
+}
+
+pub fn restore(
+    label: &str,
+    restore_options: &RestoreOptions,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<Report> {
+    let started = Instant::now();
+    on_targets(&[label], options, settings, |targets| {
+        let mut transaction = Transaction::begin(
+            &targets[0],
+            Options { needs_images: true, ..options },
+            restore_options.wait,
+            settings,
+        )?;
+        transaction.restore(restore_options)?;
+        Ok(Report::of(&transaction, State::Running, started))
+    })
+}
+
+pub fn checkpoint_to(
+    store: &Store,
+    label: &str,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<Report> {
+    let started = Instant::now();
+    on_targets(&[label], options, settings, |targets| {
+        let members = &targets[0].members;
+        stored::check_members(members)?;
+        let save = store.begin_save()?;
+        let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
+        transaction.checkpoint()?;
+        let (mut report, halfway) = (Report::of(&transaction, State::Checkpointed, started), Instant::now());
+        let place = |member: &Member| {
+            stored::place_of(member)
+                .filter(|(location, _)| stored::is_stored(member) && *location == store.location)
+        };
+        let places: Option<Vec<_>> =
+            members.iter().filter(|member| member.may_have_context()).map(place).collect();
+        let name = match places {
+            Some(mut places) => places.pop().map(|(_, name)| name),
+            None => {
+                let save_and_release = || {
+                    info_span!("write to the store")
+                        .in_scope(|| stored::save_and_release(label, members, store, &save))
+                };
+                let parked = stored::fetch(members, options.force).and_then(|()| save_and_release());
+                Some(
+                    parked
+                        .with_context(|| {
+                            format!("{label} is checkpointed and nothing is lost, but it cannot be parked")
+                        })?
+                        .0,
+                )
+            }
+        };
+        let (written_bytes, seconds) = (save.written(), halfway.elapsed().as_secs_f64());
+        report.stored =
+            name.map(|name| Stored { store: store.location.clone(), name, written_bytes, seconds });
+        drop(transaction);
+        save.finish();
+        Ok(report)
+    })
+}

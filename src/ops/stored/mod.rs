@@ -1,0 +1,241 @@
+//! Moves a checkpointed target's images to a store, and back into its memory.
+//!
+//! A shim frees its images only after the manifest is durable, and gives them to the driver only after every piece
+//! is back, each checked against its hash. So whichever step fails, one whole copy is left.
+
+mod connection;
+mod read_ahead;
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use tracing::info_span;
+
+pub use self::connection::{ImageConnection, pieces_of};
+pub use self::read_ahead::ReadAhead;
+use super::options::Force;
+use crate::abi::cuda::State;
+use crate::abi::page::{Field, Text};
+use crate::abi::protocol::{Piece, StoredPlace};
+use crate::abi::units::Bytes;
+use crate::os::failure::refused;
+use crate::store::liveness::Owner;
+use crate::store::manifest::{self, Content, Extent, Images, Manifest, PARKED};
+use crate::store::{Save, Scratch, Store, in_parallel};
+use crate::target::Member;
+use crate::target::stats::measure_pool;
+
+pub fn is_stored(member: &Member) -> bool {
+    member.field(Field::Stored) != 0
+}
+
+/// No restore has begun, as far as can be seen without asking the driver.
+pub fn is_off_gpu(member: &Member) -> bool {
+    !member.may_have_context()
+        || member
+            .page()
+            .is_some_and(|page| page.state() == State::Checkpointed && page.get(Field::AwaitsImage) == 0)
+}
+
+/// The store and the manifest that it was last parked in.
+pub fn place_of(member: &Member) -> Option<(String, String)> {
+    let page = member.page()?;
+    page.text(Text::Store).zip(page.text(Text::Manifest))
+}
+
+/// Refuses a member whose images could not be reached.
+pub fn check_members<'a>(members: impl IntoIterator<Item = &'a Member>) -> anyhow::Result<()> {
+    for member in members.into_iter().filter(|member| member.may_have_context()) {
+        if !member.is_staged() || member.socket.is_none() {
+            bail!(refused(format!(
+                "cuwake cannot reach the image of {member}: {}",
+                member.notes().join("; ")
+            )));
+        }
+        if member.field(Field::ServesImages) == 0 {
+            bail!(refused(format!("the shim in {member} is too old for this; restart it with this cuwake")));
+        }
+    }
+    Ok(())
+}
+
+/// For members that are checkpointed, with their turns held. Returns the manifest's name, and the manifest.
+pub fn save_and_release(
+    label: &str,
+    members: &[Member],
+    store: &Store,
+    save: &Save,
+) -> anyhow::Result<(String, Manifest)> {
+    ensure!(
+        store.location.len() <= Text::Store.capacity() && !store.location.contains(char::is_control),
+        "the store's name is too long or has control characters"
+    );
+    let holders: Vec<_> = members.iter().filter(|member| member.may_have_context()).collect();
+    let saved = holders.iter().map(|member| save_images(member, save).with_context(|| member.to_string()));
+    let (checkpoints, processes): (Vec<_>, Vec<_>) = saved.collect::<anyhow::Result<_>>()?;
+    let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let token = manifest::new_token()?;
+    let name = format!("{PARKED}{token}");
+    let owners: Option<_> = holders.iter().map(|member| Owner::of(member.process.as_ref()?.pid)).collect();
+    let (target, owners) = (label.to_owned(), owners.unwrap_or_default());
+    let manifest = Manifest { created, target, token, in_use: true, owners, processes, snapshot: None };
+    save.commit(&name, &manifest)?;
+
+    for ((member, checkpoint), process) in holders.iter().zip(checkpoints).zip(0..) {
+        let earlier = place_of(member)
+            .filter(|(location, name)| *location == store.location && name.starts_with(PARKED));
+        let place = StoredPlace {
+            checkpoint,
+            token: token_of(&manifest)?,
+            process,
+            store: store.location.clone(),
+            manifest: name.clone(),
+        };
+        ImageConnection::to(member)?.save_and_release(place).with_context(|| member.to_string())?;
+        // It was kept so that this save could share its chunks.
+        if let Some((_, earlier)) = earlier
+            && store.find(&earlier).is_ok_and(|found| found.is_some_and(|earlier| !earlier.in_use))
+        {
+            let _ = store.remove(&earlier).and_then(|()| store.owe_sweep());
+        }
+    }
+    Ok((name, manifest))
+}
+
+fn token_of(manifest: &Manifest) -> anyhow::Result<[u8; 16]> {
+    manifest::token_bytes(&manifest.token).context("the manifest's token is malformed")
+}
+
+/// Returns the checkpoint's number too.
+fn save_images(member: &Member, save: &Save) -> anyhow::Result<(u64, Images)> {
+    let (checkpoint, extents) = ImageConnection::to(member)?.extents()?;
+    let mut saved = Vec::new();
+    for extent in extents {
+        let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
+        let chunks = in_parallel(&pieces_of(&extent), start, |(connection, scratch), piece| {
+            connection.read(*piece)?.map_or(Ok(None), |bytes| save.add(bytes, scratch))
+        })?;
+        saved.push(Extent { id: extent.id, content: Content { length: extent.length, chunks } });
+    }
+    Ok((checkpoint, Images { extents: saved }))
+}
+
+/// Does nothing for members that are not parked. Their turns must be held.
+pub fn fetch(members: &[Member], force: Option<Force>) -> anyhow::Result<()> {
+    while let Some(member) = members.iter().find(|member| is_stored(member)) {
+        let (location, name) =
+            place_of(member).with_context(|| format!("{member} does not say where its image is"))?;
+        let store = Store::chosen(Some(&location))?;
+        let fed = store.manifest(&name).and_then(|manifest| {
+            ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
+            info_span!("read from the store")
+                .in_scope(|| send_images(members, &manifest, &ReadAhead::none(&store), force))
+                .map(|()| manifest)
+        });
+        let manifest = fed.with_context(|| {
+            format!(
+                "{member} stays checkpointed, ready for another try, since its image cannot be brought in"
+            )
+        })?;
+        ensure!(!is_stored(member), "{member} did not take its image");
+
+        let back = members.iter().filter(|member| has_token(member, &manifest) && !is_stored(member)).count();
+        let release = || {
+            store
+                .begin_save_within(Duration::ZERO)?
+                .commit(&name, &Manifest { in_use: false, ..manifest.clone() })
+        };
+        // Root must not write where the process's own user tells it to.
+        if manifest.in_use
+            && store.is_own()
+            && back == manifest.processes.len()
+            && let Err(error) = release()
+        {
+            tracing::warn!("{name} still counts as in use: {error:#}");
+        }
+    }
+    Ok(())
+}
+
+/// Removes what a process that has ended had parked, which nothing can use any more. A snapshot stays.
+pub fn remove_if_dead(member: &Member) {
+    let Some((location, name)) = place_of(member).filter(|(_, name)| name.starts_with(PARKED)) else {
+        return;
+    };
+    let discard = || {
+        let store = Store::chosen(Some(&location))?;
+        if store.is_own() && store.find(&name)?.is_some_and(|manifest| has_token(member, &manifest)) {
+            store.remove(&name)?;
+            store.sweep()?;
+        }
+        anyhow::Ok(())
+    };
+    if let Err(error) = discard() {
+        tracing::warn!("{name} is left in {location}: {error:#}");
+    }
+}
+
+pub fn has_token(member: &Member, manifest: &Manifest) -> bool {
+    member.page().is_some_and(|page| manifest::token_text(page.token()) == manifest.token)
+}
+
+/// Gives each member that waits for one of the manifest's images all of it.
+pub fn send_images(
+    members: &[Member],
+    manifest: &Manifest,
+    source: &ReadAhead,
+    force: Option<Force>,
+) -> anyhow::Result<()> {
+    let token = token_of(manifest)?;
+    for member in members.iter().filter(|member| is_stored(member) && has_token(member, manifest)) {
+        let images = manifest
+            .processes
+            .get(member.field(Field::StoredAs) as usize)
+            .context("the manifest lacks a process")?;
+        if member.is_stopped() {
+            bail!(
+                "it is stopped, and only its own threads can take the image; use `cuwake restore` once it runs"
+            );
+        }
+        if force.is_none() {
+            check_host_memory(member, images)?;
+        }
+        let pieces = images.extents.iter().flat_map(|extent| {
+            (0..).map(|index| Piece { extent: extent.id, index }).zip(extent.content.pieces())
+        });
+        let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
+        in_parallel(&pieces.collect::<Vec<_>>(), start, |(connection, scratch), (piece, (hash, length))| {
+            match hash {
+                Some(hash) => {
+                    source.with_chunk(*hash, *length, scratch, |bytes| connection.write(token, *piece, bytes))
+                }
+                None => connection.write(token, *piece, &[]),
+            }
+        })?;
+        ImageConnection::to(member)?.finish_fetch(token)?;
+    }
+    Ok(())
+}
+
+fn check_host_memory(member: &Member, images: &Images) -> anyhow::Result<()> {
+    let data: u64 = images.extents.iter().map(|extent| extent.content.data_bytes()).sum();
+    // An earlier try may have brought some of it in.
+    let measured =
+        member.page().zip(member.process.as_ref()).and_then(|(page, process)| measure_pool(page, process));
+    let needed = data.saturating_sub(measured.map_or(member.field(Field::PoolBytes), |(bytes, _)| bytes));
+    let free = match member.memory_limits() {
+        Ok(limits) => limits.tightest().bytes,
+        Err(error) => bail!(refused(format!(
+            "cannot check host memory: {error:#}; --force=host-memory skips the check"
+        ))),
+    };
+    ensure!(
+        needed <= free,
+        refused(format!(
+            "it needs {} of host memory, and {} is free; free some, or raise the cgroup's limit",
+            Bytes(needed),
+            Bytes(free)
+        ))
+    );
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Keeps the store busy while CRIU restores the processes that the images are for.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::abi::units::GIB;
+use crate::os::host_memory;
+use crate::store::manifest::{Content, Manifest};
+use crate::store::{Buffer, CHUNK, Hash, Scratch, Store, in_parallel};
+
+/// About what can be read from memory while CRIU runs. The pool takes its place as it is used.
+const MOST_BYTES: u64 = 16 * GIB;
+
+pub struct ReadAhead<'a> {
+    store: &'a Store,
+    /// Checked already. Each is freed as it is used.
+    ready: Mutex<HashMap<Hash, Buffer>>,
+}
+
+impl<'a> ReadAhead<'a> {
+    pub fn none(store: &'a Store) -> Self {
+        Self { store, ready: Mutex::default() }
+    }
+
+    /// Reads the first of the manifest's images for as long as `work` runs. An error is left for the real read.
+    pub fn during<T>(&self, manifest: &Manifest, work: impl FnOnce() -> T) -> T {
+        let mut seen = HashSet::new();
+        let chunks =
+            manifest.images().flat_map(Content::pieces).filter_map(|(hash, length)| Some((hash?, length)));
+        let most = MOST_BYTES.min(host_memory::own_headroom() / 3) as usize / CHUNK;
+        let chunks: Vec<_> = chunks.filter(|(hash, _)| seen.insert(*hash)).take(most).collect();
+        let is_done = AtomicBool::new(false);
+        let read = |scratch: &mut Scratch, (hash, length): &(Hash, usize)| {
+            anyhow::ensure!(!is_done.load(Relaxed));
+            self.store.read(*hash, *length, scratch)?;
+            let chunk = std::mem::replace(&mut scratch.plain, Buffer::new(CHUNK)?);
+            self.ready.lock().insert(*hash, chunk);
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| in_parallel(&chunks, || Ok(Scratch::new()?), read));
+            let result = work();
+            is_done.store(true, Relaxed);
+            result
+        })
+    }
+
+    pub fn with_chunk(
+        &self,
+        hash: Hash,
+        length: usize,
+        scratch: &mut Scratch,
+        work: impl FnOnce(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let ready = self.ready.lock().remove(&hash);
+        match ready.filter(|chunk| chunk.len() == length) {
+            Some(chunk) => work(&chunk),
+            None => self.store.read(hash, length, scratch).and_then(|()| work(&scratch.plain)),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! A swap: one target leaves the GPU and another enters. If that fails, the first comes back.
+
+use std::time::Instant;
+
+use anyhow::anyhow;
+use serde::Serialize;
+
+use super::cycle;
+use super::options::{Options, RestoreOptions};
+use super::report::Report;
+use super::transaction::{self, Transaction};
+use crate::abi::cuda::State;
+use crate::abi::settings::Settings;
+use crate::os::failure::Failure;
+use crate::target::{Member, Target};
+
+#[derive(Serialize)]
+pub struct SwapReport {
+    pub out: Report,
+    #[serde(rename = "in")]
+    pub back: Report,
+    pub seconds: f64,
+}
+
+pub fn swap(
+    leaving: &str,
+    arriving: &str,
+    restore_options: &RestoreOptions,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<SwapReport> {
+    let started = Instant::now();
+    let [out, back] = cycle::on_targets(&[leaving, arriving], options, settings, |targets| {
+        exchange(&targets[0], &targets[1], restore_options, options, settings, started)
+    })?;
+    Ok(SwapReport { out, back, seconds: started.elapsed().as_secs_f64() })
+}
+
+fn exchange(
+    leaving: &Target,
+    arriving: &Target,
+    restore_options: &RestoreOptions,
+    options: Options,
+    settings: &Settings,
+    started: Instant,
+) -> anyhow::Result<[Report; 2]> {
+    let is_in_both =
+        |member: &&Member| arriving.members.iter().any(|other| other.lock_order() == member.lock_order());
+    if let Some(member) = leaving.members.iter().find(is_in_both) {
+        return Err(
+            Failure::Usage(format!("{member} belongs to both targets; name two that are apart")).into()
+        );
+    }
+    // Always in the same order, so that opposite swaps take turns and do not deadlock.
+    let begin = |target, other: &Target| {
+        let options = Options { needs_images: std::ptr::eq(other, leaving), ..options };
+        Transaction::begin(
+            target,
+            options,
+            restore_options.wait + transaction::longest(other, options),
+            settings,
+        )
+    };
+    let (mut out, mut back) = if leaving.members[0].lock_order() < arriving.members[0].lock_order() {
+        (begin(leaving, arriving)?, begin(arriving, leaving)?)
+    } else {
+        let back = begin(arriving, leaving)?;
+        (begin(leaving, arriving)?, back)
+    };
+
+    // The turn on both targets' GPUs keeps other restores out of the memory that is freed in between.
+    let locks =
+        back.wait_for_room(&back.off_gpu(), &out.on_gpu(), restore_options, back.checks.are_skipped())?;
+    (out.gpu_locks, back.gpu_locks) = (locks.clone(), locks);
+
+    out.checkpoint()?;
+    let (out_report, halfway) = (Report::of(&out, State::Checkpointed, started), Instant::now());
+    match back.restore(restore_options) {
+        Ok(()) => Ok([out_report, Report::of(&back, State::Running, halfway)]),
+        Err(error) if out.roll_back() => Err(anyhow!("{error:#}\n  {} is back as it was", leaving.label)),
+        Err(error) => Err(anyhow!("{error:#}\n{}", out.failure("bring back"))),
+    }
+}

@@ -1,0 +1,350 @@
+//! One member inside a transaction: its turn, the way to its driver, and where it stands.
+
+use std::fmt;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+
+use super::process_lock;
+use crate::abi::cuda::{CheckpointApi, CudaError, GpuPair, State, Step};
+use crate::abi::journal;
+use crate::abi::page::{Field, Note};
+use crate::abi::protocol::{Reply, Request};
+use crate::gpu::driver;
+use crate::ops::observer::{Observer, Silent, StepRecord};
+use crate::os::deadline;
+use crate::os::failure::refused;
+use crate::os::process::Process;
+use crate::target::{Connection, Member, PROMPTLY};
+
+/// Tries of a step that the driver turns down for now.
+const ATTEMPTS: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepError {
+    Driver(CudaError),
+    /// The driver has given the process up.
+    Lost(CudaError),
+    /// The direct engine's part of the step failed, which loses nothing.
+    Direct(CudaError),
+    Exited,
+    NotPermitted,
+    NoAnswer,
+    /// The socket failed, with this `errno`.
+    Disconnected(i32),
+    NoThread,
+}
+
+impl fmt::Display for StepError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Driver(error) => write!(f, "the driver answered {error}"),
+            Self::Lost(CudaError::OUT_OF_MEMORY) => f.write_str(
+                "it is lost: the GPU was too full, and the driver never recovers from that; restart it",
+            ),
+            Self::Lost(CudaError::OPERATING_SYSTEM) => f.write_str(
+                "it is lost: an earlier restore failed, and the driver never recovers from that; restart it",
+            ),
+            Self::Lost(CudaError::INVALID_VALUE) => f.write_str(
+                "it is lost: the driver refused its image, as it does for imported IPC memory; restart it",
+            ),
+            Self::Lost(error) => {
+                write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
+            }
+            Self::Direct(error) => write!(f, "the direct engine could not move its memory: {error}"),
+            Self::NoThread => f.write_str("this command cannot start a thread; raise its limit on processes"),
+            Self::Disconnected(errno) => write!(
+                f,
+                "its socket failed: {}; it may still finish, so see `cuwake status`",
+                std::io::Error::from_raw_os_error(errno)
+            ),
+            Self::Exited => f.write_str("target exited"),
+            Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
+            Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
+        }
+    }
+}
+
+enum Link {
+    /// Through the shim, which undoes our lock if we die.
+    Inside(Connection),
+    Outside(CheckpointApi),
+    /// A call went unanswered, so no other can be made.
+    Broken,
+}
+
+pub struct Handle<'a> {
+    pub member: &'a Member,
+    pub initial: State,
+    /// The state, or why it has none that we can act on.
+    pub state: Result<State, StepError>,
+    /// The map for its restore, in place of the step's.
+    pub device_map: Vec<GpuPair>,
+    /// This transaction has sent it through a device map, which no rollback undoes.
+    pub has_moved: bool,
+    /// Its next lock readies a checkpoint by the direct engine.
+    pub may_go_direct: bool,
+    link: Link,
+    observer: &'static dyn Observer,
+    pub(super) lock: Option<File>,
+}
+
+impl<'a> Handle<'a> {
+    /// Waits until `deadline` for other commands. With a `lease`, goes through the shim if one answers.
+    pub fn open(
+        member: &'a Member,
+        lock: Option<File>,
+        deadline: Instant,
+        lease: Option<Duration>,
+    ) -> anyhow::Result<Self> {
+        // The driver would not answer until then.
+        if member.field(Field::Stored) != 0 && member.field(Field::AwaitsImage) != 0 {
+            return Err(refused(format!(
+                "a restore of {member} waits for its image, which is in a store; use `cuwake restore`"
+            )));
+        }
+        if member.has_note(Note::WaitsForMemory) {
+            return Err(refused(format!("{member}: {}", Note::WaitsForMemory.explanation())));
+        }
+        let Some(lease) = lease else { return Self::through_driver(member, lock, deadline) };
+        let wait = deadline.saturating_duration_since(Instant::now());
+        let begin = Request::Begin { wait_ms: milliseconds(wait), lease_ms: milliseconds(lease) };
+        // A shim that is frozen or speaks another version shows it here, and not after the whole wait.
+        if let Some(mut connection) = member.connect()
+            && matches!(connection.call(&Request::Page, PROMPTLY, || member.is_alive()), Ok(Reply::Page(_)))
+        {
+            match connection.call(&begin, wait + PROMPTLY, || member.is_alive()) {
+                Ok(Reply::Done) => return Self::new(member, Link::Inside(connection), lock, deadline),
+                Ok(Reply::Busy) => return Err(process_lock::taken(member)),
+                _ => {}
+            }
+        }
+        Self::through_driver(member, lock, deadline)
+    }
+
+    fn through_driver(member: &'a Member, lock: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
+        if member.has_note(Note::NoCheckpointApi) {
+            return Err(refused(format!("{member}: {}", Note::NoCheckpointApi.explanation())));
+        }
+        if member.process.is_none() {
+            return Err(anyhow!("{member} does not answer on its socket; run this in its container"));
+        }
+        Self::new(member, Link::Outside(driver::api()?), lock, deadline)
+    }
+
+    fn new(member: &'a Member, link: Link, lock: Option<File>, deadline: Instant) -> anyhow::Result<Self> {
+        let mut handle = Self {
+            member,
+            initial: State::Running,
+            state: Ok(State::Running),
+            device_map: Vec::new(),
+            has_moved: false,
+            may_go_direct: false,
+            link,
+            observer: &Silent,
+            lock,
+        };
+        // The driver answers only when a step that is under way has ended.
+        let mut ask = || handle.call(None, deadline.saturating_duration_since(Instant::now()) + PROMPTLY);
+        let mut state = ask();
+        // After a restore from outside, the direct engine's memory follows by itself.
+        while matches!(state, Ok(State::Checkpointing | State::Restoring)) && Instant::now() < deadline {
+            if member.has_note(Note::WaitsToReturn) {
+                return Err(refused(format!("{member}: {}", Note::WaitsToReturn.explanation())));
+            }
+            sleep(Duration::from_millis(10));
+            state = ask();
+        }
+        handle.initial = state.map_err(|error| anyhow!("{member}: {error}"))?;
+        handle.state = state;
+        Ok(handle)
+    }
+
+    pub fn observed_by(mut self, observer: &'static dyn Observer) -> Self {
+        self.observer = observer;
+        self
+    }
+
+    pub fn allow_direct(&mut self) {
+        if let (Link::Inside(connection), 1..) = (&mut self.link, self.member.field(Field::DirectEngine)) {
+            match connection.call(&Request::AllowDirect, PROMPTLY, || self.member.is_alive()) {
+                Ok(reply) => self.may_go_direct = reply == Reply::Done,
+                Err(_) => self.link = Link::Broken,
+            }
+        }
+    }
+
+    pub fn is(&self, state: State) -> bool {
+        self.state == Ok(state)
+    }
+
+    pub fn is_outside(&self) -> bool {
+        matches!(self.link, Link::Outside(_))
+    }
+
+    /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
+    pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
+        let (earlier_spans, began) = (self.member.field(Field::Spans), journal::now());
+        let result = self.take_with_retries(step, cpu_sharers, limit);
+        let error = result.err().map(|error| error.to_string());
+        self.observer.took_step(
+            self.member,
+            &StepRecord { title: step.word(), time: began..journal::now(), earlier_spans, error },
+        );
+        result
+    }
+
+    fn take_with_retries(
+        &mut self,
+        step: &Step,
+        cpu_sharers: usize,
+        limit: Duration,
+    ) -> Result<(), StepError> {
+        let own = Step::Restore { device_map: self.device_map.clone() };
+        let step = if matches!(step, Step::Restore { .. }) { &own } else { step };
+        let mut attempt = 1;
+        loop {
+            let error = match self.call(Some((step, cpu_sharers)), limit) {
+                Ok(state) => {
+                    if let Step::Restore { device_map } = step {
+                        self.note_arrival(device_map);
+                    }
+                    self.state = Ok(state);
+                    return Ok(());
+                }
+                Err(StepError::Driver(error)) => {
+                    // A shim counts its own.
+                    self.member
+                        .page()
+                        .inspect(|page| page.add(Field::DriverErrors, self.is_outside().into()));
+                    error
+                }
+                Err(error @ StepError::Direct(_)) => {
+                    if let Step::Restore { device_map } = step {
+                        self.note_arrival(device_map);
+                    }
+                    self.state = self.call(None, PROMPTLY);
+                    return Err(error);
+                }
+                Err(other) => return self.give_up(other),
+            };
+            self.state = self.call(None, PROMPTLY);
+            // The driver gives that code when it cannot reach the process, too, so it counts only if it stays.
+            let is_unsure =
+                error == CudaError::OPERATING_SYSTEM && attempt < ATTEMPTS && step.is_lost_by(error);
+            if self.state == Err(StepError::Exited) {
+                return Err(StepError::Exited);
+            } else if (step.is_lost_by(error) && !is_unsure && self.state.is_ok()) || self.is(State::Failed) {
+                return self.give_up(StepError::Lost(error));
+            } else if attempt == ATTEMPTS
+                || !(is_unsure || is_transient(error, step))
+                || !self.is(step.starts_from())
+            {
+                return Err(StepError::Driver(error));
+            }
+            sleep(Duration::from_millis(25 << attempt));
+            attempt += 1;
+        }
+    }
+
+    fn note_arrival(&mut self, device_map: &[GpuPair]) {
+        self.has_moved |= !device_map.is_empty();
+        if let Some(page) = self.member.page() {
+            page.set(Field::Lost, 0);
+            // A step through the shim has done this already.
+            if self.is_outside() {
+                page.move_gpus(device_map);
+            }
+        }
+    }
+
+    fn give_up(&mut self, error: StepError) -> Result<(), StepError> {
+        self.state = Err(error);
+        Err(error)
+    }
+
+    /// Takes a step, or with none asks for the state.
+    fn call(&mut self, step: Option<(&Step, usize)>, limit: Duration) -> Result<State, StepError> {
+        let (member, pid) = (self.member, self.member.pid);
+        let answer = match &mut self.link {
+            Link::Inside(connection) => {
+                let request = step.map_or(Request::State, |(step, sharers)| Request::Step {
+                    step: step.clone(),
+                    cpu_sharers: sharers as u32,
+                });
+                match connection.call(&request, limit, || member.is_alive()) {
+                    Ok(Reply::State(answer)) => Some(answer),
+                    Ok(Reply::DirectFailed(error)) => return Err(StepError::Direct(error)),
+                    Err(error) if error.kind() != ErrorKind::TimedOut && exits_soon(member) => {
+                        return Err(StepError::Exited);
+                    }
+                    Err(error) if error.kind() != ErrorKind::TimedOut => {
+                        self.link = Link::Broken;
+                        return Err(StepError::Disconnected(
+                            error.raw_os_error().unwrap_or(libc::ECONNRESET),
+                        ));
+                    }
+                    _ => None,
+                }
+            }
+            &mut Link::Outside(api) => {
+                let step = step.map(|(step, _)| step.clone());
+                let answer = deadline::within(limit, move || match step {
+                    Some(step) => api.take(&step, pid).map(|()| step.leads_to()),
+                    None => api.state(pid),
+                });
+                if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::TimedOut) {
+                    return Err(StepError::NoThread);
+                }
+                answer.ok()
+            }
+            Link::Broken => None,
+        };
+        let Some(answer) = answer else {
+            self.link = Link::Broken;
+            return Err(if member.is_alive() { StepError::NoAnswer } else { StepError::Exited });
+        };
+        // The driver has one answer for a dead process, one that is not ours, and one that it has lost.
+        answer.map_err(|error| match error {
+            _ if !member.is_alive() => StepError::Exited,
+            CudaError::OPERATING_SYSTEM
+                if self.is_outside() && member.process.as_ref().is_some_and(Process::is_off_limits) =>
+            {
+                StepError::NotPermitted
+            }
+            _ => StepError::Driver(error),
+        })
+    }
+}
+
+/// A lock that we found is put back after a failure, and must then outlast our lease.
+impl Drop for Handle<'_> {
+    fn drop(&mut self) {
+        if let (State::Locked, Ok(State::Locked), Link::Inside(connection)) =
+            (self.initial, self.state, &mut self.link)
+        {
+            let _ = connection.call(&Request::KeepLock, PROMPTLY, || true);
+        }
+    }
+}
+
+fn is_transient(error: CudaError, step: &Step) -> bool {
+    // For a lock, "not ready" is its timeout, which the transaction deals with.
+    matches!(error, CudaError::DEVICE_UNAVAILABLE | CudaError::SYSTEM_NOT_READY)
+        || (error == CudaError::NOT_READY && !matches!(step, Step::Lock { .. }))
+}
+
+/// A dying process's socket can close before `/proc` shows that it is gone.
+fn exits_soon(member: &Member) -> bool {
+    (0..50).any(|_| {
+        sleep(Duration::from_millis(10));
+        !member.is_alive()
+    })
+}
+
+pub(super) fn milliseconds(time: Duration) -> u32 {
+    u32::try_from(time.as_millis()).unwrap_or(u32::MAX)
+}

@@ -1,0 +1,313 @@
+//! What to serve, from a file and from flags. `docs/serve.md` lists the keys.
+
+#[cfg(test)]
+mod tests;
+mod typed;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use serde::Deserialize;
+use toml::Spanned;
+
+use self::typed::{
+    Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SizeLimit, SnapshotName, Text, Time,
+    TimeLimit, Words,
+};
+use crate::abi::settings::Settings;
+use crate::abi::units::{GIB, MIB};
+use crate::os::failure::Failure;
+use crate::store::{self, Store};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A TOML file that lists the models. The flags below override its keys of the same name
+    #[arg(required_unless_present = "name", conflicts_with = "ModelKeys")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    keys: Keys,
+    #[command(flatten, next_help_heading = "One model, in place of a file")]
+    model: ModelKeys,
+}
+
+#[derive(Args, Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+struct Keys {
+    /// A port on loopback, or ADDRESS:PORT [default: 8000]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<Address>,
+    /// Park a model that has had no request for this long, or `never` [default: 5m]
+    #[arg(long, value_name = "TIME")]
+    idle: Option<Idle>,
+    /// How long a model keeps the GPU before another may take it [default: 5s]
+    #[arg(long, value_name = "TIME")]
+    min_stay: Option<Time>,
+    /// A directory or s3://BUCKET/PREFIX, for snapshots and images [env: CUWAKE_STORE]
+    #[arg(long)]
+    store: Option<Location>,
+    /// Past this much in images, move parked ones to the store
+    #[arg(long, value_name = "SIZE")]
+    host_memory: Option<Size>,
+    /// Requests that may wait for each model [default: 1024]
+    #[arg(long, value_name = "COUNT")]
+    max_queue: Option<std::num::NonZeroUsize>,
+    /// How long a request may wait for its model [default: 2m]
+    #[arg(long, value_name = "TIME")]
+    max_wait: Option<TimeLimit>,
+    /// The largest request [default: 32MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_body: Option<SizeLimit>,
+    /// Leave the models as they are at exit, for the next serve to adopt
+    #[arg(long)]
+    #[serde(default)]
+    keep_models: bool,
+    #[arg(skip)]
+    #[serde(default, alias = "models")]
+    model: Vec<Spanned<ModelKeys>>,
+}
+
+#[derive(Args, Deserialize, Clone)]
+#[serde(deny_unknown_fields)]
+struct ModelKeys {
+    /// What requests call the model
+    #[arg(long)]
+    name: Option<Name>,
+    /// Where its server listens on 127.0.0.1 [default: the one after --listen's]
+    #[arg(long)]
+    port: Option<std::num::NonZeroU16>,
+    /// Start it from this snapshot, and with the command only if that fails
+    #[arg(long, value_name = "NAME")]
+    snapshot: Option<SnapshotName>,
+    /// direct, staged or off [default: CUWAKE_ENGINE, or else direct]
+    #[arg(long)]
+    engine: Option<EngineName>,
+    /// Host memory to preallocate, which speeds up the first parking
+    #[arg(long, value_name = "SIZE")]
+    pool: Option<PoolSize>,
+    /// The path that answers 200 once it is ready [default: /health]
+    #[arg(long, value_name = "PATH")]
+    health: Option<Health>,
+    /// How long a start may take [default: 15m]
+    #[arg(long, value_name = "TIME")]
+    start_timeout: Option<TimeLimit>,
+    /// Append its output to this file
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Its server, in which {name} and {port} are filled in
+    #[arg(last = true, value_name = "COMMAND")]
+    #[serde(skip)]
+    words: Vec<String>,
+    #[arg(skip)]
+    command: Option<Words>,
+    #[arg(skip)]
+    #[serde(default)]
+    aliases: Vec<String>,
+    #[arg(skip)]
+    #[serde(default)]
+    env: BTreeMap<String, Spanned<Text>>,
+    #[arg(skip)]
+    gpu_memory: Option<Size>,
+    #[arg(skip)]
+    #[serde(rename = "idle")]
+    own_idle: Option<Idle>,
+    #[arg(skip)]
+    #[serde(rename = "min_stay")]
+    own_min_stay: Option<Time>,
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub store: Option<String>,
+    pub host_memory: Option<u64>,
+    pub max_queue: usize,
+    pub max_wait: Duration,
+    pub max_body: u64,
+    pub keep_models: bool,
+    pub models: Vec<Model>,
+}
+
+#[derive(Debug)]
+pub struct Model {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub port: u16,
+    /// The port is a default, so a later one will do.
+    pub takes_any_port: bool,
+    /// These and the variables may hold `{name}` and `{port}`.
+    pub command: Vec<String>,
+    pub snapshot: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub health: String,
+    pub log: Option<PathBuf>,
+    pub start_timeout: Duration,
+    pub gpu_memory: Option<u64>,
+    pub idle: Option<Duration>,
+    pub min_stay: Duration,
+}
+
+/// What is wrong, and the offset in the file that it is about.
+type Flaw = (Option<usize>, String);
+
+impl Config {
+    pub fn of(Arguments { config, keys: mut flags, model }: Arguments) -> anyhow::Result<Self> {
+        let made = match config {
+            Some(path) => match std::fs::read(&path) {
+                Ok(bytes) => Self::parse(&bytes, flags).map_err(|why| format!("{}{why}", path.display())),
+                Err(error) => Err(format!("cannot read {}: {error}", path.display())),
+            },
+            None => {
+                flags.model.push(Spanned::new(0..0, model));
+                Self::merge(flags, Keys::default()).map_err(|(_, why)| why)
+            }
+        };
+        Ok(made.map_err(Failure::Usage)?)
+    }
+
+    /// An error reads on from the file's name.
+    fn parse(bytes: &[u8], flags: Keys) -> Result<Self, String> {
+        let text = typed::tidy(bytes)?;
+        let file = toml::from_str(&text)
+            .map_err(|error| (error.span().map(|span| span.start), error.message().to_owned()));
+        file.and_then(|file| Self::merge(flags, file)).map_err(|(offset, why)| match offset {
+            Some(offset) => {
+                let number = text.as_bytes().iter().take(offset).filter(|byte| **byte == b'\n').count();
+                format!(":{}: {why}\n    {}", number + 1, text.lines().nth(number).unwrap_or_default().trim())
+            }
+            None => format!(": {why}"),
+        })
+    }
+
+    fn merge(flags: Keys, file: Keys) -> Result<Self, Flaw> {
+        let store = flags.store.or(file.store).map(|store| store.0);
+        let store = Store::if_named(store.as_deref()).map_err(|error| (None, format!("store: {error:#}")))?;
+        let mut config = Self {
+            listen: flags.listen.or(file.listen).map_or(([127, 0, 0, 1], 8000).into(), |address| address.0),
+            store: store.map(|store| store.location),
+            host_memory: flags.host_memory.or(file.host_memory).map(|size| size.0),
+            max_queue: flags.max_queue.or(file.max_queue).map_or(1024, usize::from),
+            max_wait: flags.max_wait.or(file.max_wait).map_or(Duration::from_secs(120), |time| time.0),
+            max_body: flags.max_body.or(file.max_body).map_or(32 * MIB, |size| size.0),
+            keep_models: flags.keep_models || file.keep_models,
+            models: Vec::new(),
+        };
+        if config.host_memory.is_some() && config.store.is_none() {
+            return Err((None, "host_memory needs a store to move images to; set `store`".to_owned()));
+        }
+        let idle = flags.idle.or(file.idle).map_or(Some(Duration::from_secs(300)), |idle| idle.0);
+        let min_stay = flags.min_stay.or(file.min_stay).map_or(Duration::from_secs(5), |time| time.0);
+        for keys in flags.model.into_iter().chain(file.model) {
+            let place = Some(keys.span().start);
+            let model = config
+                .model_of(keys.into_inner(), idle, min_stay)
+                .map_err(|(at, why)| (at.or(place), why))?;
+            config.models.push(model);
+        }
+        match config.models.is_empty() {
+            true => Err((None, "there is no model; add a [[model]] with a name and a command".to_owned())),
+            false => Ok(config),
+        }
+    }
+
+    fn model_of(&self, keys: ModelKeys, idle: Option<Duration>, min_stay: Duration) -> Result<Model, Flaw> {
+        let flaw = |why: String| (None, why);
+        let name = keys.name.ok_or_else(|| flaw("this model needs a name".to_owned()))?.0;
+        let words = keys.command.map_or(keys.words, |words| words.0);
+        if words.is_empty() && keys.snapshot.is_none() {
+            return Err(flaw(format!("{name} needs a command, a snapshot or both")));
+        }
+        if keys.snapshot.is_some() && self.store.is_none() {
+            return Err(flaw(format!("the snapshot of {name} needs a store; set `store`")));
+        }
+        let takes_any_port = keys.port.is_none()
+            && keys.snapshot.is_none()
+            && words.iter().any(|word| word.contains("{port}"));
+        let next_port = u16::try_from(usize::from(self.listen.port()) + 1 + self.models.len()).ok();
+        let port =
+            keys.port.map(u16::from).or(next_port.filter(|_| takes_any_port && self.listen.port() != 0));
+        let port = port.ok_or_else(|| {
+            flaw(format!("{name} needs the port that its server listens on, or {{port}} in its command"))
+        })?;
+        if port == self.listen.port() || self.models.iter().any(|other| other.port == port) {
+            return Err(flaw(format!(
+                "port {port} is taken by serve or an earlier model; give {name} another"
+            )));
+        }
+        if let Some(twice) = keys.aliases.iter().chain([&name]).find(|name| self.index_of(name).is_some()) {
+            return Err(flaw(format!("an earlier model is called {twice} too")));
+        }
+        let mut env = default_variables();
+        let settings = [
+            ("CUWAKE_ENGINE", keys.engine.map(|engine| engine.0)),
+            ("CUWAKE_POOL", keys.pool.map(|pool| pool.0)),
+        ];
+        let settings =
+            settings.into_iter().filter_map(|(variable, value)| Some((variable.to_owned(), None, value?)));
+        let given = keys
+            .env
+            .into_iter()
+            .map(|(variable, value)| (variable, Some(value.span().start), value.into_inner().0));
+        for (variable, place, value) in given.chain(settings) {
+            check_variable(&variable, &value).map_err(|why| (place, why))?;
+            env.insert(variable, value);
+        }
+        Ok(Model {
+            aliases: keys.aliases,
+            port,
+            takes_any_port,
+            command: words,
+            snapshot: keys.snapshot.map(|snapshot| snapshot.0),
+            env,
+            health: keys.health.map_or("/health".to_owned(), |path| path.0),
+            log: keys.log,
+            start_timeout: keys.start_timeout.map_or(Duration::from_secs(900), |time| time.0),
+            gpu_memory: keys.gpu_memory.map(|size| size.0),
+            idle: keys.own_idle.map_or(idle, |idle| idle.0),
+            min_stay: keys.own_min_stay.map_or(min_stay, |time| time.0),
+            name,
+        })
+    }
+
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.models.iter().position(|model| model.names().any(|own| own == name))
+    }
+
+    /// For the bodies of all requests that have no answer yet.
+    pub fn max_buffered(&self) -> u64 {
+        GIB.max(4 * self.max_body)
+    }
+}
+
+impl Model {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+}
+
+/// For those that serve's own environment leaves unset, and the cache as an absolute path.
+fn default_variables() -> BTreeMap<String, String> {
+    // SGLang's health check would otherwise run a generation, which fails while it is parked and arms a watchdog.
+    let defaults = [("CUWAKE_ENGINE", "direct"), ("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0")];
+    let is_unset =
+        |(variable, _): &(&str, &str)| std::env::var_os(variable).is_none_or(|value| value.is_empty());
+    defaults
+        .into_iter()
+        .filter(is_unset)
+        .chain(store::variable_for_children())
+        .map(|(variable, value)| (variable.to_owned(), value.to_owned()))
+        .collect()
+}
+
+fn check_variable(variable: &str, value: &str) -> Result<(), String> {
+    if ["CUWAKE_NAME", "CUWAKE_RUNTIME_DIR"].contains(&variable) {
+        return Err(format!("serve finds its models by {variable}, so a model cannot set it"));
+    }
+    if variable.is_empty() || variable.contains(['=', '\0']) || value.contains('\0') {
+        return Err(format!("{variable:?} cannot be set in an environment"));
+    }
+    let (_, bad) = Settings::read(|wanted| (wanted == variable).then(|| value.into()));
+    bad.first().map_or(Ok(()), |bad| Err(bad.to_string()))
+}

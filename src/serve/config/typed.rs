@@ -1,0 +1,164 @@
+//! Values as people type them, in a file or a flag.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+
+use crate::abi::settings::{self, Engine};
+use crate::abi::units::{parse_duration, parse_size};
+use crate::store::{Store, manifest};
+use crate::telemetry::http::parse_address;
+
+/// Their values may go without quotes, as in `idle = 5m`.
+const QUANTITIES: [&str; 9] = [
+    "listen",
+    "idle",
+    "min_stay",
+    "host_memory",
+    "max_wait",
+    "max_body",
+    "pool",
+    "start_timeout",
+    "gpu_memory",
+];
+
+/// Strict TOML with the same lines. An error reads on from the file's name.
+pub fn tidy(bytes: &[u8]) -> Result<String, String> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = 1 + bytes[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
+        format!(":{line}: this is not UTF-8; save the file in that encoding")
+    })?;
+    let quote = |line: &str| {
+        let (key, value) = line.split_once('=').filter(|(key, _)| QUANTITIES.contains(&key.trim()))?;
+        let value = value.split('#').next()?.trim();
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || " .:".contains(letter);
+        (!value.is_empty() && value.chars().all(is_plain)).then(|| format!("{key}= \"{value}\""))
+    };
+    let text = text.trim_start_matches('\u{feff}');
+    // Only a multi-line string has a line's start inside one token.
+    let tokens: Vec<_> = toml_parser::Source::new(text).lex().map(|token| token.span()).collect();
+    let (mut strict, mut start) = (String::new(), 0);
+    for (line, whole) in text.lines().zip(text.split_inclusive('\n')) {
+        let quoted = quote(line).filter(|_| tokens.iter().any(|token| token.start() == start));
+        strict.extend([quoted.as_deref().unwrap_or(line), "\n"]);
+        start += whole.len();
+    }
+    Ok(strict)
+}
+
+/// Takes a number or a truth value for the text that it is written as.
+struct Scalar<T>(fn(&str) -> Result<T, String>);
+
+impl<T> Visitor<'_> for Scalar<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+        self.0(text).map_err(E::custom)
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
+        self.visit_str(&format!("{number:?}"))
+    }
+
+    fn visit_bool<E: Error>(self, truth: bool) -> Result<T, E> {
+        self.visit_str(&truth.to_string())
+    }
+}
+
+macro_rules! typed {
+    ($($name:ident($value:ty) = $parse:expr;)+) => {$(
+        #[derive(Clone)]
+        pub struct $name(pub $value);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let parse: fn(&str) -> Result<$value, String> = $parse;
+                parse(text).map(Self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_any(Scalar(Self::from_str))
+            }
+        }
+    )+};
+}
+
+typed! {
+    Text(String) = |text| Ok(text.to_owned());
+    Address(SocketAddr) = parse_address;
+    Size(u64) = parse_size;
+    Time(Duration) = parse_duration;
+    SizeLimit(u64) = |text| not_zero(parse_size(text)?);
+    TimeLimit(Duration) = |text| not_zero(parse_duration(text)?);
+    Idle(Option<Duration>) = parse_idle;
+    Name(String) = settings::parse_name;
+    SnapshotName(String) = manifest::parse_name;
+    EngineName(String) = |text| Engine::parse(text).map(|engine| engine.word().to_owned());
+    PoolSize(String) = |text| (if text == "auto" { Ok(0) } else { parse_size(text) }).map(|_| text.to_owned());
+    Location(String) = |text| Store::chosen(Some(text)).map(|store| store.location).map_err(|error| format!("{error:#}"));
+    Health(String) = parse_path;
+}
+
+fn not_zero<T: Default + PartialEq>(limit: T) -> Result<T, String> {
+    if limit == T::default() {
+        Err("0 would let nothing through; for no limit, give a large one".to_owned())
+    } else {
+        Ok(limit)
+    }
+}
+
+fn parse_idle(text: &str) -> Result<Option<Duration>, String> {
+    match text.trim().eq_ignore_ascii_case("never") {
+        true => Ok(None),
+        false => parse_duration(text).map(Some).map_err(|why| format!("{why}, or never")),
+    }
+}
+
+fn parse_path(text: &str) -> Result<String, String> {
+    let is_path = text.starts_with('/') && text.parse::<hyper::Uri>().is_ok();
+    is_path.then(|| text.to_owned()).ok_or_else(|| "expected a path such as /health".to_owned())
+}
+
+/// A list, or a string that is split as a shell would, with nothing expanded.
+#[derive(Clone)]
+pub struct Words(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Words {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Words(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Words {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a string or a list of strings")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Self, E> {
+        shlex::split(text).map(Self).ok_or_else(|| E::custom("a quote in this command is never closed"))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut words: A) -> Result<Self, A::Error> {
+        while let Some(Text(word)) = words.next_element()? {
+            self.0.push(word);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,95 @@
+//! What serve adds to the metrics.
+
+use std::time::Duration;
+
+use hyper::StatusCode;
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
+
+use super::config::Config;
+use super::fleet::Fleet;
+use super::plan::{Job, Stage};
+use crate::telemetry::metrics::Sheet;
+
+const WAKE_BUCKETS: [f64; 14] = [0.1, 0.25, 0.5, 0.65, 0.8, 1.0, 1.3, 2.0, 3.0, 5.0, 10.0, 30.0, 60.0, 120.0];
+
+pub struct Series {
+    names: Vec<String>,
+    requests: IntCounterVec,
+    jobs: IntCounterVec,
+    wakes: HistogramVec,
+}
+
+impl Series {
+    pub fn new(config: &Config) -> prometheus::Result<Self> {
+        let requests =
+            Opts::new("cuwake_serve_requests_total", "Requests for a model, by the status that they got.");
+        let jobs =
+            Opts::new("cuwake_serve_jobs_total", "Starts, parkings, wakes and so on, by how they ended.");
+        let wakes = HistogramOpts::new(
+            "cuwake_serve_wake_seconds",
+            "From a parked model's first request until it is awake.",
+        );
+        let series = Self {
+            names: config.models.iter().map(|model| model.name.clone()).collect(),
+            requests: IntCounterVec::new(requests, &["model", "code"])?,
+            jobs: IntCounterVec::new(jobs, &["model", "job_kind", "outcome"])?,
+            wakes: HistogramVec::new(wakes.buckets(WAKE_BUCKETS.into()), &["model"])?,
+        };
+        // A series that starts at 1 shows no increase.
+        for name in &series.names {
+            series.wakes.with_label_values(&[name]);
+            for code in ["200", "429", "502", "503"] {
+                series.requests.with_label_values(&[name.as_str(), code]);
+            }
+        }
+        Ok(series)
+    }
+
+    /// Only configured names become labels, so a client cannot make series.
+    pub fn count_request(&self, model: Option<usize>, status: StatusCode) {
+        self.requests
+            .with_label_values(&[model.map_or("", |model| &self.names[model]), status.as_str()])
+            .inc();
+    }
+
+    pub fn count_job(&self, model: usize, job: Job, is_done: bool) {
+        let outcome = if is_done { "done" } else { "failed" };
+        self.jobs.with_label_values(&[self.names[model].as_str(), Stage::Busy(job).word(), outcome]).inc();
+    }
+
+    pub fn time_wake(&self, model: usize, time: Duration) {
+        self.wakes.with_label_values(&[&self.names[model]]).observe(time.as_secs_f64());
+    }
+
+    pub fn sheet(&self, fleet: &Fleet) -> Sheet {
+        let mut sheet = Sheet::default();
+        sheet.include(&self.requests);
+        sheet.include(&self.jobs);
+        sheet.include(&self.wakes);
+        for (name, seat) in self.names.iter().zip(&*fleet.seats()) {
+            let model = ("model", &**name);
+            sheet.add(
+                "serve_queue_depth",
+                "Requests that wait for the model.",
+                &[model],
+                seat.queue_depth() as f64,
+            );
+            sheet.add(
+                "serve_in_flight",
+                "Requests that the model is answering.",
+                &[model],
+                seat.view.in_flight as f64,
+            );
+            for (stage, word) in Stage::ALL {
+                let help = "1 for the state that the model is in.";
+                sheet.add(
+                    "serve_model_state",
+                    help,
+                    &[model, ("state", word)],
+                    (stage == seat.view.stage).into(),
+                );
+            }
+        }
+        sheet
+    }
+}

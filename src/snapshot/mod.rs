@@ -1,0 +1,13 @@
+//! Snapshots: a whole process tree in a store. CRIU has the CPU's side, and the GPU's images are parked
+//! while it dumps, so that it does not copy them too.
+
+mod connections;
+pub mod criu;
+mod files;
+mod host;
+pub mod reaper;
+pub mod save;
+pub mod shared_memory;
+mod sockets;
+pub mod start;
+mod tcp_image;

@@ -1,0 +1,111 @@
+//! The HTTP/1.1 server under `cuwake metrics` and `cuwake serve`.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
+
+/// How long a client may take over a request's head, or leave an answer unread.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Response = hyper::Response<Body>;
+
+/// A bare port is on loopback.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let on_loopback = text.parse().ok().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    on_loopback
+        .or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6))
+        .ok_or_else(|| "expected a port, or an address such as 127.0.0.1:8000 or 0.0.0.0:8000".to_owned())
+}
+
+pub fn runtime() -> std::io::Result<Runtime> {
+    let threads = crate::os::cpus::usable().clamp(1, 4);
+    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()
+}
+
+static DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+/// Each request takes two descriptors, and the usual limit is 1,024.
+pub fn allow_many_connections() {
+    let limit = DESCRIPTOR_LIMIT.get_or_init(|| getrlimit(Resource::Nofile));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..*limit });
+}
+
+/// For a child, between fork and exec.
+pub fn restore_descriptor_limit() {
+    DESCRIPTOR_LIMIT.get().inspect(|limit| _ = setrlimit(Resource::Nofile, **limit));
+}
+
+/// Inside the runtime.
+pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    bind().with_context(|| format!("cannot listen on {address} (give another with --listen)"))
+}
+
+/// Answers requests until `stop`. Returns the connections that are still open.
+pub async fn serve<F: Future<Output = Response> + Send + 'static>(
+    listener: TcpListener,
+    answer: impl Fn(Request<Incoming>) -> F + Clone + Send + 'static,
+    stop: impl Future<Output = ()>,
+) -> GracefulShutdown {
+    let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
+    // The rest of the descriptors are for the way onward, and for the checkpoints.
+    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) / 4;
+    let places = Arc::new(Semaphore::new(most as usize));
+    loop {
+        let (place, accepted) = tokio::select! {
+            accepted = async { (places.clone().acquire_owned().await, listener.accept().await) } => accepted,
+            () = &mut stop => return open,
+        };
+        let Ok((stream, _)) = accepted else {
+            // Most likely there is no descriptor to spare for now.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, PATIENCE.as_millis() as u32);
+        let answer = answer.clone();
+        let service = hyper::service::service_fn(move |request| {
+            let response = answer(request);
+            async move { Ok::<_, Infallible>(response.await) }
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE)
+            .serve_connection(TokioIo::new(stream), service);
+        let connection = open.watch(connection);
+        tokio::spawn(async move { (connection.await, drop(place)) });
+    }
+}
+
+pub fn response(status: StatusCode, content_type: &'static str, text: String) -> Response {
+    let mut response = Response::new(Full::from(text).map_err(|never| match never {}).boxed_unsync());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn json(status: StatusCode, value: &serde_json::Value) -> Response {
+    response(status, "application/json", value.to_string())
+}

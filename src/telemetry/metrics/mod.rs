@@ -1,0 +1,89 @@
+//! Prometheus series for every target on the host, and for a store.
+
+mod processes;
+mod sheet;
+mod snapshots;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use parking_lot::Mutex;
+
+pub use self::sheet::Sheet;
+use self::snapshots::Snapshots;
+use super::http::{self, Response};
+use crate::abi::settings::Settings;
+use crate::store::Store;
+use crate::target::listing;
+
+pub struct Exporter {
+    /// Locked, so that many scrapers at once cost the targets no more than one.
+    settings: Mutex<Settings>,
+    snapshots: Option<Arc<Snapshots>>,
+}
+
+impl Exporter {
+    /// With the store at `location`, or else the one in `CUWAKE_STORE`, if any.
+    pub fn new(location: Option<&str>, settings: Settings) -> anyhow::Result<Self> {
+        let store = Store::if_named(location)?;
+        Ok(Self {
+            settings: Mutex::new(settings),
+            snapshots: store.map(|store| Snapshots::new(store.location)),
+        })
+    }
+
+    fn fill(&self, sheet: &mut Sheet) -> anyhow::Result<()> {
+        let settings = self.settings.lock();
+        processes::describe(listing::with_shim(&settings)?, sheet);
+        self.snapshots.iter().for_each(|snapshots| snapshots.describe(sheet));
+        Ok(())
+    }
+
+    /// Adds its series to those of `sheet`.
+    pub async fn answer(self: Arc<Self>, mut sheet: Sheet) -> Response {
+        let render = move || {
+            self.fill(&mut sheet)?;
+            sheet.into_text()
+        };
+        match tokio::task::spawn_blocking(render).await.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(text) => http::response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
+            Err(error) => {
+                http::response(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", format!("{error:#}\n"))
+            }
+        }
+    }
+}
+
+/// One scrape, which waits for the store's listing.
+pub fn once(exporter: &Exporter) -> anyhow::Result<String> {
+    let mut sheet = Sheet::default();
+    exporter.snapshots.iter().for_each(|snapshots| snapshots.read());
+    exporter.fill(&mut sheet)?;
+    sheet.into_text()
+}
+
+/// Answers scrapes for ever.
+pub fn serve(exporter: Exporter, address: SocketAddr) -> anyhow::Result<()> {
+    let exporter = Arc::new(exporter);
+    exporter.snapshots.iter().for_each(|snapshots| snapshots.read_again_if_old());
+    let answer = move |request: hyper::Request<_>| {
+        let (exporter, is_scrape) = (exporter.clone(), request.uri().path() == "/metrics");
+        async move {
+            match is_scrape {
+                true => exporter.answer(Sheet::default()).await,
+                false => http::response(
+                    StatusCode::NOT_FOUND,
+                    "text/plain",
+                    "the metrics are at /metrics\n".into(),
+                ),
+            }
+        }
+    };
+    http::runtime()?.block_on(async {
+        let listener = http::listen(address)?;
+        tracing::info!("serving http://{}/metrics", listener.local_addr()?);
+        http::serve(listener, answer, std::future::pending()).await;
+        Ok(())
+    })
+}
