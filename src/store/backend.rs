@@ -3,7 +3,9 @@
 use std::time::SystemTime;
 
 use super::buffer::Buffer;
-use super::folder;
+
+/// Marks a file that is being written.
+pub const DRAFT: &str = ".draft-";
 
 pub struct Object {
     /// Within the folder that was listed.
@@ -14,7 +16,7 @@ pub struct Object {
 
 impl Object {
     pub fn is_draft(&self) -> bool {
-        self.name.rsplit('/').next().is_some_and(|name| name.starts_with(folder::DRAFT))
+        self.name.rsplit('/').next().is_some_and(|name| name.starts_with(DRAFT))
     }
 }
 

@@ -9,10 +9,9 @@ use std::path::Path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::Errno;
 
+use super::backend::DRAFT;
 use crate::os::runtime_dir::user_id;
 
-/// Marks a file that is being written.
-pub const DRAFT: &str = ".draft-";
 const AS_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 pub struct Folder(OwnedFd);
