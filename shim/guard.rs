@@ -16,6 +16,14 @@ use crate::abi::page::{Field, Note, Page};
 /// `NV_ERR_NO_MEMORY`. The layouts below are those of `nvos.h` and `uvm_ioctl.h` in NVIDIA's open kernel modules.
 const NO_MEMORY: u32 = 0x51;
 const RM_ALLOC: c_ulong = 0x2b;
+/// The whole requests for `NVOS64_PARAMETERS` and `NVOS00_PARAMETERS`.
+const RM_ALLOC_64: c_ulong = 0xc030_462b;
+const RM_FREE: c_ulong = 0xc010_4629;
+/// The classes `KEPLER_CHANNEL_GROUP_A` and `NV01_MEMORY_LOCAL_USER`.
+const CHANNEL_GROUP: u32 = 0xa06c;
+const DEVICE_MEMORY: u32 = 0x40;
+/// What a channel group took on an H200. A checkpoint needs as much free, so asking for it cannot wait for ever.
+const CHANNEL_GROUP_BYTES: u32 = 4 << 20;
 const MOST_RM_WORDS: usize = 64;
 /// A restore opens 11 to 18 files for each GPU, and is lost if it cannot.
 const SPARE_DESCRIPTORS: u64 = 40;
@@ -84,36 +92,50 @@ impl Guard {
     /// Makes the request through `call`, and again for as long as a restore's memory does not fit.
     ///
     /// # Safety
-    /// `arguments` must be what the driver passes with `request`.
-    pub unsafe fn ioctl(&self, request: c_ulong, arguments: *mut u32, call: impl Fn() -> c_int) -> c_int {
+    /// `arguments` must be what the driver passes with `request`, and `call` an `ioctl` on the same descriptor.
+    pub unsafe fn ioctl(
+        &self,
+        request: c_ulong,
+        arguments: *mut u32,
+        call: impl Fn(c_ulong, *mut u32) -> c_int,
+    ) -> c_int {
         let is_watched = self.is_restoring.load(SeqCst) && !arguments.is_null() && arguments.is_aligned();
-        let Some(layout) = self.layout_of(request).filter(|_| is_watched) else { return call() };
+        let Some(layout) = self.layout_of(request).filter(|_| is_watched) else {
+            return call(request, arguments);
+        };
         let mut original = [0; MOST_RM_WORDS];
         // SAFETY: the layout lies within the caller's arguments.
         unsafe { arguments.copy_to(original.as_mut_ptr(), layout.overwritten) };
-        let mut result = call();
+        if let (RM_ALLOC_64, [client, device, _, CHANNEL_GROUP, ..]) = (request, original) {
+            self.wait_until(|| has_room_for_channel_group(client, device, &call));
+            return call(request, arguments);
+        }
+        let (mut result, mut is_first) = (0, true);
         // SAFETY: as above.
-        let lacks_memory =
-            |result| result == 0 && unsafe { arguments.add(layout.status).read() } == NO_MEMORY;
-        if !lacks_memory(result) {
-            return result;
+        self.wait_until(|| unsafe {
+            if !std::mem::take(&mut is_first) {
+                arguments.copy_from(original.as_ptr(), layout.overwritten);
+                arguments.add(layout.status).write(0);
+            }
+            result = call(request, arguments);
+            result != 0 || arguments.add(layout.status).read() != NO_MEMORY
+        });
+        result
+    }
+
+    fn wait_until(&self, mut fits: impl FnMut() -> bool) {
+        if fits() {
+            return;
         }
         let state = self.status.state();
         self.status.set_state(State::Restoring);
         self.status.note(Note::WaitsForMemory);
         log!(Info, "{}", Note::WaitsForMemory.explanation());
-        while lacks_memory(result) {
+        while !fits() {
             std::thread::sleep(RETRY);
-            // SAFETY: as above.
-            unsafe {
-                arguments.copy_from(original.as_ptr(), layout.overwritten);
-                arguments.add(layout.status).write(0);
-            }
-            result = call();
         }
         self.status.withdraw(Note::WaitsForMemory);
         self.status.set_state(state);
-        result
     }
 
     fn layout_of(&self, request: c_ulong) -> Option<Layout> {
@@ -139,4 +161,24 @@ impl Guard {
             _ => None,
         }
     }
+}
+
+/// A channel group that fails for lack of memory leaves its handle in the GPU's firmware, so that request cannot be
+/// repeated. This allocates plain memory in its place, and frees it again.
+fn has_room_for_channel_group(client: u32, device: u32, call: impl Fn(c_ulong, *mut u32) -> c_int) -> bool {
+    #[repr(C, align(8))]
+    struct Words<const N: usize>([u32; N]);
+    // `NV_MEMORY_ALLOCATION_PARAMS`: any owner, pages that need not be contiguous, and the size.
+    let mut memory = Words([0; MOST_RM_WORDS]);
+    (memory.0[0], memory.0[6], memory.0[16]) = (1, 1 << 27, CHANNEL_GROUP_BYTES);
+    let address = memory.0.as_mut_ptr().expose_provenance() as u64;
+    // With the handle 0, the kernel picks one.
+    let mut allocation =
+        Words([client, device, 0, DEVICE_MEMORY, address as u32, (address >> 32) as u32, 0, 0, 0, 0, 0, 0]);
+    let result = call(RM_ALLOC_64, allocation.0.as_mut_ptr());
+    let [_, _, handle, .., status, _] = allocation.0;
+    if result == 0 && status == 0 {
+        call(RM_FREE, [client, device, handle, 0].as_mut_ptr());
+    }
+    status != NO_MEMORY
 }

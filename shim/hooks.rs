@@ -191,8 +191,12 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut 
     // SAFETY: these are the driver's own arguments.
     unsafe {
         managed::before_ioctl(number, arguments.cast());
-        let call = || next(descriptor, request, arguments);
-        guard().map_or_else(call, |guard| guard.ioctl(number, arguments.cast(), call))
+        match guard() {
+            Some(guard) => guard.ioctl(number, arguments.cast(), |request, arguments| {
+                next(descriptor, request, arguments.cast())
+            }),
+            None => next(descriptor, request, arguments),
+        }
     }
 }
 

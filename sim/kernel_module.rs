@@ -4,6 +4,8 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::Outcome;
 use crate::abi::cuda::CudaError;
@@ -14,9 +16,13 @@ const DEVICE: c_int = -2;
 const RM_ALLOC: c_ulong = 0xc030_462b;
 const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
 const DEVICE_MEMORY: u32 = 0x40;
+const CHANNEL_GROUP: u32 = 0xa06c;
+const OWN_HANDLE: u32 = 1;
 const NO_MEMORY: u32 = 0x51;
 const GENERIC_ERROR: u32 = 0xffff;
 pub const SEMAPHORE_POOL_BYTES: usize = 2 << 20;
+
+static HAS_LEAKED_GROUP: AtomicBool = AtomicBool::new(false);
 
 /// `NVOS64_PARAMETERS`, with the work to do in place of the class's own parameters.
 #[repr(C)]
@@ -41,27 +47,41 @@ pub fn load() {
 }
 
 unsafe extern "C" fn serve(_device: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
-    if request == RM_ALLOC {
-        // SAFETY: `allocate` passes one.
-        let allocation = unsafe { &mut *arguments.cast::<Allocation>() };
-        allocation.status = match (allocation.work)() {
-            Ok(()) => 0,
-            Err(CudaError::OUT_OF_MEMORY) => NO_MEMORY,
-            Err(_) => GENERIC_ERROR,
+    if request != RM_ALLOC {
+        return 0;
+    }
+    // SAFETY: every such request has twelve words, and those with our handle are an `Allocation`.
+    unsafe {
+        let words = arguments.cast::<u32>();
+        let outcome = match words.add(2).read() {
+            OWN_HANDLE => ((*arguments.cast::<Allocation>()).work)(),
+            // Someone else asks whether there is room.
+            _ => super::faults::call("channels"),
         };
+        let has_leaked =
+            words.add(3).read() == CHANNEL_GROUP && HAS_LEAKED_GROUP.fetch_or(outcome.is_err(), SeqCst);
+        words.add(10).write(match outcome {
+            Ok(()) if !has_leaked => 0,
+            Err(CudaError::OUT_OF_MEMORY) if !has_leaked => NO_MEMORY,
+            _ => GENERIC_ERROR,
+        });
     }
     0
 }
 
 /// Runs `claim` as a request for GPU memory.
-pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
-    let mut allocation = Allocation {
-        handles: [0; 3],
-        class: DEVICE_MEMORY,
-        work: &mut claim,
-        size_and_flags: [0; 2],
-        status: 0,
-    };
+pub fn allocate(claim: impl FnMut() -> Outcome) -> Outcome {
+    allocate_class(DEVICE_MEMORY, claim)
+}
+
+/// As in the real driver, once this has failed it cannot be repeated.
+pub fn allocate_channel_group() -> Outcome {
+    allocate_class(CHANNEL_GROUP, || super::faults::call("channels"))
+}
+
+fn allocate_class(class: u32, mut work: impl FnMut() -> Outcome) -> Outcome {
+    let mut allocation =
+        Allocation { handles: [0, 0, OWN_HANDLE], class, work: &mut work, size_and_flags: [0; 2], status: 0 };
     // SAFETY: this is the argument that the request takes.
     match (unsafe { libc::ioctl(DEVICE, RM_ALLOC, &raw mut allocation) }, allocation.status) {
         (0, 0) => Ok(()),

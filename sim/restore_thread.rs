@@ -161,6 +161,6 @@ impl Machine {
             return Err(Fault::Lose(CudaError::ILLEGAL_ADDRESS));
         }
         // The real driver makes its channels after it has unmapped the staging buffer.
-        kernel_module::allocate(|| faults::call("channels")).map_err(Fault::Lose)
+        kernel_module::allocate_channel_group().map_err(Fault::Lose)
     }
 }
