@@ -1,4 +1,4 @@
-"""`cuwake serve` in front of two models that cannot share the GPU, through the official openai client."""
+"""`cuwake serve` with two models that cannot share the GPU, through the official openai client."""
 
 import http.client
 import json
