@@ -58,6 +58,10 @@ const _: () = assert!(Phase::ALL.len() <= PHASE_TOTALS.end - PHASE_TOTALS.start)
 pub type Span = (Phase, Range<u64>);
 
 impl Page {
+    pub fn stamp_checkpoint(&self) {
+        self.set(Field::CheckpointedAt, now());
+    }
+
     pub fn record(&self, (phase, time): Span) {
         let nanos = time.end.saturating_sub(time.start) % (1 << PHASE_SHIFT);
         self.words(PHASE_TOTALS)[phase as usize].fetch_add(nanos, Relaxed);

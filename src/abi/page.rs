@@ -193,7 +193,7 @@ impl Page {
         self.0[field as usize].fetch_sub(amount, Relaxed);
     }
 
-    /// Forgets the last cycle's figures. The direct engine's stay while its memory is away, as part of this one.
+    /// Forgets the last cycle's figures. The direct engine's stay while its memory is offloaded, as part of this one.
     pub fn clear_cycle(&self) {
         use Field::*;
         for field in
@@ -210,10 +210,6 @@ impl Page {
         self.0[Field::DirectImageBytes as usize..=Field::DirectInNanos as usize]
             .iter()
             .for_each(|word| word.store(0, Relaxed));
-    }
-
-    pub fn stamp_checkpoint(&self) {
-        self.set(Field::CheckpointedAt, super::journal::now());
     }
 
     pub fn state(&self) -> State {

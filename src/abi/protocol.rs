@@ -30,7 +30,7 @@ pub enum Request {
         wait_ms: u32,
         lease_ms: u32,
     },
-    /// The crew takes one in `cpu_sharers` of the CPUs.
+    /// The copy threads take one in `cpu_sharers` of the CPUs.
     Step {
         step: Step,
         cpu_sharers: u32,

@@ -189,7 +189,7 @@ fn cpu() -> Finding {
         (cpus::in_affinity_mask(), cpus::quota(), cpus::copy_threads(cpus::usable(), 1));
     let limit = quota.map_or("no quota".to_owned(), |quota| format!("a quota of {quota:.1}"));
     let is_small = threads < cpus::copy_threads(usize::MAX, 1);
-    Finding::ok("cpus", format!("{in_mask} in the affinity mask, {limit}: a crew of {threads}"))
+    Finding::ok("cpus", format!("{in_mask} in the affinity mask, {limit}: {threads} copy threads"))
         .warn_if(
             is_small && cpus::usable() < in_mask,
             "raise the cgroup's CPU quota; copies get faster up to 16 CPUs",

@@ -51,13 +51,13 @@ fn exchange(
             Failure::Usage(format!("{member} belongs to both targets; name two that are apart")).into()
         );
     }
-    // Always in the same order, so that opposite swaps take turns and do not deadlock.
+    // Always in the same order, so that two opposite swaps cannot deadlock.
     let begin = |target, other: &Target| {
         let options = Options { needs_images: std::ptr::eq(other, leaving), ..options };
         Transaction::begin(
             target,
             options,
-            restore_options.wait + transaction::longest(other, options),
+            restore_options.wait + transaction::longest_time(other, options),
             settings,
         )
     };
@@ -68,7 +68,7 @@ fn exchange(
         (begin(leaving, arriving)?, back)
     };
 
-    // The turn on both targets' GPUs keeps other restores out of the memory that is freed in between.
+    // The locks on both targets' GPUs keep other restores out of the memory that is freed in between.
     let locks =
         back.wait_for_room(&back.off_gpu(), &out.on_gpu(), restore_options, back.checks.are_skipped())?;
     (out.gpu_locks, back.gpu_locks) = (locks.clone(), locks);

@@ -1,4 +1,4 @@
-//! How many CPUs this process may really use, and the crew that suits them.
+//! How many CPUs this process may really use, and how many copy threads suit them.
 
 use std::fs;
 use std::path::Path;
@@ -46,12 +46,12 @@ fn quota_of(dir: &Path) -> Option<f64> {
     Some(quota as f64 / period as f64)
 }
 
-/// Rounds a quota down: a spinning crew that overdraws it is stopped in the middle of a copy.
+/// Rounds a quota down: spinning threads that overdraw it are stopped in the middle of a copy.
 pub fn usable() -> usize {
     in_affinity_mask().min(quota().map_or(usize::MAX, |quota| quota as usize)).max(1)
 }
 
-/// Threads for one of `sharers` crews on `cpus` CPUs. A quarter of them is left to the program.
+/// Threads for one of `sharers` processes on `cpus` CPUs. A quarter of them is left to the program.
 pub fn copy_threads(cpus: usize, sharers: usize) -> usize {
     ((cpus - cpus / 4) / sharers.max(1)).clamp(1, MOST_AUTO_THREADS)
 }

@@ -80,7 +80,7 @@ pub fn unpack(files: &[manifest::File], store: &Store) -> anyhow::Result<TempDir
                 .filter_map(|(offset, (hash, length))| Some((name, offset, hash?, length))),
         );
     }
-    // Writers to one file take turns, so each thread gets to work on another.
+    // Writers to one file block each other, so each thread gets to work on another.
     pieces.sort_by_key(|(_, offset, ..)| *offset);
     in_parallel(
         &pieces,

@@ -1,4 +1,4 @@
-//! Snapshots: a whole process tree in a store. CRIU has the CPU's side, and the GPU's images are parked
+//! Snapshots: a whole process tree in a store. CRIU has the CPU's side, and the GPU's images are in the store
 //! while it dumps, so that it does not copy them too.
 
 mod connections;

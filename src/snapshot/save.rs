@@ -19,7 +19,7 @@ use crate::os::failure::{Failure, refused};
 use crate::os::process::Process;
 use crate::os::{io_uring, program, session};
 use crate::store::catalog::Entry;
-use crate::store::manifest::{Manifest, PARKED, Snapshot};
+use crate::store::manifest::{Manifest, STORED_PREFIX, Snapshot};
 use crate::store::{Save, Store};
 use crate::target::{Member, Target, registry};
 
@@ -44,8 +44,8 @@ pub struct SaveReport {
 pub fn save(store: &Store, arguments: &SaveOptions) -> anyhow::Result<SaveReport> {
     let (started, settings) = (Instant::now(), program::settings()?);
     let SaveOptions { target: label, name, .. } = arguments;
-    if name.starts_with(PARKED) {
-        bail!(Failure::Usage(format!("names that start with {} are for parked images", PARKED)));
+    if name.starts_with(STORED_PREFIX) {
+        bail!(Failure::Usage(format!("names that start with {} are for parked images", STORED_PREFIX)));
     }
     criu::check()?;
     let Saved { manifest, written, written_for_gpu } =
@@ -82,7 +82,7 @@ fn save_and_leave(
         Transaction::begin(target, Options { needs_images: true, ..*options }, Duration::ZERO, settings)?;
     let was_on_gpu = transaction.off_gpu().is_empty();
     transaction.checkpoint()?;
-    // CRIU cannot dump our connections, so only the turns are kept.
+    // CRIU cannot dump our connections, so only the process locks are kept.
     let locks = transaction.into_locks();
     let parked = stored::save_and_release(label, &target.members, store, &save);
     let stored_as = parked.as_ref().ok().map(|(name, _)| name.clone());

@@ -1,4 +1,4 @@
-//! Removes the parked images of processes that have ended.
+//! Removes the stored images of processes that have ended.
 
 use super::{Store, manifest};
 
@@ -9,7 +9,7 @@ impl Store {
         if !self.is_own() {
             return Ok(());
         }
-        for name in self.names()?.iter().filter(|name| name.starts_with(manifest::PARKED)) {
+        for name in self.names()?.iter().filter(|name| name.starts_with(manifest::STORED_PREFIX)) {
             // One that cannot be read stays.
             if self.find(name).is_ok_and(|found| found.is_some_and(|found| found.is_abandoned())) {
                 self.owe_sweep()?;

@@ -122,7 +122,7 @@ pub fn remove(
                 store.location
             )));
         }
-        if name.starts_with(manifest::PARKED) && !force {
+        if name.starts_with(manifest::STORED_PREFIX) && !force {
             check_is_spare(store, name)?;
         }
     }
@@ -154,7 +154,7 @@ fn all_but_newest(
     let is_meant = |name: &String| {
         let matches = |prefix: &String| {
             name.starts_with(prefix)
-                && name.starts_with(manifest::PARKED) == prefix.starts_with(manifest::PARKED)
+                && name.starts_with(manifest::STORED_PREFIX) == prefix.starts_with(manifest::STORED_PREFIX)
         };
         if prefixes.is_empty() { matches(&String::new()) } else { prefixes.iter().any(matches) }
     };

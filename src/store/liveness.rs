@@ -26,7 +26,7 @@ pub struct Identity {
 pub struct Owner {
     #[serde(flatten)]
     pub process: Identity,
-    /// As it was when the process was parked.
+    /// As it was when the process was stored.
     pub host_has_criu: bool,
 }
 

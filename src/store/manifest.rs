@@ -14,8 +14,8 @@ use super::chunk::{CHUNK, Hash};
 use super::liveness::Owner;
 
 pub const FOLDER: &str = "manifests";
-/// How the names of parked images start.
-pub const PARKED: &str = "parked-";
+/// How the names of stored images start.
+pub const STORED_PREFIX: &str = "parked-";
 /// Room for about 2 TiB of chunks.
 pub const LARGEST: usize = 64 << 20;
 const MAGIC: &str = "cuwake-manifest";
@@ -31,7 +31,7 @@ pub struct Manifest {
     pub token: String,
     /// A process may be waiting for these images, and have no other copy.
     pub in_use: bool,
-    /// Of a parked image: one for each of `processes`, or none if they are not all known.
+    /// Of a stored image: one for each of `processes`, or none if they are not all known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub owners: Vec<Owner>,
     pub processes: Vec<Images>,
@@ -138,7 +138,7 @@ impl Manifest {
         !self.owners.is_empty() && self.owners.len() == self.processes.len() && self.owners.iter().all(test)
     }
 
-    /// A parked image that no process can ever take.
+    /// A stored image that no process can ever take.
     pub fn is_abandoned(&self) -> bool {
         self.snapshot.is_none() && self.all_owners(Owner::is_gone_for_good)
     }

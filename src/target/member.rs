@@ -118,7 +118,7 @@ impl Member {
         self.page().map_or(0, |page| page.get(field))
     }
 
-    /// Every command takes its turns in this order, so that none can deadlock with another.
+    /// Every command locks members in this order, so that none can deadlock with another.
     pub fn lock_order(&self) -> (i32, Option<&OsStr>) {
         (self.pid, self.socket.as_deref().and_then(Path::file_name))
     }
@@ -138,7 +138,8 @@ impl Member {
         })
     }
 
-    /// What it is in truth, when the driver or the status page calls it `state`.
+    /// Its real state when the driver or the status page reports `state`. The driver knows nothing of a lost process,
+    /// or of memory that the direct engine has offloaded.
     pub fn state_behind(&self, state: State) -> State {
         match state {
             State::Checkpointed if self.field(Field::Lost) != 0 => State::Failed,
@@ -247,7 +248,7 @@ impl Member {
         }
     }
 
-    /// True if the pool and the crew serve this process, false if the driver copies alone.
+    /// True if the pool and the copy threads serve this process, false if the driver copies alone.
     pub fn is_staged(&self) -> bool {
         self.page().is_some_and(|page| !page.notes().any(Note::bypasses_pool))
     }

@@ -39,3 +39,4 @@ mod swap;
 mod trace;
 mod transaction;
 mod unmade_checks;
+mod upgrade;

@@ -80,7 +80,7 @@ pub fn skip(what: &str) {
     report_skipped(what);
 }
 
-fn report_skipped(what: &str) {
+pub fn report_skipped(what: &str) {
     // Straight to stderr, which the test runner does not capture.
     let _ = std::io::Write::write_all(
         &mut std::io::stderr(),

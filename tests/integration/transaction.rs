@@ -345,9 +345,9 @@ fn ranks_copy_at_the_same_time_and_share_the_cpus() {
         faults.iter().for_each(|fault| fault.wait_until_reached());
         drop(faults);
         checkpoint.finish().success();
-        let crews: Vec<_> =
+        let threads: Vec<_> =
             rig.statuses("model").iter().map(|status| status["pool"]["threads"].clone()).collect();
-        assert_eq!(crews, [cpus::copy_threads(cpus::usable(), 2); 2]);
+        assert_eq!(threads, [cpus::copy_threads(cpus::usable(), 2); 2]);
     });
 }
 

@@ -21,9 +21,9 @@ pub enum Method {
     Driver,
     /// A preallocated pool, and one thread with libc's memcpy
     Pool,
-    /// The pool and the crew, with the default settings
+    /// The pool and the copy threads, with the default settings
     Threads,
-    /// The pool and the crew, with CUWAKE_POOL set
+    /// The pool and the copy threads, with CUWAKE_POOL set
     Preallocated,
     /// The direct engine, with the default settings
     Direct,
@@ -47,8 +47,8 @@ impl Method {
         match self {
             Self::Driver => "driver alone",
             Self::Pool => "pool only, preallocated",
-            Self::Threads => "pool + crew",
-            Self::Preallocated => "pool + crew, preallocated",
+            Self::Threads => "pool + threads",
+            Self::Preallocated => "pool + threads, preallocated",
             Self::Direct => "direct",
             Self::DirectPreallocated => "direct, preallocated",
         }
@@ -58,7 +58,7 @@ impl Method {
         matches!(self, Self::Direct | Self::DirectPreallocated)
     }
 
-    /// The variables that tune the crew and the pages are left as the user has set them.
+    /// The variables that tune the copy threads and the pages are left as the user has set them.
     pub fn set_up(self, command: &mut Command, shim: &Path, size: u64) {
         let preloads = env::var_os("LD_PRELOAD").unwrap_or_default();
         for variable in ["CUWAKE_NAME", "CUWAKE_ENGINE", "CUWAKE_POOL"] {

@@ -174,7 +174,7 @@ impl fmt::Display for Report {
         if let Some(Row { threads: Some(threads), kernel: Some(kernel), .. }) =
             self.rows.last().filter(|row| row.method != Method::Pool)
         {
-            write!(f, ", crew of {threads} ({kernel})")?;
+            write!(f, ", {threads} threads ({kernel})")?;
         }
         write!(f, "\n{} of random data", Bytes(self.random_bytes))?;
         if self.zero_bytes > 0 {

@@ -105,7 +105,7 @@ pub fn method(arguments: &Arguments) -> anyhow::Result<Method> {
     match arguments.only[..] {
         [] | [Method::Threads | Method::Preallocated] => Ok(Method::Preallocated),
         [Method::Direct | Method::DirectPreallocated] => Ok(Method::DirectPreallocated),
-        _ => bail!(Failure::Usage("--tune takes one engine: --only crew or --only direct".to_owned())),
+        _ => bail!(Failure::Usage("--tune takes one engine: --only threads or --only direct".to_owned())),
     }
 }
 

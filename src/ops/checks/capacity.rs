@@ -48,7 +48,7 @@ impl fmt::Display for Shortage {
     }
 }
 
-/// Memory that looks free, but that a direct engine may take back at any moment and without a turn.
+/// Memory that looks free, but that a direct engine may take back at any moment and without the GPU's lock.
 struct Returning {
     gpus: Vec<Uuid>,
     pid: i32,
@@ -91,32 +91,32 @@ impl Checks<'_> {
                     &known.flatten().flat_map(|requirement| requirement.gpus.clone()).collect(),
                 )?;
             }
-            let mut room = Requirements::default();
+            let mut required = Requirements::default();
             for (member, requirements) in members.iter().zip(requirements) {
                 let whole_map = self.device_map_for(member, device_map)?;
                 for requirement in requirements {
                     let destination = |uuid: &Uuid| Ok(self.gpus()?.find(mapped(*uuid, &whole_map))?.uuid);
-                    room.0.push(GpuRequirement {
+                    required.0.push(GpuRequirement {
                         gpus: requirement.gpus.iter().map(destination).collect::<anyhow::Result<_>>()?,
                         ..requirement
                     });
                 }
             }
-            Ok(room)
+            Ok(required)
         })
     }
 
-    /// What `room` lacks just now, if `leaving` were off the GPU.
-    pub fn shortage(&self, room: &Requirements, leaving: &[&Member]) -> anyhow::Result<Option<Shortage>> {
-        if room.0.is_empty() {
+    /// What `required` lacks just now, if `leaving` were off the GPU.
+    pub fn shortage(&self, required: &Requirements, leaving: &[&Member]) -> anyhow::Result<Option<Shortage>> {
+        if required.0.is_empty() {
             return Ok(None);
         }
         or_refuse("free GPU memory", "--force", || {
             let returning = self.returning_besides(leaving)?;
-            let places: BTreeSet<_> = room.0.iter().map(|requirement| &requirement.gpus).collect();
+            let places: BTreeSet<_> = required.0.iter().map(|requirement| &requirement.gpus).collect();
             places
                 .into_iter()
-                .find_map(|uuids| self.shortage_on(uuids, room, leaving, &returning).transpose())
+                .find_map(|uuids| self.shortage_on(uuids, required, leaving, &returning).transpose())
                 .transpose()
         })
     }
@@ -124,14 +124,15 @@ impl Checks<'_> {
     fn shortage_on(
         &self,
         uuids: &[Uuid],
-        room: &Requirements,
+        required: &Requirements,
         leaving: &[&Member],
         returning: &[Returning],
     ) -> anyhow::Result<Option<Shortage>> {
         let gpus: Vec<&Gpu> = self.gpus()?.all().iter().filter(|gpu| uuids.contains(&gpu.uuid)).collect();
         let place = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
-        let within =
-            || room.0.iter().filter(|requirement| requirement.gpus.iter().all(|uuid| uuids.contains(uuid)));
+        let within = || {
+            required.0.iter().filter(|requirement| requirement.gpus.iter().all(|uuid| uuids.contains(uuid)))
+        };
         let needed = total(
             within()
                 .map(|requirement| requirement.bytes)
@@ -178,9 +179,9 @@ impl Checks<'_> {
         Ok(Some(Shortage { place, needed, free: Some(free), holders }))
     }
 
-    /// A process whose restore holds part of that room, and waits for the rest.
-    pub fn waiter_in(&self, room: &Requirements) -> anyhow::Result<Option<Member>> {
-        let gpus = room.gpus();
+    /// A process whose restore holds part of that memory, and waits for the rest.
+    pub fn waiter_in(&self, required: &Requirements) -> anyhow::Result<Option<Member>> {
+        let gpus = required.gpus();
         let waits = |member: &Member| {
             member.has_note(Note::WaitsForMemory)
                 && member.page().is_some_and(|page| page.gpus().iter().any(|gpu| gpus.contains(gpu)))

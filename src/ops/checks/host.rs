@@ -31,7 +31,7 @@ impl Budget {
     }
 
     fn overdrawn(self) -> Option<(Option<PathBuf>, (u64, u64))> {
-        self.0.into_iter().find(|(_, (room, needed))| needed > room)
+        self.0.into_iter().find(|(_, (required, needed))| needed > required)
     }
 }
 
@@ -41,7 +41,7 @@ impl Checks<'_> {
         if overdrawn.is_some() && self.opened()?.all().iter().any(|gpu| !gpu.has_nvml()) {
             overdrawn = self.budget(members, going_direct, true)?.overdrawn();
         }
-        let Some((limit, (room, needed))) = overdrawn else { return Ok(()) };
+        let Some((limit, (required, needed))) = overdrawn else { return Ok(()) };
         let (place, fix) = match limit {
             Some(file) => (format!("under the cgroup's limit ({})", file.display()), "Raise the limit"),
             None => ("on this host".to_owned(), "Free some memory"),
@@ -51,7 +51,7 @@ impl Checks<'_> {
              {fix}. With the shim, zeros take no memory: if enough of the GPU's bytes are zeros, \
              use --force=host-memory.",
             Bytes(needed),
-            Bytes(room)
+            Bytes(required)
         )))
     }
 

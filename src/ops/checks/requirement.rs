@@ -122,7 +122,7 @@ impl Checks<'_> {
         shares.retain(|share| share.bytes >= SMALLEST_IMAGE);
     }
 
-    /// The driver has restored the member along `device_map`, but the direct engine's memory is still away.
+    /// The driver has restored the member along `device_map`, but the direct engine's memory is still offloaded.
     pub fn move_record(&self, member: &Member, mut record: Record, device_map: &[GpuPair]) {
         record.checkpoints = member.field(Field::Checkpoints).saturating_sub(1);
         for share in &mut record.gpus {

@@ -67,7 +67,7 @@ impl<'a> ImageConnection<'a> {
         }
     }
 
-    pub fn save_and_release(&mut self, place: StoredPlace) -> anyhow::Result<()> {
+    pub fn release(&mut self, place: StoredPlace) -> anyhow::Result<()> {
         self.expect_done(&Request::Release(place), &[], "someone else has begun to restore it")
     }
 

@@ -20,7 +20,7 @@ use crate::abi::protocol::{Piece, StoredPlace};
 use crate::abi::units::Bytes;
 use crate::os::failure::refused;
 use crate::store::liveness::Owner;
-use crate::store::manifest::{self, Content, Extent, Images, Manifest, PARKED};
+use crate::store::manifest::{self, Content, Extent, Images, Manifest, STORED_PREFIX};
 use crate::store::{Save, Scratch, Store, in_parallel};
 use crate::target::Member;
 use crate::target::stats::measure_pool;
@@ -29,7 +29,7 @@ pub fn is_stored(member: &Member) -> bool {
     member.field(Field::Stored) != 0
 }
 
-/// No restore has begun, as far as can be seen without asking the driver.
+/// True if no restore has begun, going by the status page alone.
 pub fn is_off_gpu(member: &Member) -> bool {
     !member.may_have_context()
         || member
@@ -37,7 +37,7 @@ pub fn is_off_gpu(member: &Member) -> bool {
             .is_some_and(|page| page.state() == State::Checkpointed && page.get(Field::AwaitsImage) == 0)
 }
 
-/// The store and the manifest that it was last parked in.
+/// The store and the manifest that it was last stored in.
 pub fn place_of(member: &Member) -> Option<(String, String)> {
     let page = member.page()?;
     page.text(Text::Store).zip(page.text(Text::Manifest))
@@ -52,14 +52,11 @@ pub fn check_members<'a>(members: impl IntoIterator<Item = &'a Member>) -> anyho
                 member.notes().join("; ")
             )));
         }
-        if member.field(Field::ServesImages) == 0 {
-            bail!(refused(format!("the shim in {member} is too old for this; restart it with this cuwake")));
-        }
     }
     Ok(())
 }
 
-/// For members that are checkpointed, with their turns held. Returns the manifest's name, and the manifest.
+/// For members that are checkpointed, whose locks the caller holds. Returns the manifest's name, and the manifest.
 pub fn save_and_release(
     label: &str,
     members: &[Member],
@@ -75,7 +72,7 @@ pub fn save_and_release(
     let (checkpoints, processes): (Vec<_>, Vec<_>) = saved.collect::<anyhow::Result<_>>()?;
     let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     let token = manifest::new_token()?;
-    let name = format!("{PARKED}{token}");
+    let name = format!("{STORED_PREFIX}{token}");
     let owners: Option<_> = holders.iter().map(|member| Owner::of(member.process.as_ref()?.pid)).collect();
     let (target, owners) = (label.to_owned(), owners.unwrap_or_default());
     let manifest = Manifest { created, target, token, in_use: true, owners, processes, snapshot: None };
@@ -83,7 +80,7 @@ pub fn save_and_release(
 
     for ((member, checkpoint), process) in holders.iter().zip(checkpoints).zip(0..) {
         let earlier = place_of(member)
-            .filter(|(location, name)| *location == store.location && name.starts_with(PARKED));
+            .filter(|(location, name)| *location == store.location && name.starts_with(STORED_PREFIX));
         let place = StoredPlace {
             checkpoint,
             token: token_of(&manifest)?,
@@ -91,7 +88,7 @@ pub fn save_and_release(
             store: store.location.clone(),
             manifest: name.clone(),
         };
-        ImageConnection::to(member)?.save_and_release(place).with_context(|| member.to_string())?;
+        ImageConnection::to(member)?.release(place).with_context(|| member.to_string())?;
         // It was kept so that this save could share its chunks.
         if let Some((_, earlier)) = earlier
             && store.find(&earlier).is_ok_and(|found| found.is_some_and(|earlier| !earlier.in_use))
@@ -120,19 +117,19 @@ fn save_images(member: &Member, save: &Save) -> anyhow::Result<(u64, Images)> {
     Ok((checkpoint, Images { extents: saved }))
 }
 
-/// Does nothing for members that are not parked. Their turns must be held.
+/// Does nothing for members that are not stored. The caller must hold their locks.
 pub fn fetch(members: &[Member], force: Option<Force>) -> anyhow::Result<()> {
     while let Some(member) = members.iter().find(|member| is_stored(member)) {
         let (location, name) =
             place_of(member).with_context(|| format!("{member} does not say where its image is"))?;
         let store = Store::chosen(Some(&location))?;
-        let fed = store.manifest(&name).and_then(|manifest| {
+        let sent = store.manifest(&name).and_then(|manifest| {
             ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
             info_span!("read from the store")
                 .in_scope(|| send_images(members, &manifest, &ReadAhead::none(&store), force))
                 .map(|()| manifest)
         });
-        let manifest = fed.with_context(|| {
+        let manifest = sent.with_context(|| {
             format!(
                 "{member} stays checkpointed, ready for another try, since its image cannot be brought in"
             )
@@ -157,9 +154,9 @@ pub fn fetch(members: &[Member], force: Option<Force>) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Removes what a process that has ended had parked, which nothing can use any more. A snapshot stays.
+/// Removes the stored image of a process that has ended, which nothing can use any more. A snapshot stays.
 pub fn remove_if_dead(member: &Member) {
-    let Some((location, name)) = place_of(member).filter(|(_, name)| name.starts_with(PARKED)) else {
+    let Some((location, name)) = place_of(member).filter(|(_, name)| name.starts_with(STORED_PREFIX)) else {
         return;
     };
     let discard = || {
@@ -179,7 +176,7 @@ pub fn has_token(member: &Member, manifest: &Manifest) -> bool {
     member.page().is_some_and(|page| manifest::token_text(page.token()) == manifest.token)
 }
 
-/// Gives each member that waits for one of the manifest's images all of it.
+/// Sends each member whose image is in `manifest` the whole of that image.
 pub fn send_images(
     members: &[Member],
     manifest: &Manifest,

@@ -1,4 +1,4 @@
-//! The sole right to restore onto a GPU, so that two restores cannot count the same free memory.
+//! A lock on each GPU for the time of a restore, so that two restores cannot count the same free memory.
 //!
 //! It is a lock on the GPU's device file, which users share, and one on `UUID.lock` in the runtime directory,
 //! which containers can share. A restore goes on if its command is killed or gives up, so that file also names
@@ -35,7 +35,7 @@ pub struct GpuLocks(Vec<Arc<GpuLock>>);
 
 impl GpuLocks {
     /// Returns when nothing else is being restored onto these GPUs, which come with their device files and in the
-    /// order of their UUIDs. It shares the turns that `self` has.
+    /// order of their UUIDs. It reuses the locks that `self` has.
     pub fn with(
         &self,
         gpus: &[(Uuid, Option<String>)],
@@ -52,7 +52,7 @@ impl GpuLocks {
             lock.lock_file.iter().try_for_each(|(_, file)| wait_for_those_named(file, deadline))?;
             locks.0.push(lock);
         }
-        locks.all_arrived();
+        locks.clear_announcement();
         wait_for_other_containers(&gpus.iter().map(|(gpu, _)| *gpu).collect(), settings, deadline)?;
         Ok(locks)
     }
@@ -63,7 +63,7 @@ impl GpuLocks {
         self.lock_files().for_each(|mut file| _ = file.write_all(names.as_bytes()));
     }
 
-    pub fn all_arrived(&self) {
+    pub fn clear_announcement(&self) {
         self.lock_files().for_each(|file| _ = file.set_len(0));
     }
 
@@ -185,7 +185,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn two_transactions_in_one_command_take_turns_unless_they_share_one() {
+    fn two_transactions_in_one_command_exclude_each_other_unless_they_share_a_lock() {
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings { runtime_dir: Some(dir.path().into()), ..Settings::default() };
         let take = |held: &GpuLocks| held.with(&[(Uuid([1; 16]), None)], &settings, Instant::now());

@@ -1,4 +1,4 @@
-//! One member inside a transaction: its turn, the way to its driver, and where it stands.
+//! One member inside a transaction: its lock, the way to its driver, and its state.
 
 use std::fmt;
 use std::fs::File;
@@ -20,7 +20,7 @@ use crate::os::failure::refused;
 use crate::os::process::Process;
 use crate::target::{Connection, Member, PROMPTLY};
 
-/// Tries of a step that the driver turns down for now.
+/// How often a step is tried while the driver's error is transient.
 const ATTEMPTS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ pub struct Handle<'a> {
     pub initial: State,
     /// The state, or why it has none that we can act on.
     pub state: Result<State, StepError>,
-    /// The map for its restore, in place of the step's.
+    /// The completed device map for its restore, which differs from member to member.
     pub device_map: Vec<GpuPair>,
     /// This transaction has sent it through a device map, which no rollback undoes.
     pub has_moved: bool,
@@ -100,7 +100,7 @@ impl<'a> Handle<'a> {
         deadline: Instant,
         lease: Option<Duration>,
     ) -> anyhow::Result<Self> {
-        // The driver would not answer until then.
+        // The driver answers nothing while a restore waits for a stored image.
         if member.field(Field::Stored) != 0 && member.field(Field::AwaitsImage) != 0 {
             return Err(refused(format!(
                 "a restore of {member} waits for its image, which is in a store; use `cuwake restore`"
@@ -320,7 +320,7 @@ impl<'a> Handle<'a> {
     }
 }
 
-/// A lock that we found is put back after a failure, and must then outlast our lease.
+/// If the process was locked before we came and still is, the shim must not unlock it when our lease ends.
 impl Drop for Handle<'_> {
     fn drop(&mut self) {
         if let (State::Locked, Ok(State::Locked), Link::Inside(connection)) =

@@ -50,7 +50,7 @@ pub struct Transaction<'a> {
     pub checks: Checks<'a>,
     options: Options,
     settings: &'a Settings,
-    /// The turns that its caller holds already.
+    /// The GPU locks that the caller already holds, as in a swap.
     pub gpu_locks: GpuLocks,
     /// What went wrong, a line each.
     errors: Vec<String>,
@@ -72,7 +72,7 @@ impl<'a> Transaction<'a> {
                 member.pid
             )));
         }
-        Self::open(target, options, Some(idle + longest(target, options)), settings)
+        Self::open(target, options, Some(idle + longest_time(target, options)), settings)
     }
 
     /// Never touches a socket, so it works when every thread but the driver's is stopped. It holds no lease.
@@ -90,7 +90,7 @@ impl<'a> Transaction<'a> {
         lease: Option<Duration>,
         settings: &'a Settings,
     ) -> anyhow::Result<Self> {
-        let locks = info_span!("wait for the turn").in_scope(|| lock_each(target, options))?;
+        let locks = info_span!("wait for other commands").in_scope(|| lock_each(target, options))?;
         // Before the driver is asked anything, since a restore from outside may be waiting for them.
         if options.needs_images {
             stored::fetch(&target.members, options.force)?;
@@ -154,7 +154,7 @@ impl<'a> Transaction<'a> {
         }
         let may_go_direct = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
         self.checks.before_lock(&self.on_gpu(), &may_go_direct)?;
-        let _signals = self.guard_locks();
+        let _signals = self.defer_signals();
         if !self.lock_all() {
             return Err(self.fail("checkpoint"));
         }
@@ -171,7 +171,7 @@ impl<'a> Transaction<'a> {
 
     pub fn restore(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<()> {
         let locks = self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?;
-        let _signals = self.guard_locks();
+        let _signals = self.defer_signals();
         let done = self.restore_each(&locks, &restore_options.device_map, |_| true)
             && self.each(&Step::Unlock, |_| true).is_empty();
         if done { Ok(()) } else { Err(self.fail("restore")) }
@@ -198,7 +198,7 @@ impl<'a> Transaction<'a> {
         locks.announce(&self.members_where(|handle| handle.is(State::Checkpointed) && wanted(handle)));
         let errors = self.each(&Step::Restore { device_map: Vec::new() }, wanted);
         if !errors.iter().any(|error| matches!(error, StepError::NoAnswer | StepError::Disconnected(_))) {
-            locks.all_arrived();
+            locks.clear_announcement();
         }
         errors.is_empty()
     }
@@ -227,7 +227,7 @@ impl<'a> Transaction<'a> {
         if done { Ok(()) } else { Err(anyhow!(self.errors.join("; "))) }
     }
 
-    /// Returns at a moment when `arriving` would fit once `leaving` has gone, with the turn on the GPUs of both.
+    /// Waits until `arriving` would fit if `leaving` were off the GPU, and returns the locks on the GPUs of both.
     pub fn wait_for_room(
         &self,
         arriving: &[&Member],
@@ -237,18 +237,18 @@ impl<'a> Transaction<'a> {
     ) -> anyhow::Result<GpuLocks> {
         let _span = info_span!("wait for room");
         if unchecked {
-            // It still waits for its turn, if it can have one.
+            // A forced restore still takes the GPU locks if it can.
             let locks = self
                 .checks
                 .requirements_of(arriving, &restore_options.device_map)
-                .and_then(|room| self.take_gpus(&room, leaving));
+                .and_then(|required| self.take_gpus(&required, leaving));
             return Ok(locks.unwrap_or_default());
         }
-        let room = self.checks.requirements_of(arriving, &restore_options.device_map)?;
+        let required = self.checks.requirements_of(arriving, &restore_options.device_map)?;
         let give_up_at = Instant::now() + restore_options.wait;
         loop {
-            // It holds the turn, perhaps for long.
-            if let Some(waiter) = self.checks.waiter_in(&room)? {
+            // A restore that waits for memory holds the GPU's lock, perhaps for long, so we do not queue behind it.
+            if let Some(waiter) = self.checks.waiter_in(&required)? {
                 if Instant::now() >= give_up_at {
                     return Err(refused(format!(
                         "the restore of {waiter} waits for memory on that GPU.\n  Free some first, as with `cuwake checkpoint`."
@@ -257,8 +257,8 @@ impl<'a> Transaction<'a> {
                 thread::sleep(Duration::from_millis(50));
                 continue;
             }
-            let locks = self.take_gpus(&room, leaving)?;
-            let Some(shortage) = self.checks.shortage(&room, leaving)? else {
+            let locks = self.take_gpus(&required, leaving)?;
+            let Some(shortage) = self.checks.shortage(&required, leaving)? else {
                 return self.checks.can_reopen_devices(arriving).map(|()| locks);
             };
             if let Some(member) = arriving.iter().find(|member| !member.is_alive()) {
@@ -270,20 +270,21 @@ impl<'a> Transaction<'a> {
                     if restore_options.wait.is_zero() { "give cuwake --wait" } else { "wait longer" };
                 return Err(refused(format!("{despite}{shortage}.\n  Free that memory, or {advice}.")));
             }
-            // Others may use the GPU meanwhile: one of them may be what frees it.
+            // The locks are released while we wait, since another command may be what frees the memory.
             drop(locks);
             thread::sleep(Duration::from_millis(50));
         }
     }
 
-    fn take_gpus(&self, room: &Requirements, leaving: &[&Member]) -> anyhow::Result<GpuLocks> {
-        let uuids = &room.gpus() | &self.checks.gpus_of(leaving)?;
+    fn take_gpus(&self, required: &Requirements, leaving: &[&Member]) -> anyhow::Result<GpuLocks> {
+        let uuids = &required.gpus() | &self.checks.gpus_of(leaving)?;
         let with_file = |uuid| Ok((uuid, self.checks.gpus()?.find(uuid)?.device_file()?));
         let gpus = uuids.into_iter().map(with_file).collect::<anyhow::Result<Vec<_>>>()?;
         self.gpu_locks.with(&gpus, self.settings, Instant::now() + self.options.timeout)
     }
 
-    fn guard_locks(&self) -> Option<Uninterrupted> {
+    /// Without a shim, nothing would unlock a process if Ctrl-C ended this command.
+    fn defer_signals(&self) -> Option<Uninterrupted> {
         self.handles.iter().any(Handle::is_outside).then(Uninterrupted::begin)
     }
 
@@ -314,7 +315,7 @@ impl<'a> Transaction<'a> {
 
     /// Returns true if every process is back where it was.
     pub fn roll_back(&mut self) -> bool {
-        let _signals = self.guard_locks();
+        let _signals = self.defer_signals();
         let left_the_gpu =
             |handle: &Handle| handle.is(State::Checkpointed) && handle.initial != State::Checkpointed;
         // Someone else may have taken the memory already, and then staying checkpointed is what is safe.
@@ -359,8 +360,8 @@ impl<'a> Transaction<'a> {
     }
 }
 
-/// How long a transaction can take: each member in turn, there and back.
-pub fn longest(target: &Target, options: Options) -> Duration {
+/// How long a transaction can take: a step and its rollback for each member, one after another.
+pub fn longest_time(target: &Target, options: Options) -> Duration {
     (options.timeout + options.lock_timeout + PROMPTLY) * (2 * target.members.len() as u32 + 2)
 }
 

@@ -1,4 +1,4 @@
-//! Commands take turns by `flock`, which the kernel releases if one is killed.
+//! Keeps two commands off one process. It uses `flock`, which the kernel releases if a command is killed.
 
 use std::fmt::Display;
 use std::fs::{File, TryLockError};
@@ -9,7 +9,7 @@ use crate::os::failure::refused;
 use crate::target::Member;
 
 /// Locks `/proc/PID/fd`, which only the process's own user can open and which leaves no file behind.
-/// Where the process is out of sight, the shim's lease is the only turn.
+/// For a process in another pid namespace there is no such lock, and the shim's lease does the job alone.
 pub fn on_process(member: &Member, deadline: Instant) -> anyhow::Result<Option<File>> {
     let Some(process) = &member.process else { return Ok(None) };
     match File::open(process.dir().join("fd")) {
