@@ -4,11 +4,13 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, Once};
 
-use super::config::{CONFIG, GPU_NAME, uuid_of};
-use super::contexts::current_device;
+use super::config::{CONFIG, GPU_NAME, ordinal, uuid_of};
+use super::context_stack::current_device;
+use super::gate::{INITIALISED_IN, gated};
 use super::kernels::{self, Kernel};
-use super::process::{INITIALISED_IN, Kind, Process, gated};
-use super::{Out, Outcome, faults, kernel_module, put, put_text, restore_thread};
+use super::outcome::{Out, put, put_text};
+use super::process::{Kind, Process};
+use super::{faults, kernel_module, restore_thread};
 use crate::abi::cuda::{Code, CudaError, Uuid, code_of};
 
 #[unsafe(no_mangle)]
@@ -40,10 +42,6 @@ pub extern "C" fn cuSimStartRestoreThread() -> Code {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Code {
     code_of(put(version, CONFIG.cuda_version()))
-}
-
-pub fn ordinal(device: c_int) -> Outcome<usize> {
-    usize::try_from(device).ok().filter(|device| *device < CONFIG.gpus).ok_or(CudaError::INVALID_DEVICE)
 }
 
 gated_calls! {

@@ -7,8 +7,8 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 
 use super::config::MOST_GPUS;
+use super::outcome::{Out, Outcome, put};
 use super::restore_thread::{CHECKPOINT, GET_STATE, LOCK, RESTORE, Reply, Request, UNLOCK};
-use super::{Out, Outcome, put};
 use crate::abi::cuda::{Code, CudaError, GpuPair, LockArgs, RestoreArgs, check, code_of};
 
 /// The restore thread's id, and the descriptors of its request and reply pipes.

@@ -1,9 +1,11 @@
 //! The simulated host, from the `CUWAKE_SIM_*` variables. Processes that share a directory share its GPUs.
 
+use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use crate::abi::cuda::Uuid;
+use super::outcome::Outcome;
+use crate::abi::cuda::{CudaError, Uuid};
 use crate::abi::units::{GIB, MIB, parse_size};
 use crate::os::runtime_dir::user_id;
 
@@ -76,4 +78,8 @@ fn refuse(name: &str, why: &str) -> ! {
 
 pub fn uuid_of(gpu: usize) -> Uuid {
     Uuid([0x11 * (gpu as u8 + 1); 16])
+}
+
+pub fn ordinal(device: c_int) -> Outcome<usize> {
+    usize::try_from(device).ok().filter(|device| *device < CONFIG.gpus).ok_or(CudaError::INVALID_DEVICE)
 }

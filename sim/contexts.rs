@@ -1,68 +1,13 @@
 //! Contexts and peer access. A device has one context, whose handle is the device's ordinal plus one.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 
-use super::api::ordinal;
-use super::config::MOST_GPUS;
-use super::process::{Kind, Process};
-use super::{Out, Outcome, kernel_module, put, streams};
+use super::config::ordinal;
+use super::context_stack::{STACK, current, current_device, device_of, live_device_of, push};
+use super::outcome::{Out, Outcome, put};
+use super::process::{Context, Kind, Process};
+use super::streams;
 use crate::abi::cuda::CudaError;
-
-thread_local! {
-    /// A byte for each context on the thread's stack, the current one lowest.
-    static STACK: Cell<u64> = const { Cell::new(0) };
-}
-
-#[derive(Clone, Copy)]
-pub struct Context {
-    pub users: u32,
-    /// How many have ended on this device.
-    generation: u64,
-    /// Its address, or 0 while the context is not on the GPU.
-    pub semaphore_pool: usize,
-    /// The devices that may use its allocations.
-    pub peers: [bool; MOST_GPUS],
-}
-
-impl Context {
-    pub const NONE: Self = Self { users: 0, generation: 0, semaphore_pool: 0, peers: [false; MOST_GPUS] };
-
-    pub fn enter_gpu(&mut self) -> Outcome {
-        if self.users > 0 && self.semaphore_pool == 0 {
-            self.semaphore_pool = kernel_module::map_semaphore_pool()?;
-        }
-        Ok(())
-    }
-
-    pub fn leave_gpu(&mut self) {
-        if let address @ 1.. = std::mem::take(&mut self.semaphore_pool) {
-            // SAFETY: `enter_gpu` mapped it, and nothing points into it.
-            unsafe { libc::munmap(address as _, kernel_module::SEMAPHORE_POOL_BYTES) };
-        }
-    }
-}
-
-fn device_of(context: usize) -> Outcome<usize> {
-    context.checked_sub(1).filter(|device| *device < MOST_GPUS).ok_or(CudaError::INVALID_CONTEXT)
-}
-
-fn live_device_of(context: usize) -> Outcome<usize> {
-    let device = device_of(context)?;
-    if Process::get().contexts[device].users > 0 { Ok(device) } else { Err(CudaError::CONTEXT_IS_DESTROYED) }
-}
-
-fn current() -> usize {
-    STACK.get() as u8 as usize
-}
-
-pub fn current_device() -> Outcome<usize> {
-    live_device_of(current())
-}
-
-fn push(context: usize) {
-    STACK.set(STACK.get() << 8 | context as u64);
-}
 
 fn retain(out: Out<usize>, device: c_int) -> Outcome {
     let (device, mut process) = (ordinal(device)?, Process::get());

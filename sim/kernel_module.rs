@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
 use crate::os::elf::Object;
 
@@ -72,7 +72,7 @@ pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
 
 /// Each context has one while it is on the GPU.
 pub fn map_semaphore_pool() -> Outcome<usize> {
-    let address = super::process::map(0, SEMAPHORE_POOL_BYTES, libc::PROT_NONE, 0)?;
+    let address = map_anonymous(0, SEMAPHORE_POOL_BYTES, libc::PROT_NONE, 0)?;
     let mut arguments = [0; 1156];
     arguments[..2].copy_from_slice(&[address, SEMAPHORE_POOL_BYTES]);
     // SAFETY: this is the size of the real request's argument.
@@ -96,5 +96,17 @@ pub fn map_uvm(address: usize, length: usize, flags: c_int) -> Outcome {
     match unsafe { libc::mmap(address as _, length, protection, flags, file.as_raw_fd(), address as _) } {
         libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
         _ => Ok(()),
+    }
+}
+
+/// Private anonymous memory, through the import that the shim rebinds.
+pub fn map_anonymous(address: usize, length: usize, protection: i32, flags: i32) -> Outcome<usize> {
+    // SAFETY: callers pass MAP_FIXED only over their own reservation.
+    match unsafe {
+        libc::mmap(address as _, length, protection, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+    } {
+        libc::MAP_FAILED if length == 0 => Err(CudaError::INVALID_VALUE),
+        libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
+        mapped => Ok(mapped as usize),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::process::device_bytes;
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};

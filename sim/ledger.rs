@@ -10,8 +10,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use super::Outcome;
 use super::config::{CONFIG, MOST_GPUS};
+use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
 
 pub type Usage = [u64; MOST_GPUS];

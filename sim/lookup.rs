@@ -5,10 +5,11 @@ use std::ffi::{CStr, c_char, c_int};
 
 use super::api::*;
 use super::contexts::*;
+use super::gate::gated;
+use super::kernels;
 use super::memory::*;
-use super::process::gated;
+use super::outcome::{Out, put};
 use super::streams::{self, *};
-use super::{Out, kernels, put};
 use crate::abi::cuda::{Code, CudaError, code_of};
 
 const PER_THREAD_STREAM: u64 = 2;

@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use super::api::ordinal;
-use super::config::CONFIG;
-use super::contexts::current_device;
+use super::config::{CONFIG, ordinal};
+use super::context_stack::current_device;
+use super::kernel_module::map_anonymous;
 use super::ledger::Ledger;
-use super::process::{self, Kind, Object, Process};
-use super::{Out, Outcome, faults, put, streams};
+use super::outcome::{Out, Outcome, put};
+use super::process::{Kind, Object, Process};
+use super::{faults, streams};
 use crate::abi::cuda::{Access, CudaError, MemoryProperties};
 
 const GRANULE: usize = 2 << 20;
@@ -46,7 +47,7 @@ fn map(address: usize, length: usize, handle: usize) -> Outcome {
     if source.kind == Kind::Physical {
         // The mapping now counts for the memory, and the handle only needs releasing.
         (mapping.kind, source.kind) = (Kind::Mapping, Kind::Spent);
-        process::map(
+        map_anonymous(
             address,
             length,
             libc::PROT_READ | libc::PROT_WRITE,
@@ -67,7 +68,7 @@ fn unmap(address: usize, length: usize) -> Outcome {
     let mut process = Process::get();
     let is_inside = |object: &mut Object| (address..address + length).contains(&object.address);
     process.objects.extract_if(.., is_inside).last().ok_or(CudaError::INVALID_VALUE)?;
-    process::map(address, length, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE)?;
+    map_anonymous(address, length, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE)?;
     process.claim_gpus()
 }
 
@@ -130,7 +131,7 @@ gated_calls! {
     cuMemGetAllocationGranularity(out: Out<usize>, _properties: &MemoryProperties, _option: c_int) { put(out, GRANULE) }
     cuMemAddressReserve(out: Out<usize>, length: usize, _alignment: usize, address: usize, _flags: u64) {
         faults::call("reserve")?;
-        let at = |address, flags| process::map(address, length, libc::PROT_NONE, flags | libc::MAP_NORESERVE);
+        let at = |address, flags| map_anonymous(address, length, libc::PROT_NONE, flags | libc::MAP_NORESERVE);
         let wished = (address != 0).then(|| at(address, libc::MAP_FIXED_NOREPLACE).ok()).flatten();
         put(out, wished.map_or_else(|| at(0, 0), Ok)?)
     }

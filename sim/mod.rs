@@ -12,7 +12,7 @@ macro_rules! gated_calls {
         #[unsafe(no_mangle)]
         #[allow(improper_ctypes_definitions, reason = "a kernel or a stream is an opaque handle to C")]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $crate::abi::cuda::Code {
-            $crate::abi::cuda::code_of($crate::sim::process::gated(|| $body))
+            $crate::abi::cuda::code_of($crate::sim::gate::gated(|| $body))
         }
     )+};
 }
@@ -20,39 +20,18 @@ macro_rules! gated_calls {
 mod api;
 mod client;
 mod config;
+mod context_stack;
 mod contexts;
 mod faults;
+mod gate;
 mod kernel_module;
 mod kernels;
 mod ledger;
 mod lookup;
 mod memory;
 mod nvml;
+mod outcome;
 mod process;
 mod restore_thread;
 mod streams;
 mod transfer;
-
-use std::ffi::c_char;
-use std::io::{Cursor, Write};
-
-use crate::abi::cuda::CudaError;
-
-type Outcome<T = ()> = Result<T, CudaError>;
-
-/// A caller's out-parameter. Null is an error, as in the real driver.
-type Out<'a, T> = Option<&'a mut T>;
-
-fn put<T>(out: Out<T>, value: T) -> Outcome {
-    *out.ok_or(CudaError::INVALID_VALUE)? = value;
-    Ok(())
-}
-
-/// # Safety
-/// `out` must have room for `capacity` bytes.
-unsafe fn put_text(out: *mut c_char, capacity: usize, text: &str) {
-    // SAFETY: the caller's promise.
-    let out = unsafe { std::slice::from_raw_parts_mut(out.cast::<u8>(), capacity) };
-    out.fill(0);
-    let _ = Cursor::new(&mut out[..capacity.saturating_sub(1)]).write_all(text.as_bytes());
-}

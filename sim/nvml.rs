@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use super::config::{CONFIG, GPU_NAME, uuid_of};
 use super::ledger::Ledger;
-use super::put_text;
+use super::outcome::put_text;
 
 const INVALID_ARGUMENT: c_int = 2;
 const INSUFFICIENT_SIZE: c_int = 7;

@@ -1,20 +1,13 @@
-//! One process's CUDA state, and the gate that holds its calls while it is locked.
+//! One process's CUDA state: its contexts, allocations and share of each GPU.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
 use super::config::{CONFIG, MOST_GPUS};
-use super::contexts::Context;
+use super::kernel_module;
 use super::ledger::{Ledger, Usage};
-use super::{Outcome, kernel_module, streams};
+use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
 
-/// The pid that called `cuInit`. A forked child finds another's here.
-pub static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);
-static GATE_SHUT: AtomicBool = AtomicBool::new(false);
-static CALLS_IN_FLIGHT: AtomicU32 = AtomicU32::new(0);
 static PROCESS: Mutex<Process> = Mutex::new(Process {
     contexts: [Context::NONE; MOST_GPUS],
     last_id: 0,
@@ -22,8 +15,6 @@ static PROCESS: Mutex<Process> = Mutex::new(Process {
     objects: Vec::new(),
     ledger: None,
 });
-
-const POLL: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -55,6 +46,35 @@ pub struct Object {
 impl Object {
     pub const NONE: Self =
         Self { kind: Kind::Spent, address: 0, length: 0, device: 0, id: 0, access: [false; MOST_GPUS] };
+}
+
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub users: u32,
+    /// How many have ended on this device.
+    pub generation: u64,
+    /// Its address, or 0 while the context is not on the GPU.
+    pub semaphore_pool: usize,
+    /// The devices that may use its allocations.
+    pub peers: [bool; MOST_GPUS],
+}
+
+impl Context {
+    pub const NONE: Self = Self { users: 0, generation: 0, semaphore_pool: 0, peers: [false; MOST_GPUS] };
+
+    pub fn enter_gpu(&mut self) -> Outcome {
+        if self.users > 0 && self.semaphore_pool == 0 {
+            self.semaphore_pool = kernel_module::map_semaphore_pool()?;
+        }
+        Ok(())
+    }
+
+    pub fn leave_gpu(&mut self) {
+        if let address @ 1.. = std::mem::take(&mut self.semaphore_pool) {
+            // SAFETY: `enter_gpu` mapped it, and nothing points into it.
+            unsafe { libc::munmap(address as _, kernel_module::SEMAPHORE_POOL_BYTES) };
+        }
+    }
 }
 
 pub struct Process {
@@ -116,7 +136,7 @@ impl Process {
     /// Flags as in the driver's staging `mmap` are used for pinned memory, to tempt a careless hook.
     pub fn create(&mut self, kind: Kind, length: usize, device: usize) -> Outcome<usize> {
         let populate = if kind == Kind::Pinned { libc::MAP_POPULATE } else { libc::MAP_NORESERVE };
-        let address = map(0, length, libc::PROT_READ | libc::PROT_WRITE, populate)?;
+        let address = kernel_module::map_anonymous(0, length, libc::PROT_READ | libc::PROT_WRITE, populate)?;
         if kind == Kind::Managed {
             kernel_module::map_uvm(address, length, 0)?;
         } else if kind != Kind::Pinned {
@@ -140,18 +160,6 @@ impl Process {
     }
 }
 
-/// Private anonymous memory, through the import that the shim rebinds.
-pub fn map(address: usize, length: usize, protection: i32, flags: i32) -> Outcome<usize> {
-    // SAFETY: callers pass MAP_FIXED only over their own reservation.
-    match unsafe {
-        libc::mmap(address as _, length, protection, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
-    } {
-        libc::MAP_FAILED if length == 0 => Err(CudaError::INVALID_VALUE),
-        libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
-        mapped => Ok(mapped as usize),
-    }
-}
-
 /// The bytes at a device address, which must lie in one allocation that `device` may use.
 ///
 /// # Safety
@@ -168,42 +176,4 @@ pub unsafe fn device_bytes<'a>(address: usize, length: usize, device: usize) -> 
     }
     // SAFETY: the range is mapped, and the rest is the caller's promise.
     Ok(unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) })
-}
-
-/// Runs one CUDA call. The gate polls, so that a frozen thread never holds anything that unlocking needs.
-pub fn gated(call: impl FnOnce() -> Outcome) -> Outcome {
-    if INITIALISED_IN.load(SeqCst) != std::process::id() {
-        return Err(CudaError::NOT_INITIALIZED);
-    }
-    loop {
-        CALLS_IN_FLIGHT.fetch_add(1, SeqCst);
-        if !GATE_SHUT.load(SeqCst) {
-            break;
-        }
-        CALLS_IN_FLIGHT.fetch_sub(1, SeqCst);
-        while GATE_SHUT.load(SeqCst) {
-            std::thread::sleep(5 * POLL);
-        }
-    }
-    let outcome = call();
-    CALLS_IN_FLIGHT.fetch_sub(1, SeqCst);
-    outcome
-}
-
-/// Waits for the calls in flight and then for the GPU. A timeout of 0 waits for ever.
-pub fn shut_gate(timeout_ms: u32) -> Outcome {
-    let deadline = (timeout_ms != 0).then(|| Instant::now() + Duration::from_millis(timeout_ms.into()));
-    GATE_SHUT.store(true, SeqCst);
-    while CALLS_IN_FLIGHT.load(SeqCst) > 0 {
-        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            open_gate();
-            return Err(CudaError::NOT_READY);
-        }
-        std::thread::sleep(POLL);
-    }
-    streams::drain(deadline).inspect_err(|_| open_gate())
-}
-
-pub fn open_gate() {
-    GATE_SHUT.store(false, SeqCst);
 }

@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::config::{CONFIG, MOST_GPUS, uuid_of};
 use super::faults::{self, Fault};
 use super::ledger::Ledger;
-use super::process::{self, Kind, Process};
+use super::outcome::Outcome;
+use super::process::{Kind, Process};
 use super::transfer::Transfer;
-use super::{Outcome, kernel_module};
+use super::{gate, kernel_module, streams};
 use crate::abi::cuda::{CudaError, State, Uuid, code_of};
 
 pub const LOCK: u64 = 0;
@@ -100,11 +101,11 @@ impl Machine {
             return Err(CudaError::ILLEGAL_STATE);
         }
         let result = faults::reach(phase).and_then(|()| match operation {
-            LOCK => process::shut_gate(argument as u32).map_err(Fault::Error),
+            LOCK => gate::shut(argument as u32, streams::drain).map_err(Fault::Error),
             CHECKPOINT => self.checkpoint(),
             RESTORE => self.restore(&pairs[..32 * argument as usize]),
             _ => {
-                process::open_gate();
+                gate::open();
                 Ok(())
             }
         });
@@ -145,7 +146,7 @@ impl Machine {
     fn restore(&mut self, pairs: &[u8]) -> Result<(), Fault> {
         let mut process = Process::get();
         // One that has only started NVML has nothing on a GPU.
-        if process::INITIALISED_IN.load(SeqCst) != std::process::id() {
+        if gate::INITIALISED_IN.load(SeqCst) != std::process::id() {
             return Ok(());
         }
         process.gpu_of = follow(process.gpu_of, pairs).ok_or(Fault::Error(CudaError::INVALID_VALUE))?;

@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::contexts::current_device;
+use super::context_stack::current_device;
+use super::faults;
 use super::kernels::{Kernel, Launch};
+use super::outcome::{Out, Outcome, put};
 use super::process::device_bytes;
-use super::{Out, Outcome, faults, put};
 use crate::abi::cuda::{CudaError, check};
 
 static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());

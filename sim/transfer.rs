@@ -11,7 +11,9 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::config::CONFIG;
 use super::faults::{self, Fault};
-use super::process::{self, Process};
+use super::kernel_module::map_anonymous;
+use super::outcome::Outcome;
+use super::process::Process;
 use crate::abi::cuda::CudaError;
 
 const CHUNK: usize = 2 << 20;
@@ -66,8 +68,8 @@ unsafe fn staged_copy(index: usize, to: *mut u8, from: *const u8, length: usize)
 /// Asks for three buffers with the lowest hint, as the real driver does in each step.
 fn gets_low_buffers() -> bool {
     let buffers =
-        [0x1000, 0x9000, 0x1000].map(|length| (process::map(0x1000, length, libc::PROT_NONE, 0), length));
-    let is_low = |(start, length): (super::Outcome<usize>, usize)| {
+        [0x1000, 0x9000, 0x1000].map(|length| (map_anonymous(0x1000, length, libc::PROT_NONE, 0), length));
+    let is_low = |(start, length): (Outcome<usize>, usize)| {
         // SAFETY: it was mapped just above.
         start.is_ok_and(|start| unsafe { libc::munmap(start as _, length) } == 0 && start < 1 << 32)
     };
@@ -149,12 +151,12 @@ impl Transfer {
         Ok(intact)
     }
 
-    fn map_staging(&self) -> super::Outcome<usize> {
+    fn map_staging(&self) -> Outcome<usize> {
         let (address, fixed) = match CONFIG.fixed_mmap {
-            true => (process::map(0, self.length, libc::PROT_NONE, libc::MAP_NORESERVE)?, libc::MAP_FIXED),
+            true => (map_anonymous(0, self.length, libc::PROT_NONE, libc::MAP_NORESERVE)?, libc::MAP_FIXED),
             false => (0, 0),
         };
-        process::map(address, self.length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_POPULATE | fixed)
+        map_anonymous(address, self.length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_POPULATE | fixed)
     }
 
     fn unmap_staging(&self) {

@@ -31,15 +31,12 @@ mod telemetry;
 #[path = "../shim/mod.rs"]
 mod shim;
 
-/// The parts of the shim that hook nothing, for their unit tests.
+/// The layers of the shim that hook nothing, for their unit tests.
 #[cfg(all(test, feature = "cli"))]
 #[path = "../shim"]
 #[allow(dead_code, unused_imports, reason = "their callers are the hooks")]
 mod shim {
-    mod copy;
-    mod log;
-    mod low_addresses;
-    mod pool;
+    mod memory;
     mod sys;
 }
 

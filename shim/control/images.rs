@@ -12,9 +12,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::RwLock;
 
-use crate::abi::page::{Field, Text};
+use crate::abi::page::{Field, Page, Text};
 use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, StoredPlace};
-use crate::shim::{Shim, sys};
+use crate::shim::direct::Direct;
+use crate::shim::staged::Engine;
+use crate::shim::sys;
 
 #[derive(Default)]
 pub struct Images {
@@ -28,9 +30,9 @@ struct Stored {
     extents: Vec<(Extent, Vec<AtomicBool>)>,
 }
 
-fn extents(shim: &Shim) -> Option<Vec<Extent>> {
-    let staged = (0..).zip(shim.engine()?.pool.images_at_rest()?);
-    let shelf = shim.direct().map_or(Some(0..0), |direct| direct.shelf_at_rest())?;
+fn extents() -> Option<Vec<Extent>> {
+    let staged = (0..).zip(Engine::get()?.pool.images_at_rest()?);
+    let shelf = Direct::get().map_or(Some(0..0), |direct| direct.shelf_at_rest())?;
     let extent = |(id, range): (u32, Range<usize>)| Extent {
         id,
         address: range.start as u64,
@@ -46,22 +48,22 @@ fn addresses(extent: &Extent, index: u32) -> Option<Range<usize>> {
 }
 
 impl Images {
-    pub fn list(&self, shim: &Shim) -> Reply {
-        let checkpoint = shim.status.get(Field::Checkpoints);
-        let found = self.parked.read().is_none().then(|| extents(shim)).flatten();
+    pub fn list(&self, status: &Page) -> Reply {
+        let checkpoint = status.get(Field::Checkpoints);
+        let found = self.parked.read().is_none().then(extents).flatten();
         found.map_or(Reply::Declined, |extents| Reply::Extents { checkpoint, extents })
     }
 
-    pub fn read(&self, shim: &Shim, piece: Piece, mut stream: &UnixStream) -> io::Result<()> {
+    pub fn read(&self, piece: Piece, mut stream: &UnixStream) -> io::Result<()> {
         let parked = self.parked.read();
-        let find = || addresses(extents(shim)?.iter().find(|extent| extent.id == piece.extent)?, piece.index);
+        let find = || addresses(extents()?.iter().find(|extent| extent.id == piece.extent)?, piece.index);
         let Some(range) = find().filter(|_| parked.is_none()) else {
             return Reply::Declined.encode().write(&mut stream);
         };
         let holds_nothing = match piece.extent {
-            BLOCK_CACHE => shim.direct().is_some_and(|direct| direct.is_free_on_shelf(piece.index as usize)),
+            BLOCK_CACHE => Direct::get().is_some_and(|direct| direct.is_free_on_shelf(piece.index as usize)),
             slot => {
-                shim.engine().is_some_and(|engine| engine.pool.is_untouched(slot as usize, range.clone()))
+                Engine::get().is_some_and(|engine| engine.pool.is_untouched(slot as usize, range.clone()))
             }
         };
         let length = if holds_nothing { 0 } else { range.len() };
@@ -70,20 +72,20 @@ impl Images {
         stream.write_all(unsafe { slice::from_raw_parts(range.start as *const u8, length) })
     }
 
-    pub fn park(&self, shim: &Shim, place: &StoredPlace) -> Reply {
+    pub fn park(&self, status: &Page, place: &StoredPlace) -> Reply {
         let mut parked = self.parked.write();
-        let (None, Some(engine), Some(extents)) = (&*parked, shim.engine(), extents(shim)) else {
+        let (None, Some(engine), Some(extents)) = (&*parked, Engine::get(), extents()) else {
             return Reply::Declined;
         };
         // Said first, so that whoever finds the pages gone knows where to look.
-        shim.status.set_text(Text::Store, &place.store);
-        shim.status.set_text(Text::Manifest, &place.manifest);
-        shim.status.set_token(place.token);
-        shim.status.set(Field::StoredAs, place.process.into());
-        shim.status.set(Field::Stored, 1);
+        status.set_text(Text::Store, &place.store);
+        status.set_text(Text::Manifest, &place.manifest);
+        status.set_token(place.token);
+        status.set(Field::StoredAs, place.process.into());
+        status.set(Field::Stored, 1);
         let park_pool = || engine.pool.park(place.checkpoint);
-        if !shim.direct().map_or_else(park_pool, |direct| direct.park_shelf_if(park_pool)) {
-            shim.status.set(Field::Stored, 0);
+        if !Direct::get().map_or_else(park_pool, |direct| direct.park_shelf_if(park_pool)) {
+            status.set(Field::Stored, 0);
             return Reply::Declined;
         }
         let flags = |extent: Extent| {
@@ -96,7 +98,6 @@ impl Images {
     /// `length` bytes follow on the stream. None stands for zeros, which the piece reads as already.
     pub fn write(
         &self,
-        shim: &Shim,
         token: [u8; 16],
         piece: Piece,
         length: u32,
@@ -112,7 +113,7 @@ impl Images {
         };
         // A driver whose restore has failed may have given the buffer up.
         let Some((address, is_back)) =
-            find().filter(|_| shim.engine().is_some_and(|engine| !engine.pool.is_idle()))
+            find().filter(|_| Engine::get().is_some_and(|engine| !engine.pool.is_idle()))
         else {
             return io::copy(&mut stream.take(length.into()), &mut io::sink()).map(|_| Reply::Declined);
         };
@@ -127,17 +128,17 @@ impl Images {
     }
 
     /// Only once every piece is back.
-    pub fn unpark(&self, shim: &Shim, token: [u8; 16]) -> Reply {
+    pub fn unpark(&self, status: &Page, token: [u8; 16]) -> Reply {
         let is_whole = |parked: &mut Stored| {
             parked.token == token
                 && parked.extents.iter().flat_map(|(_, pieces)| pieces).all(|is_back| is_back.load(SeqCst))
         };
         let mut parked = self.parked.write();
-        let Some(engine) = shim.engine().filter(|_| parked.take_if(is_whole).is_some()) else {
+        let Some(engine) = Engine::get().filter(|_| parked.take_if(is_whole).is_some()) else {
             return Reply::Declined;
         };
-        shim.direct().inspect(|direct| direct.recount_shelf());
-        shim.status.set(Field::Stored, 0);
+        Direct::get().inspect(|direct| direct.recount_shelf());
+        status.set(Field::Stored, 0);
         engine.pool.unpark();
         Reply::Done
     }

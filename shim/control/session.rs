@@ -5,16 +5,19 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::Seat;
+use super::clients::{Clients, Seat};
+use super::images::Images;
 use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
-use crate::abi::page::{Field, Note};
+use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
 use crate::os::{host_memory, runtime_dir};
-use crate::shim::direct::{Setback, registrations};
-use crate::shim::log::{log, note};
-use crate::shim::{Shim, gate, sys, timing};
+use crate::shim::direct::{Direct, Setback, registrations};
+use crate::shim::intercept::gate;
+use crate::shim::staged::Engine;
+use crate::shim::sys::log::{log, note};
+use crate::shim::sys::{self, timing};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
 const PATIENCE: Duration = Duration::from_millis(1000);
@@ -22,8 +25,18 @@ const PATIENCE: Duration = Duration::from_millis(1000);
 const A_PIECE: Duration = Duration::from_secs(60);
 const A_STORE: Duration = Duration::from_secs(600);
 
+/// What all sessions have in common.
+#[derive(Default)]
+pub struct Shared {
+    pub clients: Clients,
+    /// Held by the session that has the lease.
+    turn: Mutex<()>,
+    images: Images,
+}
+
 pub struct Session<'a> {
-    shim: &'static Shim,
+    status: &'static Page,
+    shared: &'static Shared,
     api: CheckpointApi,
     seat: &'a Seat,
     turn: Option<MutexGuard<'static, ()>>,
@@ -34,8 +47,17 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn new(shim: &'static Shim, api: CheckpointApi, seat: &'a Seat) -> Self {
-        Self { shim, api, seat, turn: None, patience: PATIENCE, owes_unlock: false, allows_direct: false }
+    pub fn new(status: &'static Page, api: CheckpointApi, shared: &'static Shared, seat: &'a Seat) -> Self {
+        Self {
+            status,
+            shared,
+            api,
+            seat,
+            turn: None,
+            patience: PATIENCE,
+            owes_unlock: false,
+            allows_direct: false,
+        }
     }
 
     pub fn serve(mut self) {
@@ -54,9 +76,9 @@ impl<'a> Session<'a> {
     }
 
     fn answer(&mut self, request: Request) -> io::Result<()> {
-        let (shim, images, mut stream) = (self.shim, &self.shim.control.images, &*self.seat.stream);
+        let (status, images, mut stream) = (self.status, &self.shared.images, &*self.seat.stream);
         let reply = match request {
-            Request::Page => Reply::Page(shim.status.to_bytes()),
+            Request::Page => Reply::Page(status.to_bytes()),
             Request::State => Reply::State(self.state()),
             Request::Step { .. } if self.turn.is_none() => Reply::Busy,
             Request::Step { step, cpu_sharers } => match self.take(&step, cpu_sharers as usize) {
@@ -82,13 +104,13 @@ impl<'a> Session<'a> {
                     Reply::Headroom { bytes: limits.tightest().bytes, hugetlb: limits.free_hugetlb() }
                 })
             }
-            Request::Extents => images.list(shim),
-            Request::Release(place) => images.park(shim, &place),
-            Request::FinishFetch { token } => images.unpark(shim, token),
-            Request::Read(piece) => return images.read(shim, piece, self.carry()),
+            Request::Extents => images.list(status),
+            Request::Release(place) => images.park(status, &place),
+            Request::FinishFetch { token } => images.unpark(status, token),
+            Request::Read(piece) => return images.read(piece, self.carry()),
             Request::Write { token, piece, length } => {
                 let mut bytes = Until { stream: self.carry(), deadline: Instant::now() + A_PIECE };
-                images.write(shim, token, piece, length, &mut bytes)?
+                images.write(token, piece, length, &mut bytes)?
             }
         };
         reply.encode().write(&mut stream)
@@ -96,7 +118,7 @@ impl<'a> Session<'a> {
 
     fn begin(&mut self, wait_ms: u32, lease_ms: u32) -> Reply {
         let wait = Duration::from_millis(wait_ms.into());
-        self.turn = self.turn.take().or_else(|| self.shim.control.turn.try_lock_for(wait));
+        self.turn = self.turn.take().or_else(|| self.shared.turn.try_lock_for(wait));
         if self.turn.is_none() {
             return Reply::Busy;
         }
@@ -107,7 +129,7 @@ impl<'a> Session<'a> {
     }
 
     fn look_for_registrations(&self) {
-        let status = self.shim.status;
+        let status = self.status;
         if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectOffloaded) == 0 {
             registrations::publish(status);
         }
@@ -125,22 +147,22 @@ impl<'a> Session<'a> {
 
     fn state(&self) -> Result<State, CudaError> {
         let state = self.api.state(std::process::id() as i32)?;
-        let state = self.shim.direct().map_or(state, |direct| direct.state_behind(state));
-        self.shim.status.set_state(state);
+        let state = Direct::get().map_or(state, |direct| direct.keeper.state_behind(state));
+        self.status.set_state(state);
         Ok(state)
     }
 
     fn take(&mut self, step: &Step, cpu_sharers: usize) -> Result<(), Setback> {
-        let status = self.shim.status;
+        let status = self.status;
         let checkpoints = status.get(Field::Checkpoints);
         let copies = matches!(step, Step::Checkpoint | Step::Restore { .. });
-        let engine = self.shim.engine().filter(|_| copies);
+        let engine = Engine::get().filter(|_| copies);
         let share_cpus = |sharers| engine.inspect(|engine| engine.share_cpus(sharers));
 
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());
         let (started, faults) = (Instant::now(), sys::page_faults());
-        let result = match self.shim.direct() {
+        let result = match Direct::get() {
             Some(direct) => direct.take(step, self.allows_direct),
             None => timing::drive(self.api, status, step).map_err(Setback::Driver),
         };
@@ -192,7 +214,7 @@ impl<'a> Session<'a> {
     }
 
     fn pool_was_not_used(&self) {
-        let status = self.shim.status;
+        let status = self.status;
         status.clear_cycle();
         status.stamp_checkpoint();
         // Without a context there is nothing to copy.
@@ -205,9 +227,9 @@ impl<'a> Session<'a> {
 /// The lease: a command that dies or goes silent never leaves the process locked.
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        if let Some(direct) = self.shim.direct().filter(|_| self.turn.is_some()) {
-            direct.let_go();
-            registrations::withdraw(self.shim.status);
+        if let Some(direct) = Direct::get().filter(|_| self.turn.is_some()) {
+            direct.keeper.let_go();
+            registrations::withdraw(self.status);
         }
         for attempt in 1..=5 {
             if !self.owes_unlock || self.state().is_ok_and(|state| state != State::Locked) {

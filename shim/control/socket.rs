@@ -17,8 +17,8 @@ use std::time::Duration;
 use crate::abi::page::{Note, Page, Text};
 use crate::abi::settings::Settings;
 use crate::os::runtime_dir;
-use crate::shim::fork::CloseInChild;
-use crate::shim::log::note;
+use crate::shim::sys::fork::CloseInChild;
+use crate::shim::sys::log::note;
 
 const CHECK_EVERY_MS: i32 = 1000;
 

@@ -11,9 +11,9 @@ use super::driver::{Handle, made};
 use super::index::{Facts, HOST_POINTER, SYNC_MEMOPS};
 use crate::abi::cuda::{Code, CudaError, code_of};
 use crate::abi::page::Note;
-use crate::shim::gate::{captures, routes};
-use crate::shim::log::{log, note};
-use crate::shim::{Shim, sys};
+use crate::shim::intercept::gate::{captures, routes};
+use crate::shim::sys;
+use crate::shim::sys::log::{log, note};
 
 /// Smaller allocations stay the driver's. Libraries share buffers of a few MiB through IPC handles, which memory
 /// from the VMM API has none of.
@@ -94,12 +94,8 @@ wrap! {
     cuGetExportTable(table: *mut usize, id: *const [u8; 16]) => |real| gate_table(table, id, |table| real(table, id));
 }
 
-fn engine() -> Option<&'static Direct> {
-    Shim::get()?.direct()
-}
-
 fn find(address: u64) -> Option<Facts> {
-    engine()?.index.find(address)
+    Direct::get()?.index.find(address)
 }
 
 fn current(direct: &Direct) -> Option<Handle> {
@@ -113,7 +109,7 @@ fn put<T>(out: *mut T, value: T) {
 
 /// `None` leaves the call to the driver, as below.
 fn allocate(out: *mut u64, size: usize) -> Option<Code> {
-    let direct = engine().filter(|_| size >= SMALLEST && !out.is_null() && routes::are_all_closed())?;
+    let direct = Direct::get().filter(|_| size >= SMALLEST && !out.is_null() && routes::are_all_closed())?;
     let _ = direct.release(None);
     let allocated = direct.heap.lock().allocate(size);
     put(
@@ -126,7 +122,7 @@ fn allocate(out: *mut u64, size: usize) -> Option<Code> {
 }
 
 fn free(address: u64) -> Option<Code> {
-    let direct = engine().filter(|direct| direct.index.find(address).is_some())?;
+    let direct = Direct::get().filter(|direct| direct.index.find(address).is_some())?;
     let freed = direct.heap.lock().remove(address);
     Some(code_of(freed.ok_or(CudaError::INVALID_VALUE).and_then(|freed| direct.release(Some(freed)))))
 }
@@ -168,7 +164,7 @@ fn after(code: Code, on_success: impl FnOnce()) -> Code {
 }
 
 fn explain_ipc(code: Code, address: u64) -> Code {
-    if let Some(direct) = engine().filter(|_| code != 0 && find(address).is_some()) {
+    if let Some(direct) = Direct::get().filter(|_| code != 0 && find(address).is_some()) {
         note(direct.status, Note::IpcRefused);
     }
     code
@@ -176,12 +172,15 @@ fn explain_ipc(code: Code, address: u64) -> Code {
 
 fn exported(code: Code, address: u64) -> Code {
     after(code, || {
-        _ = engine().zip(find(address)).map(|(direct, facts)| direct.heap.lock().mark_exported(facts.start))
+        _ = Direct::get()
+            .zip(find(address))
+            .map(|(direct, facts)| direct.heap.lock().mark_exported(facts.start))
     })
 }
 
 fn set_peer(code: Code, owner: Handle, has_access: bool) -> Code {
-    let Some((direct, Some(peer))) = engine().filter(|_| code == 0).map(|direct| (direct, current(direct)))
+    let Some((direct, Some(peer))) =
+        Direct::get().filter(|_| code == 0).map(|direct| (direct, current(direct)))
     else {
         return code;
     };
@@ -191,11 +190,11 @@ fn set_peer(code: Code, owner: Handle, has_access: bool) -> Code {
 /// Memory that is allocated in a green context outlives it, so its handle would be no use to the engine.
 fn made_green(code: Code, out: *mut Handle) -> Code {
     // SAFETY: the driver has written it.
-    after(code, || _ = engine().map(|direct| direct.heap.lock().leave_to_driver(unsafe { *out })))
+    after(code, || _ = Direct::get().map(|direct| direct.heap.lock().leave_to_driver(unsafe { *out })))
 }
 
 fn destroy(context: Handle, call: impl FnOnce() -> Code, has_ended: impl FnOnce(&Direct) -> bool) -> Code {
-    let Some(direct) = engine() else { return call() };
+    let Some(direct) = Direct::get() else { return call() };
     let remains = direct.heap.lock().set_aside(context);
     let code = call();
     if code == 0 && has_ended(direct) {
@@ -210,7 +209,7 @@ fn destroy(context: Handle, call: impl FnOnce() -> Code, has_ended: impl FnOnce(
 
 fn primary_may_have_ended(code: Code) -> Code {
     after(code, || {
-        if let Some(direct) = engine() {
+        if let Some(direct) = Direct::get() {
             captures::forget_ended(None);
             direct.heap.lock().bury_ended();
         }

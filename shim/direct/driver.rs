@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use crate::abi::cuda::{Access, Code, CudaError, MemoryProperties, check};
-use crate::shim::gate::routes;
+use crate::shim::intercept::gate::originals;
 
 pub type Outcome<T = ()> = Result<T, CudaError>;
 /// A context, stream, event, module or function.
@@ -23,7 +23,7 @@ macro_rules! driver {
             pub fn find() -> Result<Self, &'static str> {
                 Ok(Self {$($name: {
                     let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes());
-                    let found = name.ok().and_then(routes::driver_function).ok_or(stringify!($name))?;
+                    let found = name.ok().and_then(originals::driver_function).ok_or(stringify!($name))?;
                     // SAFETY: this is that function, and libcuda stays loaded.
                     unsafe { std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(found) }
                 }),+})

@@ -6,13 +6,14 @@ use std::ffi::c_int;
 use super::allocation::{Allocation, Backing};
 use super::driver::{Driver, Handle, Outcome, made};
 use super::index::Index;
-use super::kit::Kit;
+use super::resources::Kit;
 use crate::abi::cuda::{Access, CudaError, Location};
 use crate::abi::digest::{BLOCK, KEY_BYTES};
 use crate::abi::page::{Field, Hazard, Note, Page};
-use crate::shim::gate::captures;
-use crate::shim::log::{log, note};
-use crate::shim::pool::{Pool, Shelf};
+use crate::shim::intercept::gate::captures;
+use crate::shim::memory::pool::{Pool, Shelf};
+use crate::shim::sys;
+use crate::shim::sys::log::{log, note};
 
 /// A context with a large allocation, now or earlier.
 pub struct Context {
@@ -219,7 +220,7 @@ fn random_key() -> Outcome<Vec<u8>> {
         // SAFETY: the kernel writes at most `rest`. This is a raw call because glibc had no wrapper before 2.25.
         match unsafe { libc::syscall(libc::SYS_getrandom, rest.as_mut_ptr(), rest.len(), 0) } {
             count @ 0.. => filled += count as usize,
-            _ if crate::shim::sys::errno() == libc::EINTR => {}
+            _ if sys::errno() == libc::EINTR => {}
             _ => return Err(CudaError::OPERATING_SYSTEM),
         }
     }

@@ -9,13 +9,13 @@ mod calls;
 mod driver;
 mod heap;
 mod index;
-mod keeper;
-mod kit;
-mod parking;
 pub mod registrations;
+mod resources;
 mod ring;
 mod steps;
-mod travel;
+mod stored;
+mod transfer;
+mod transfer_thread;
 
 use parking_lot::Mutex;
 
@@ -23,14 +23,17 @@ pub use self::calls::{must_see, wrap};
 use self::driver::{Driver, Outcome};
 use self::heap::{Freed, Heap};
 use self::index::Index;
-use self::keeper::Keeper;
 pub use self::steps::Setback;
-use super::gate::{self, captures, routes};
-use super::log::{log, note};
-use super::{Shim, sys};
+use self::transfer_thread::Keeper;
+use super::intercept::gate::{self, captures, routes};
+use super::sys::log::{log, note};
+use super::sys::process::{Process, Published};
+use super::{staged, sys};
 use crate::abi::cuda::CheckpointApi;
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::settings::{Engine, Settings};
+
+static DIRECT: Published<Direct> = Published::new();
 
 pub struct Direct {
     driver: &'static Driver,
@@ -38,14 +41,26 @@ pub struct Direct {
     status: &'static Page,
     index: &'static Index,
     /// The program's threads take it only inside the gate, and the keeper only while the gate is shut.
-    heap: Mutex<Heap>,
-    keeper: Keeper,
+    heap: &'static Mutex<Heap>,
+    pub keeper: Keeper,
 }
 
 impl Direct {
-    pub fn start(shim: &'static Shim, settings: &Settings) -> Option<&'static Self> {
-        let (engine, api, status) =
-            (shim.engine().filter(|_| settings.engine == Engine::Direct)?, shim.api?, shim.status);
+    /// `None` unless this engine was chosen and has started, and in a forked child.
+    pub fn get() -> Option<&'static Self> {
+        DIRECT.get()
+    }
+
+    pub fn publish(direct: Option<&'static Self>) {
+        DIRECT.set(direct);
+    }
+
+    pub fn start(process: &Process, settings: &Settings) -> Option<&'static Self> {
+        let (engine, api, status) = (
+            staged::Engine::get().filter(|_| settings.engine == Engine::Direct)?,
+            process.api?,
+            process.status,
+        );
         if !routes::are_all_closed() {
             note(status, Note::GateIncomplete);
             return None;
@@ -57,11 +72,11 @@ impl Direct {
         let driver =
             Driver::find().inspect_err(|name| give_up(&format_args!("the driver lacks {name}"))).ok()?;
         let (driver, index): (&_, &Index) = (Box::leak(Box::new(driver)), Box::leak(Box::default()));
-        let heap = Mutex::new(Heap::new(driver, &engine.pool, status, index));
-        let direct: &Self =
-            Box::leak(Box::new(Self { driver, api, status, index, heap, keeper: Keeper::default() }));
+        let heap: &_ = Box::leak(Box::new(Mutex::new(Heap::new(driver, &engine.pool, status, index))));
+        let keeper = Keeper::new(driver, api, status, heap);
+        let direct: &Self = Box::leak(Box::new(Self { driver, api, status, index, heap, keeper }));
         gate::exempt_restore_thread(engine.restore_thread);
-        sys::spawn("cuwake-keeper", || direct.keep()).inspect_err(|error| give_up(error)).ok()?;
+        sys::spawn("cuwake-keeper", || direct.keeper.serve()).inspect_err(|error| give_up(error)).ok()?;
         status.set(Field::DirectEngine, 1);
         Some(direct)
     }

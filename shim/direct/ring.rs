@@ -9,14 +9,15 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use super::driver::{Driver, Handle, Outcome};
-use super::kit::{Kit, SLOTS_A_LANE};
+use super::resources::{Kit, SLOTS_A_LANE};
 use crate::abi::cuda::{CudaError, check};
 use crate::abi::digest::BLOCK;
 use crate::abi::journal::{self, Phase};
 use crate::abi::page::{Field, Page};
-use crate::shim::copy::{Crew, Filling, Trial};
-use crate::shim::log::log;
-use crate::shim::{gate, sys};
+use crate::shim::intercept::gate;
+use crate::shim::memory::copy::{Crew, Filling, Trial};
+use crate::shim::sys;
+use crate::shim::sys::log::log;
 
 const POLL: Duration = Duration::from_micros(100);
 const FILLINGS: [Filling; 4] =

@@ -14,13 +14,13 @@ use std::time::{Duration, Instant};
 
 use super::Direct;
 use super::driver::Outcome;
-use super::keeper::Job;
+use super::transfer_thread::Job;
 use crate::abi::cuda::{CudaError, GpuPair, State, Step};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note};
-use crate::shim::gate::routes;
-use crate::shim::log::{log, note};
-use crate::shim::timing;
+use crate::shim::intercept::gate::routes;
+use crate::shim::sys::log::{log, note};
+use crate::shim::sys::timing;
 
 /// Only our own work can be on the GPU by then.
 const LOCK_AGAIN: Step = Step::Lock { timeout_ms: 10_000 };
@@ -36,13 +36,13 @@ impl Direct {
     pub fn take(&self, step: &Step, may_leave: bool) -> Result<(), Setback> {
         let result = match step {
             &Step::Lock { timeout_ms } if may_leave && self.has_anything_to_move() => self.lock(timeout_ms),
-            Step::Checkpoint if self.is_held() => self.checkpoint(),
-            Step::Restore { device_map } if self.hold_if_away() => self.restore(device_map),
+            Step::Checkpoint if self.keeper.is_held() => self.checkpoint(),
+            Step::Restore { device_map } if self.keeper.hold_if_away() => self.restore(device_map),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(Setback::Driver),
         };
         if result.is_err() || step.leads_to() != State::Locked {
-            self.let_go();
+            self.keeper.let_go();
         }
         result
     }
@@ -59,8 +59,10 @@ impl Direct {
     fn lock(&self, timeout_ms: u32) -> Result<(), Setback> {
         let limit = Duration::from_millis(if timeout_ms == 0 { u32::MAX } else { timeout_ms }.into());
         let deadline = Instant::now() + limit;
-        let is_held =
-            self.status.timed(Phase::Gate, || self.shut_and_hold(deadline)).map_err(Setback::Driver)?;
+        let is_held = self
+            .status
+            .timed(Phase::Gate, || self.keeper.shut_and_hold(deadline))
+            .map_err(Setback::Driver)?;
         let left = deadline.saturating_duration_since(Instant::now());
         self.drive(&Step::Lock { timeout_ms: (left.as_millis() as u32).max(1) }).map_err(Setback::Driver)?;
         if !is_held {
@@ -69,7 +71,7 @@ impl Direct {
         // Read only now, since a look-up that finds a leak from here on waits at the gate.
         if !routes::are_all_closed() {
             self.stand_down(Note::GateIncomplete);
-        } else if let Err(error) = self.unlocked(|| self.have_done(Job::Survey))? {
+        } else if let Err(error) = self.unlocked(|| self.keeper.have_done(Job::Survey))? {
             log!(Info, "cannot survey the direct engine's memory: {error}");
             self.stand_down(Note::DirectFellBack);
         } else {
@@ -81,7 +83,7 @@ impl Direct {
     /// The driver can move this memory too, so the checkpoint goes on as a staged one.
     fn stand_down(&self, why: Note) {
         note(self.status, why);
-        self.let_go();
+        self.keeper.let_go();
     }
 
     /// For a process that this command has locked.
@@ -93,7 +95,7 @@ impl Direct {
 
     /// After a failure the memory may be away, and the unlock that follows brings it back.
     fn checkpoint(&self) -> Result<(), Setback> {
-        self.unlocked(|| self.have_done(Job::Leave))?.map_err(Setback::Engine)?;
+        self.unlocked(|| self.keeper.have_done(Job::Leave))?.map_err(Setback::Engine)?;
         self.drive(&Step::Checkpoint).map_err(Setback::Driver)
     }
 
@@ -101,7 +103,7 @@ impl Direct {
         self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(Setback::Driver)?;
         let come_back = || {
             // With several contexts, some may be home by then.
-            self.have_done(Job::ComeBack).inspect_err(|_| _ = self.have_done(Job::Leave))
+            self.keeper.have_done(Job::ComeBack).inspect_err(|_| _ = self.keeper.have_done(Job::Leave))
         };
         let error = match self.unlocked(come_back) {
             Ok(Ok(())) => return Ok(()),
@@ -117,8 +119,8 @@ impl Direct {
     }
 
     fn unlock(&self) -> Result<(), Setback> {
-        let is_away = self.hold_if_away();
+        let is_away = self.keeper.hold_if_away();
         self.drive(&Step::Unlock).map_err(Setback::Driver)?;
-        if is_away { self.have_done(Job::ComeBack).map_err(Setback::Engine) } else { Ok(()) }
+        if is_away { self.keeper.have_done(Job::ComeBack).map_err(Setback::Engine) } else { Ok(()) }
     }
 }

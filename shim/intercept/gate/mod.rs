@@ -1,0 +1,107 @@
+//! Holds the program's CUDA calls while the direct engine's memory is away. `docs/gate.md` has the argument
+//! that no call slips through.
+//!
+//! `routes` makes every way into libcuda lead to a `thunk`, which calls `enter` and `leave` around the real
+//! function. One word counts the calls inside and the open graph `captures`, so one load shows that both are zero.
+
+pub mod captures;
+pub mod originals;
+pub mod routes;
+mod thunk;
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use crate::shim::sys::{self, Bell};
+
+const CALL: u64 = 1;
+const CAPTURE: u64 = 1 << 32;
+const SHUT: u64 = 1 << 63;
+
+static WORD: AtomicU64 = AtomicU64::new(0);
+static WAY_IS_CLEAR: Bell = Bell::new();
+static RESTORE_THREAD: AtomicI32 = AtomicI32::new(0);
+
+thread_local! {
+    /// In a counted call, or one of the engine's own threads.
+    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+fn captures_in(word: u64) -> u64 {
+    (word & !SHUT) / CAPTURE
+}
+
+/// Waits while the gate is shut. Returns true if the call was counted, and so must `leave`.
+fn enter() -> bool {
+    if IS_INSIDE.get() {
+        return false;
+    }
+    loop {
+        let rings = WAY_IS_CLEAR.rings();
+        let word = WORD.fetch_add(CALL, SeqCst);
+        // A capture needs more calls to end, on any thread.
+        if word & SHUT == 0 || captures_in(word) > 0 {
+            IS_INSIDE.set(true);
+            return true;
+        }
+        WORD.fetch_sub(CALL, SeqCst);
+        if sys::thread_id() == RESTORE_THREAD.load(SeqCst) {
+            return false;
+        }
+        WAY_IS_CLEAR.wait(rings);
+    }
+}
+
+fn leave() {
+    IS_INSIDE.set(false);
+    WORD.fetch_sub(CALL, SeqCst);
+}
+
+/// Only from inside a call, which is what keeps the count at zero once `shut` has seen it so.
+fn capture_begins() {
+    if WORD.fetch_add(CAPTURE, SeqCst) & SHUT != 0 {
+        WAY_IS_CLEAR.ring();
+    }
+}
+
+fn capture_ends() {
+    WORD.fetch_sub(CAPTURE, SeqCst);
+}
+
+fn is_capturing() -> bool {
+    captures_in(WORD.load(SeqCst)) > 0
+}
+
+/// Returns true once no call is inside and no capture is open. At the deadline it opens again.
+pub fn shut(deadline: Instant) -> bool {
+    WORD.fetch_or(SHUT, SeqCst);
+    while WORD.load(SeqCst) != SHUT {
+        if Instant::now() >= deadline {
+            open();
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    true
+}
+
+pub fn open() {
+    WORD.fetch_and(!SHUT, SeqCst);
+    WAY_IS_CLEAR.ring();
+}
+
+/// For the threads that work behind the shut gate.
+pub fn exempt_this_thread() {
+    IS_INSIDE.set(true);
+}
+
+pub fn exempt_restore_thread(thread: i32) {
+    RESTORE_THREAD.store(thread, SeqCst);
+}
+
+/// A forked child has none of the threads that were inside, and nobody to open for it.
+pub fn reset_in_child() {
+    WORD.store(u64::from(IS_INSIDE.get()), SeqCst);
+}

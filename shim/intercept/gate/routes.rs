@@ -1,0 +1,169 @@
+//! Makes every way into libcuda lead through the gate, when the direct engine is chosen.
+//!
+//! | Route | Closed by |
+//! |---|---|
+//! | `dlsym`, `dlvsym`, lazy imports, libraries loaded later | libcuda's symbol table, which now names thunks |
+//! | Imports that the loader has bound already | rebinding them, before any of their code runs |
+//! | `cuGetProcAddress` | `gated`, from `watch` |
+//! | `cuGetExportTable` | `gate_table`, which rebinds the table's entries |
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::originals::{DRIVER, Driver, is_driver_code};
+use super::thunk::{self, Role};
+use crate::abi::cuda;
+use crate::abi::settings::{Engine, Settings};
+use crate::os::elf::{Object, Slot};
+use crate::shim::intercept::loader;
+use crate::shim::sys;
+
+/// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.
+const HANDSHAKE_TABLE: [u8; 4] = [0xd4, 0x08, 0x20, 0x55];
+/// A table's first word is its size in bytes, or else its first function.
+const LARGEST_TABLE: usize = 1 << 16;
+
+/// How the layers above add their own code around a thunk.
+pub struct Wrappers {
+    /// Given a function's name and its thunk, returns what the program should call.
+    pub before_gate: fn(&CStr, usize) -> usize,
+    /// Given a function's name and the driver's definition, returns what the thunk should call.
+    pub behind_gate: fn(&CStr, usize) -> usize,
+    /// True if `behind_gate` wraps some version of this unversioned name.
+    pub needs_wrapper: fn(&CStr) -> bool,
+}
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+static LEAKS: AtomicBool = AtomicBool::new(false);
+
+/// The library may be the allocator, and another thread may be changing the environment. So for any but libcuda,
+/// this reads only the loader's lists.
+pub fn library_starts(caller: usize, wrappers: &Wrappers) {
+    // SAFETY: it is being loaded, and `close_routes` keeps it for good.
+    let Some(libcuda) = unsafe { Object::containing(caller) }.filter(is_libcuda) else { return };
+    let is_chosen = || Settings::from_env().0.engine == Engine::Direct;
+    if !HAS_STARTED.swap(true, SeqCst)
+        && sys::shielded(|| !is_chosen() || close_routes(libcuda, wrappers).is_some()) != Some(true)
+    {
+        LEAKS.store(true, SeqCst);
+    }
+}
+
+fn is_libcuda(object: &Object) -> bool {
+    object.soname().is_some_and(|name| name.to_bytes() == cuda::LIBRARY.as_bytes())
+}
+
+fn is_api(name: &CStr) -> bool {
+    matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..])
+}
+
+/// For `dlsym`. A constructor may look a function up when libcuda is loaded but has not started yet.
+pub fn before_look_up(name: &CStr) {
+    if HAS_STARTED.load(SeqCst) || !is_api(name) {
+        return;
+    }
+    let mut is_loaded = false;
+    // SAFETY: each object is used only while the loader shows it.
+    unsafe { Object::visit_all(|object| is_loaded |= is_libcuda(&object)) };
+    if is_loaded {
+        // Opening it starts it.
+        sys::shielded(loader::libcuda);
+    }
+}
+
+fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
+    loader::libcuda()?;
+    let exports: Vec<_> = libcuda.exports().filter(|(name, _)| is_api(name)).collect();
+    let functions = exports.iter().map(|(name, slot)| (*name, slot.target())).collect();
+    let driver = DRIVER.get_or_init(|| {
+        Box::new(Driver {
+            object: libcuda,
+            code: libcuda.code(),
+            functions,
+            needs_wrapper: wrappers.needs_wrapper,
+        })
+    });
+
+    let mut doors = BTreeMap::new();
+    for (name, slot) in exports {
+        let original = slot.target();
+        let thunk = thunk::make(original, (wrappers.behind_gate)(name, original), Role::of(name))?;
+        let door = (wrappers.before_gate)(name, thunk);
+        doors.insert(original, door);
+        // SAFETY: the door ends in the same function, with the same arguments.
+        unsafe { slot.rebind(door) }.then_some(())?;
+    }
+    let mut all_rebound = true;
+    let rebind_imports = |object: Object| {
+        let imports = object
+            .imports()
+            .filter(|import| is_api(import.name) && driver.functions.contains_key(import.name));
+        for slot in imports
+            .map(|import| import.slot)
+            .chain(object.copied_words().map(Some))
+            .filter(|_| object != libcuda)
+        {
+            // SAFETY: as above.
+            let rebind =
+                |slot: Slot| doors.get(&slot.target()).is_none_or(|door| unsafe { slot.rebind(*door) });
+            all_rebound &= slot.is_some_and(rebind);
+        }
+    };
+    // SAFETY: each object is used only while the loader shows it.
+    unsafe { Object::visit_all(rebind_imports) };
+    all_rebound.then_some(())
+}
+
+/// False if the engine was chosen after libcuda was loaded, or some function was handed out without a thunk.
+pub fn are_all_closed() -> bool {
+    DRIVER.get().is_some() && !LEAKS.load(SeqCst)
+}
+
+/// What to hand out for `function`, which the driver calls `name`.
+pub fn gated(name: &CStr, function: usize) -> usize {
+    let Some(driver) = DRIVER.get().filter(|_| is_driver_code(function)) else { return function };
+    // The engine has no wrapper for a variant that libcuda does not export.
+    let unexported =
+        || (!(driver.needs_wrapper)(name)).then(|| thunk::make(function, function, Role::of(name)))?;
+    thunk::existing(function).or_else(unexported).unwrap_or_else(|| {
+        leak();
+        function
+    })
+}
+
+/// Ends direct checkpoints, and waits for one that has begun.
+fn leak() {
+    LEAKS.store(true, SeqCst);
+    if super::enter() {
+        super::leave();
+    }
+}
+
+/// Gates a private table in place, since its users compare its address with the driver's.
+pub fn gate_table(id: &[u8; 16], table: usize) -> usize {
+    if let Some(driver) = DRIVER.get().filter(|_| !id.starts_with(&HANDSHAKE_TABLE)) {
+        gate_entries(driver, table);
+    }
+    table
+}
+
+fn gate_entries(driver: &Driver, table: usize) {
+    let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return leak() };
+    let has_size = first < LARGEST_TABLE;
+    let words = (table..table + if has_size { first } else { LARGEST_TABLE }).step_by(8);
+    // Another thread may be gating the same table.
+    let is_function = |word| is_driver_code(word) || thunk::is_thunk(word);
+    for slot in words.map_while(|word| driver.object.slot(word)) {
+        let function = slot.target();
+        if !has_size && !is_function(function) {
+            break;
+        }
+        let door = gated(c"", function);
+        // SAFETY: a thunk ends in the same function, with the same arguments.
+        if door != function && !unsafe { slot.rebind(door) } {
+            leak();
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The running staged engine, as the hooks and the layers above find it.
+
+use crate::abi::page::Page;
+use crate::os::cpus;
+use crate::shim::memory::pool::Pool;
+use crate::shim::sys::process::Published;
+
+static ENGINE: Published<Engine> = Published::new();
+
+pub struct Engine {
+    pub pool: Pool,
+    pub status: &'static Page,
+    pub restore_thread: i32,
+    /// `CUWAKE_THREADS`, if it is set.
+    pub(super) threads: Option<usize>,
+}
+
+impl Engine {
+    /// `None` until CUDA has started, if the driver is left to copy alone, and in a forked child.
+    pub fn get() -> Option<&'static Self> {
+        ENGINE.get()
+    }
+
+    pub fn publish(engine: Option<&'static Self>) {
+        ENGINE.set(engine);
+    }
+
+    /// Sizes the crew for the CPUs as they are now, of which it gets one in `sharers`.
+    pub fn share_cpus(&self, sharers: usize) {
+        self.pool.crew().resize(copy_threads(self.threads, sharers));
+    }
+}
+
+pub(super) fn copy_threads(chosen: Option<usize>, sharers: usize) -> usize {
+    chosen.unwrap_or_else(|| cpus::copy_threads(cpus::usable(), sharers))
+}

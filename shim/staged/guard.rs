@@ -1,0 +1,142 @@
+//! Makes a restore wait for GPU memory, whoever asked for it. The driver gives a process up for good when one of a
+//! restore's allocations fails, so the `ioctl` hook repeats the request until it fits.
+//!
+//! Everything here runs on the driver's restore thread, so nothing allocates.
+
+use std::ffi::{c_int, c_ulong};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::time::Duration;
+
+use crate::abi::cuda::{self, State};
+use crate::abi::page::{Field, Note, Page};
+use crate::shim::sys;
+use crate::shim::sys::log::log;
+
+/// `NV_ERR_NO_MEMORY`. The layouts below are those of `nvos.h` and `uvm_ioctl.h` in NVIDIA's open kernel modules.
+const NO_MEMORY: u32 = 0x51;
+const RM_ALLOC: c_ulong = 0x2b;
+const MOST_RM_WORDS: usize = 64;
+/// A restore opens 11 to 18 files for each GPU, and is lost if it cannot.
+const SPARE_DESCRIPTORS: u64 = 40;
+const RETRY: Duration = Duration::from_millis(10);
+
+pub struct Guard {
+    status: &'static Page,
+    /// Two of nvidia-uvm's requests have an entry for each possible GPU, so their size may change with the driver.
+    knows_large_requests: bool,
+    /// The address of the staging buffer while there is one.
+    staging: AtomicUsize,
+    /// The request under way found the process checkpointed. A checkpoint must not wait, since the memory that it
+    /// lacks may be the process's own.
+    is_restoring: AtomicBool,
+    /// The first descriptor that the restore thread polls when it is idle.
+    idle_descriptor: AtomicI32,
+}
+
+/// A request that can run out of memory, in 32-bit words.
+struct Layout {
+    status: usize,
+    /// How many the kernel may overwrite when it fails, apart from the status.
+    overwritten: usize,
+}
+
+impl Guard {
+    pub fn new(status: &'static Page, cuda_version: c_int) -> Self {
+        Self {
+            status,
+            knows_large_requests: cuda_version <= cuda::TESTED_VERSION,
+            staging: AtomicUsize::new(0),
+            is_restoring: AtomicBool::new(false),
+            idle_descriptor: AtomicI32::new(-1),
+        }
+    }
+
+    pub fn staging_mapped(&self, address: usize, length: usize) {
+        self.staging.store(address, SeqCst);
+        // A driver that waits in another way cannot be guarded.
+        if self.idle_descriptor.load(SeqCst) >= 0 {
+            self.status.set(Field::GuardedBytes, length as u64);
+        }
+    }
+
+    pub fn unmapped(&self, address: usize) {
+        if self.staging.compare_exchange(address, 0, SeqCst, SeqCst).is_ok() {
+            self.status.set(Field::GuardedBytes, 0);
+        }
+    }
+
+    /// After a `poll` without a timeout. That is how the thread waits for a request, and the only sign of where a
+    /// restore ends: it goes on allocating after it has unmapped the staging buffer.
+    pub fn polled(&self, first_descriptor: c_int) {
+        let learnt = self.idle_descriptor.compare_exchange(-1, first_descriptor, SeqCst, SeqCst);
+        if learnt.is_ok() || learnt == Err(first_descriptor) {
+            let is_checkpointed = self.staging.load(SeqCst) != 0;
+            self.is_restoring.store(is_checkpointed, SeqCst);
+            if is_checkpointed {
+                sys::shielded(|| {
+                    sys::make_descriptors_spare(SPARE_DESCRIPTORS * self.status.gpu_count().max(1))
+                });
+            }
+        }
+    }
+
+    /// Makes the request through `call`, and again for as long as a restore's memory does not fit.
+    ///
+    /// # Safety
+    /// `arguments` must be what the driver passes with `request`.
+    pub unsafe fn ioctl(&self, request: c_ulong, arguments: *mut u32, call: impl Fn() -> c_int) -> c_int {
+        let is_watched = self.is_restoring.load(SeqCst) && !arguments.is_null() && arguments.is_aligned();
+        let Some(layout) = self.layout_of(request).filter(|_| is_watched) else { return call() };
+        let mut original = [0; MOST_RM_WORDS];
+        // SAFETY: the layout lies within the caller's arguments.
+        unsafe { arguments.copy_to(original.as_mut_ptr(), layout.overwritten) };
+        let mut result = call();
+        // SAFETY: as above.
+        let lacks_memory =
+            |result| result == 0 && unsafe { arguments.add(layout.status).read() } == NO_MEMORY;
+        if !lacks_memory(result) {
+            return result;
+        }
+        let state = self.status.state();
+        self.status.set_state(State::Restoring);
+        self.status.note(Note::WaitsForMemory);
+        log!(Info, "{}", Note::WaitsForMemory.explanation());
+        while lacks_memory(result) {
+            std::thread::sleep(RETRY);
+            // SAFETY: as above.
+            unsafe {
+                arguments.copy_from(original.as_ptr(), layout.overwritten);
+                arguments.add(layout.status).write(0);
+            }
+            result = call();
+        }
+        self.status.withdraw(Note::WaitsForMemory);
+        self.status.set_state(state);
+        result
+    }
+
+    fn layout_of(&self, request: c_ulong) -> Option<Layout> {
+        // nvidia-uvm's requests are bare numbers. The resource manager's have the type 'F', and carry their size.
+        let uvm = |status| Some(Layout { status, overwritten: 0 });
+        let words = (request >> 16 & 0x3fff) as usize / 4;
+        let rm = |status| {
+            let is_plausible = request >> 8 & 0xff == c_ulong::from(b'F') && words <= MOST_RM_WORDS;
+            (is_plausible && status < words).then_some(Layout { status, overwritten: words })
+        };
+        match (request, request & 0xff) {
+            (25, _) => uvm(7),                                 // UVM_REGISTER_GPU_VASPACE
+            (27, _) => uvm(12),                                // UVM_REGISTER_CHANNEL
+            (29 | 65 | 74, _) => uvm(8), // UVM_ENABLE_PEER_ACCESS, _MAP_DYNAMIC_PARALLELISM_REGION, _MAP_EXTERNAL_SPARSE
+            (37, _) => uvm(9),           // UVM_REGISTER_GPU
+            (33, _) if self.knows_large_requests => uvm(2315), // UVM_MAP_EXTERNAL_ALLOCATION
+            (68, _) if self.knows_large_requests => uvm(2310), // UVM_ALLOC_SEMAPHORE_POOL
+            (_, RM_ALLOC) => rm(if words == 12 { 10 } else { 7 }),
+            (_, 0x2a) => rm(7),                     // NV_ESC_RM_CONTROL
+            (_, 0x4a) => rm(5),                     // NV_ESC_RM_VID_HEAP_CONTROL
+            (_, 0x27 | 0x4e) => rm(10),             // NV_ESC_RM_ALLOC_MEMORY, _MAP_MEMORY
+            (_, 0x57) => rm(words.wrapping_sub(2)), // NV_ESC_RM_MAP_MEMORY_DMA
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! A futex that the restore thread can use, since it neither locks nor allocates.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// Wakes sleeping threads without a lock, so ringing never waits for a thread that is frozen.
+#[derive(Default)]
+pub struct Bell(AtomicU32);
+
+impl Bell {
+    pub const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
+    /// Read this before looking for work, and pass it to `wait`: a ring in between is then not missed.
+    pub fn rings(&self) -> u32 {
+        self.0.load(SeqCst)
+    }
+
+    pub fn wait(&self, rings: u32) {
+        self.futex(libc::FUTEX_WAIT, rings);
+    }
+
+    pub fn ring(&self) {
+        self.0.fetch_add(1, SeqCst);
+        self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
+    }
+
+    fn futex(&self, operation: i32, value: u32) {
+        // SAFETY: the word outlives the call, and neither operation writes to it.
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                self.0.as_ptr(),
+                operation | libc::FUTEX_PRIVATE_FLAG,
+                value,
+                0usize,
+            )
+        };
+    }
+}
