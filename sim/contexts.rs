@@ -73,7 +73,7 @@ gated_calls! {
     cuCtxPushCurrent_v2(context: usize) { device_of(context).map(|_| push(context)) }
     cuCtxPopCurrent_v2(out: Out<usize>) { put(out, STACK.replace(STACK.get() >> 8) as u8 as usize) }
     cuCtxGetDevice(out: Out<c_int>) { put(out, current_device()? as c_int) }
-    cuCtxSynchronize() { current_device().and_then(|_| streams::ruin_captures()).and_then(|()| streams::finish_all()) }
+    cuCtxSynchronize() { current_device().and_then(|_| streams::invalidate_captures()).and_then(|()| streams::finish_all()) }
 
     cuCtxEnablePeerAccess(owner: usize, _flags: c_uint) { set_peer(owner, true, CudaError::PEER_ACCESS_ALREADY_ENABLED) }
     cuCtxDisablePeerAccess(owner: usize) { set_peer(owner, false, CudaError::PEER_ACCESS_NOT_ENABLED) }

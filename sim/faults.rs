@@ -90,10 +90,10 @@ fn act(owner: &dyn fmt::Display, phase: &str, mut is_recorded: bool) -> Result<(
     }
 }
 
-/// True for one caller, after `spared` others. Each takes a number by adding a space to the file.
-fn is_due(name: fmt::Arguments, spared: u64) -> bool {
+/// True for one caller, after `skipped` others. Each caller takes a number by adding a space to the file.
+fn is_due(name: fmt::Arguments, skipped: u64) -> bool {
     let Some(mut file) = open(name, libc::O_RDWR | libc::O_APPEND) else { return false };
     let (mut text, end) = ([0; 64], file.write_all(b" ").and_then(|()| file.stream_position()));
     let length = file.read_at(&mut text, 0).map_or(0, |length| text[..length].trim_ascii_end().len());
-    end.is_ok_and(|end| end == length as u64 + 1 + spared)
+    end.is_ok_and(|end| end == length as u64 + 1 + skipped)
 }

@@ -46,7 +46,7 @@ fn map(address: usize, length: usize, handle: usize) -> Outcome {
     let mut mapping = Object { address, length, ..*source };
     if source.kind == Kind::Physical {
         // The mapping now counts for the memory, and the handle only needs releasing.
-        (mapping.kind, source.kind) = (Kind::Mapping, Kind::Spent);
+        (mapping.kind, source.kind) = (Kind::Mapping, Kind::BareHandle);
         map_anonymous(
             address,
             length,
@@ -165,7 +165,7 @@ gated_calls! {
         released.inspect_err(|_| faults::record("bad-release"))
     }
     cuMemRetainAllocationHandle(out: Out<usize>, address: usize) {
-        if is_mapping(address) { create(out, Kind::Spent, 4096) } else { Err(CudaError::INVALID_VALUE) }
+        if is_mapping(address) { create(out, Kind::BareHandle, 4096) } else { Err(CudaError::INVALID_VALUE) }
     }
 
     cuMemGetAddressRange_v2(start: Out<usize>, length: Out<usize>, address: usize) {

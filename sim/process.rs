@@ -22,7 +22,7 @@ pub enum Kind {
     /// From the VMM API: memory that is not mapped yet, its mapping, and its handle after that.
     Physical,
     Mapping,
-    Spent,
+    BareHandle,
     Pinned,
     Managed,
     IpcImport,
@@ -45,7 +45,7 @@ pub struct Object {
 
 impl Object {
     pub const NONE: Self =
-        Self { kind: Kind::Spent, address: 0, length: 0, device: 0, id: 0, access: [false; MOST_GPUS] };
+        Self { kind: Kind::BareHandle, address: 0, length: 0, device: 0, id: 0, access: [false; MOST_GPUS] };
 }
 
 #[derive(Clone, Copy)]
@@ -133,7 +133,8 @@ impl Process {
         self.contexts.iter_mut().for_each(Context::leave_gpu);
     }
 
-    /// Flags as in the driver's staging `mmap` are used for pinned memory, to tempt a careless hook.
+    /// Pinned memory is mapped with the flags of the driver's staging `mmap`, to test that the hook tells the two
+    /// apart.
     pub fn create(&mut self, kind: Kind, length: usize, device: usize) -> Outcome<usize> {
         let populate = if kind == Kind::Pinned { libc::MAP_POPULATE } else { libc::MAP_NORESERVE };
         let address = kernel_module::map_anonymous(0, length, libc::PROT_READ | libc::PROT_WRITE, populate)?;

@@ -33,13 +33,17 @@ pub fn start() -> io::Result<()> {
     let ((requests, request_end), (reply_end, replies)) = (io::pipe()?, io::pipe()?);
     let name = format!("cuda{:05x}{:06x}", request_end.as_raw_fd(), reply_end.as_raw_fd());
     std::mem::forget((request_end, reply_end));
-    let machine =
-        Machine { state: State::Running, transfer: Transfer::new(), checkpoint_failed: false, lost: false };
+    let thread = RestoreThread {
+        state: State::Running,
+        transfer: Transfer::new(),
+        checkpoint_failed: false,
+        lost: false,
+    };
     let (named, is_named) = std::sync::mpsc::channel();
     std::thread::Builder::new().name(name).spawn(move || {
         let _ = named.send(());
         drop(named);
-        machine.serve(requests, replies)
+        thread.serve(requests, replies)
     })?;
     is_named.recv().map_err(io::Error::other)
 }
@@ -58,7 +62,7 @@ fn follow(mut gpu_of: [usize; MOST_GPUS], pairs: &[u8]) -> Option<[usize; MOST_G
     (reaches_all && pairs.len() == CONFIG.gpus).then_some(gpu_of)
 }
 
-struct Machine {
+struct RestoreThread {
     state: State,
     transfer: Transfer,
     checkpoint_failed: bool,
@@ -66,7 +70,7 @@ struct Machine {
     lost: bool,
 }
 
-impl Machine {
+impl RestoreThread {
     fn serve(mut self, mut requests: PipeReader, mut replies: PipeWriter) -> io::Result<()> {
         loop {
             let mut watched = libc::pollfd { fd: requests.as_raw_fd(), events: libc::POLLIN, revents: 0 };

@@ -35,7 +35,7 @@ type Work = (Task, usize);
 pub struct Queue {
     waiting: VecDeque<Work>,
     done: usize,
-    /// `Some(None)` for a capture that was ruined.
+    /// `Some(None)` for a capture that was invalidated.
     capture: Option<Option<Vec<Work>>>,
 }
 
@@ -110,15 +110,16 @@ fn wait_for(stream: &Stream, count: usize) -> Outcome {
         .and_then(|()| check(STICKY_ERROR.load(SeqCst)))
 }
 
-/// As when their context ends.
+/// Drops every open capture, as the end of its context does.
 pub fn drop_captures() {
     each_stream().for_each(|stream| locked(stream).capture = None);
 }
 
-/// What waiting for the whole context does to a capture.
-pub fn ruin_captures() -> Outcome {
-    let ruined = each_stream().filter_map(|stream| locked(stream).capture.as_mut().map(Option::take)).count();
-    if ruined > 0 { Err(CudaError::STREAM_CAPTURE_UNSUPPORTED) } else { Ok(()) }
+/// Invalidates every open capture, as waiting for the whole context does.
+pub fn invalidate_captures() -> Outcome {
+    let invalidated =
+        each_stream().filter_map(|stream| locked(stream).capture.as_mut().map(Option::take)).count();
+    if invalidated > 0 { Err(CudaError::STREAM_CAPTURE_UNSUPPORTED) } else { Ok(()) }
 }
 
 pub fn launch(stream: Option<&Stream>, kernel: &'static Kernel, arguments: &[u64]) -> Outcome {

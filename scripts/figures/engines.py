@@ -60,7 +60,7 @@ def shim_cpu_nanoseconds(server: Server) -> int:
     nanoseconds = 0
     for task in tasks:
         try:
-            if (task / "comm").read_text().startswith(("cuwake-crew", "cuwake-pool")):
+            if (task / "comm").read_text().startswith(("cuwake-copy", "cuwake-pool")):
                 nanoseconds += int((task / "schedstat").read_text().split()[0])
         except OSError:
             continue

@@ -18,7 +18,7 @@ pub struct Clients(Mutex<Vec<Client>>);
 
 impl Clients {
     /// `None` if there are too many, even counting those that were told to hang up.
-    pub fn add(&'static self, stream: UnixStream) -> Option<Seat> {
+    pub fn add(&'static self, stream: UnixStream) -> Option<Connection> {
         let stream = Arc::new(stream);
         {
             let mut clients = self.0.lock();
@@ -30,7 +30,7 @@ impl Clients {
             clients.iter().filter(|client| !client.holds_lease).take(surplus).for_each(Client::hang_up);
             clients.push(Client { stream: stream.clone(), holds_lease: false });
         }
-        Some(Seat { _descriptor: CloseInChild::new(stream.as_raw_fd()), stream, clients: &self.0 })
+        Some(Connection { _descriptor: CloseInChild::new(stream.as_raw_fd()), stream, clients: &self.0 })
     }
 }
 
@@ -46,13 +46,13 @@ impl Client {
 }
 
 /// One client's stream. The client is on the list for as long as this lives.
-pub struct Seat {
+pub struct Connection {
     _descriptor: CloseInChild,
     clients: &'static Mutex<Vec<Client>>,
     pub stream: Arc<UnixStream>,
 }
 
-impl Seat {
+impl Connection {
     fn is(&self, client: &Client) -> bool {
         Arc::ptr_eq(&client.stream, &self.stream)
     }
@@ -65,7 +65,8 @@ impl Seat {
             .for_each(|client| client.holds_lease = true);
     }
 
-    /// Waits a moment for their threads to close them.
+    /// Disconnects the other clients that hold no lease, and waits up to 200 ms for their threads to close the
+    /// streams.
     pub fn drop_others(&self) {
         let is_other = |client: &&Client| !client.holds_lease && !self.is(client);
         for _ in 0..200 {
@@ -77,7 +78,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.clients.lock().retain(|client| !self.is(client));
     }

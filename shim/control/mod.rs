@@ -14,9 +14,9 @@ use crate::abi::cuda::CheckpointApi;
 use crate::abi::page::Page;
 use crate::abi::settings::Settings;
 use crate::os::runtime_dir::{peer_of, user_id};
+use crate::shim::sys;
 use crate::shim::sys::log::log;
 use crate::shim::sys::process::Process;
-use crate::shim::sys::{self};
 
 pub fn listen(status: &'static Page, api: CheckpointApi, settings: &Settings) -> io::Result<()> {
     let (socket, settings) = (Socket::create(settings, status)?, settings.clone());

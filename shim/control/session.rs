@@ -7,30 +7,30 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::clients::{Clients, Seat};
+use super::clients::{Clients, Connection};
 use super::images::Images;
 use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
 use crate::os::{host_memory, runtime_dir};
-use crate::shim::direct::{Direct, Setback, registrations};
+use crate::shim::direct::{Direct, StepError, registrations};
 use crate::shim::intercept::gate;
 use crate::shim::staged::Engine;
 use crate::shim::sys::log::{log, note};
 use crate::shim::sys::{self, timing};
 
 /// A client with no lease gets this long for each request. CRIU cannot dump an open connection.
-const PATIENCE: Duration = Duration::from_millis(1000);
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(1000);
 
-const A_PIECE: Duration = Duration::from_secs(60);
-const A_STORE: Duration = Duration::from_secs(600);
+const PIECE_TIMEOUT: Duration = Duration::from_secs(60);
+const STORE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// What all sessions have in common.
 #[derive(Default)]
 pub struct Shared {
     pub clients: Clients,
     /// Held by the session that has the lease.
-    turn: Mutex<()>,
+    lease: Mutex<()>,
     images: Images,
 }
 
@@ -38,33 +38,38 @@ pub struct Session<'a> {
     status: &'static Page,
     shared: &'static Shared,
     api: CheckpointApi,
-    seat: &'a Seat,
-    turn: Option<MutexGuard<'static, ()>>,
-    patience: Duration,
+    connection: &'a Connection,
+    lease: Option<MutexGuard<'static, ()>>,
+    timeout: Duration,
     /// This session's last step left the process locked.
-    owes_unlock: bool,
+    must_unlock: bool,
     allows_direct: bool,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(status: &'static Page, api: CheckpointApi, shared: &'static Shared, seat: &'a Seat) -> Self {
+    pub fn new(
+        status: &'static Page,
+        api: CheckpointApi,
+        shared: &'static Shared,
+        connection: &'a Connection,
+    ) -> Self {
         Self {
             status,
             shared,
             api,
-            seat,
-            turn: None,
-            patience: PATIENCE,
-            owes_unlock: false,
+            connection,
+            lease: None,
+            timeout: REQUEST_TIMEOUT,
+            must_unlock: false,
             allows_direct: false,
         }
     }
 
     pub fn serve(mut self) {
         gate::exempt_this_thread();
-        let mut stream = &*self.seat.stream;
-        let _ = stream.set_write_timeout(Some(PATIENCE));
-        while let Ok(frame) = Frame::read(&mut Until { stream, deadline: Instant::now() + self.patience }) {
+        let mut stream = &*self.connection.stream;
+        let _ = stream.set_write_timeout(Some(REQUEST_TIMEOUT));
+        while let Ok(frame) = Frame::read(&mut Until { stream, deadline: Instant::now() + self.timeout }) {
             let answered = match Request::decode(&frame) {
                 Some(request) => self.answer(request),
                 None => Reply::Unsupported { newest_version: protocol::VERSION }.encode().write(&mut stream),
@@ -76,19 +81,19 @@ impl<'a> Session<'a> {
     }
 
     fn answer(&mut self, request: Request) -> io::Result<()> {
-        let (status, images, mut stream) = (self.status, &self.shared.images, &*self.seat.stream);
+        let (status, images, mut stream) = (self.status, &self.shared.images, &*self.connection.stream);
         let reply = match request {
             Request::Page => Reply::Page(status.to_bytes()),
             Request::State => Reply::State(self.state()),
-            Request::Step { .. } if self.turn.is_none() => Reply::Busy,
+            Request::Step { .. } if self.lease.is_none() => Reply::Busy,
             Request::Step { step, cpu_sharers } => match self.take(&step, cpu_sharers as usize) {
                 Ok(()) => Reply::State(Ok(step.leads_to())),
-                Err(Setback::Driver(error)) => Reply::State(Err(error)),
-                Err(Setback::Engine(error)) => Reply::DirectFailed(error),
+                Err(StepError::Driver(error)) => Reply::State(Err(error)),
+                Err(StepError::Engine(error)) => Reply::DirectFailed(error),
             },
             Request::Begin { wait_ms, lease_ms } => self.begin(wait_ms, lease_ms),
             Request::KeepLock => {
-                self.owes_unlock = false;
+                self.must_unlock = false;
                 Reply::Done
             }
             Request::AllowDirect => {
@@ -96,7 +101,7 @@ impl<'a> Session<'a> {
                 Reply::Done
             }
             Request::DropClients => {
-                self.seat.drop_others();
+                self.connection.drop_others();
                 Reply::Done
             }
             Request::Headroom => {
@@ -105,11 +110,12 @@ impl<'a> Session<'a> {
                 })
             }
             Request::Extents => images.list(status),
-            Request::Release(place) => images.park(status, &place),
-            Request::FinishFetch { token } => images.unpark(status, token),
-            Request::Read(piece) => return images.read(piece, self.carry()),
+            Request::Release(place) => images.release_to_store(status, &place),
+            Request::FinishFetch { token } => images.finish_fetch(status, token),
+            Request::Read(piece) => return images.read(piece, self.stream_for_pieces()),
             Request::Write { token, piece, length } => {
-                let mut bytes = Until { stream: self.carry(), deadline: Instant::now() + A_PIECE };
+                let mut bytes =
+                    Until { stream: self.stream_for_pieces(), deadline: Instant::now() + PIECE_TIMEOUT };
                 images.write(token, piece, length, &mut bytes)?
             }
         };
@@ -118,13 +124,13 @@ impl<'a> Session<'a> {
 
     fn begin(&mut self, wait_ms: u32, lease_ms: u32) -> Reply {
         let wait = Duration::from_millis(wait_ms.into());
-        self.turn = self.turn.take().or_else(|| self.shared.turn.try_lock_for(wait));
-        if self.turn.is_none() {
+        self.lease = self.lease.take().or_else(|| self.shared.lease.try_lock_for(wait));
+        if self.lease.is_none() {
             return Reply::Busy;
         }
-        self.seat.took_lease();
+        self.connection.took_lease();
         self.look_for_registrations();
-        self.patience = Duration::from_millis(lease_ms.into());
+        self.timeout = Duration::from_millis(lease_ms.into());
         Reply::Done
     }
 
@@ -135,24 +141,25 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// For a client that carries pieces, and so waits for a store between its requests.
-    fn carry(&mut self) -> &'a UnixStream {
-        if self.patience < A_STORE && self.turn.is_none() {
-            self.patience = A_STORE;
-            let _ = self.seat.stream.set_write_timeout(Some(A_PIECE));
-            runtime_dir::widen(&self.seat.stream);
+    /// The stream, with longer timeouts and larger buffers. A client that moves pieces waits for a store between its
+    /// requests.
+    fn stream_for_pieces(&mut self) -> &'a UnixStream {
+        if self.timeout < STORE_TIMEOUT && self.lease.is_none() {
+            self.timeout = STORE_TIMEOUT;
+            let _ = self.connection.stream.set_write_timeout(Some(PIECE_TIMEOUT));
+            runtime_dir::widen(&self.connection.stream);
         }
-        &self.seat.stream
+        &self.connection.stream
     }
 
     fn state(&self) -> Result<State, CudaError> {
         let state = self.api.state(std::process::id() as i32)?;
-        let state = Direct::get().map_or(state, |direct| direct.keeper.state_behind(state));
+        let state = Direct::get().map_or(state, |direct| direct.transfer_thread.effective_state(state));
         self.status.set_state(state);
         Ok(state)
     }
 
-    fn take(&mut self, step: &Step, cpu_sharers: usize) -> Result<(), Setback> {
+    fn take(&mut self, step: &Step, cpu_sharers: usize) -> Result<(), StepError> {
         let status = self.status;
         let checkpoints = status.get(Field::Checkpoints);
         let copies = matches!(step, Step::Checkpoint | Step::Restore { .. });
@@ -164,30 +171,30 @@ impl<'a> Session<'a> {
         let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match Direct::get() {
             Some(direct) => direct.take(step, self.allows_direct),
-            None => timing::drive(self.api, status, step).map_err(Setback::Driver),
+            None => timing::drive(self.api, status, step).map_err(StepError::Driver),
         };
         let took = started.elapsed();
         status.set(Field::Restoring, 0);
         share_cpus(1);
         log!(Debug, "{}: {result:?} after {took:.1?}", step.word());
 
-        if let Err(setback) = result {
+        if let Err(failure) = result {
             status.add(Field::DriverErrors, 1);
             let state = self.state();
             // If the state cannot be asked either, the request may never have reached the driver.
-            if matches!(setback, Setback::Driver(error) if step.is_lost_by(error)) && state.is_ok() {
+            if matches!(failure, StepError::Driver(error) if step.is_lost_by(error)) && state.is_ok() {
                 status.set(Field::Lost, 1);
             }
-            // With the direct engine, a lock or a restore can get halfway.
+            // With the direct engine, a lock or a restore can fail and yet leave the process locked.
             let is_locked = state == Ok(State::Locked);
-            self.owes_unlock |= is_locked
-                && match setback {
-                    Setback::Engine(_) => true,
-                    Setback::Driver(error) => {
+            self.must_unlock |= is_locked
+                && match failure {
+                    StepError::Engine(_) => true,
+                    StepError::Driver(error) => {
                         matches!(step, Step::Lock { .. }) && error != CudaError::ILLEGAL_STATE
                     }
                 };
-            return Err(setback);
+            return Err(failure);
         }
         match step {
             Step::Checkpoint => {
@@ -209,7 +216,7 @@ impl<'a> Session<'a> {
             Step::Unlock => {}
         }
         status.set_state(step.leads_to());
-        self.owes_unlock = step.leads_to() == State::Locked;
+        self.must_unlock = step.leads_to() == State::Locked;
         Ok(())
     }
 
@@ -224,22 +231,22 @@ impl<'a> Session<'a> {
     }
 }
 
-/// The lease: a command that dies or goes silent never leaves the process locked.
+/// Ends the lease. It unlocks the process, so that a command that dies or goes silent never leaves it locked.
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        if let Some(direct) = Direct::get().filter(|_| self.turn.is_some()) {
-            direct.keeper.let_go();
+        if let Some(direct) = Direct::get().filter(|_| self.lease.is_some()) {
+            direct.transfer_thread.release_hold();
             registrations::withdraw(self.status);
         }
         for attempt in 1..=5 {
-            if !self.owes_unlock || self.state().is_ok_and(|state| state != State::Locked) {
+            if !self.must_unlock || self.state().is_ok_and(|state| state != State::Locked) {
                 return;
             }
             match self.take(&Step::Unlock, 1) {
                 Ok(_) => {
                     log!(Warn, "the command went away while this process was locked, so it was unlocked")
                 }
-                Err(Setback::Driver(error)) if attempt == 5 => {
+                Err(StepError::Driver(error)) if attempt == 5 => {
                     log!(Error, "cannot unlock: {error}; try `cuwake restore`")
                 }
                 Err(_) => std::thread::sleep(Duration::from_millis(50 << attempt)),

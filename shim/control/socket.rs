@@ -49,7 +49,7 @@ impl Socket {
             .and_then(|()| make_private(&path))
             .inspect_err(|_| _ = fs::remove_file(&path))?;
         status.set_text(Text::Socket, &path.to_string_lossy());
-        // The old one is leaked, since an exiting thread may be reading it.
+        // The old path is leaked, since an exiting thread may be reading it.
         PATH.store(c_path.into_raw(), SeqCst);
         Ok(Self { descriptor: CloseInChild::new(listener.as_raw_fd()), listener, path, owner })
     }
@@ -86,8 +86,8 @@ impl Socket {
         }
     }
 
-    /// Under the old name if that is free. Where the directory cannot be made again, the command still finds one in
-    /// `/tmp`, through the status page.
+    /// Binds a new socket, under the old name if that is free. If the runtime directory cannot be made again, the
+    /// socket goes in `/tmp`, where the command finds it through the status page.
     fn replacement(&self, settings: &Settings, status: &Page) -> Option<Self> {
         let bind_in = |dir: &Path| {
             let under = |name: &std::ffi::OsStr| Self::bind(dir.join(name), status).ok();
@@ -100,7 +100,8 @@ impl Socket {
     }
 }
 
-/// Through a descriptor, since in a shared directory the name may be another user's link by now. Returns the owner.
+/// Sets the socket's mode to 0600 and returns its owner. It works through a descriptor, since in a shared directory
+/// another user may have replaced the name with a link.
 fn make_private(path: &Path) -> io::Result<u32> {
     let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
     let about = file.metadata()?;

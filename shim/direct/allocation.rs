@@ -1,4 +1,4 @@
-//! One large allocation: addresses that never change, the GPU memory behind them while it is home, and what is
+//! One large allocation: addresses that never change, the GPU memory behind them while it is loaded, and what is
 //! known of each block.
 
 use std::ffi::c_int;
@@ -10,11 +10,12 @@ use crate::abi::page::{Field, Page};
 
 #[derive(Clone, Default)]
 pub struct Block {
-    /// What the last survey saw on the GPU; `None` is zeros.
+    /// The digest that the last scan found on the GPU; `None` is zeros.
     pub found: Option<Digest>,
-    /// Its place on the shelf. After a survey, exactly the blocks that are not zeros have one.
+    /// Its page in the block cache. After a scan, exactly the blocks that are not zeros have one.
     pub page: Option<usize>,
-    /// What that page holds. It is cleared before a copy there starts, and set once the copy has landed.
+    /// The digest of what that page holds. It is cleared before a copy there starts, and set once the copy is
+    /// complete.
     pub saved: Option<Digest>,
 }
 
@@ -38,7 +39,7 @@ pub struct Allocation {
     /// Memory is behind the addresses.
     pub is_mapped: bool,
     /// That memory holds the program's bytes.
-    pub is_home: bool,
+    pub is_loaded: bool,
     pub is_exported: bool,
 }
 
@@ -53,7 +54,7 @@ impl Allocation {
             return Err(error);
         }
         let blocks = vec![Block::default(); length / BLOCK];
-        Ok(Self { address, blocks, is_mapped, is_home: true, is_exported: false })
+        Ok(Self { address, blocks, is_mapped, is_loaded: true, is_exported: false })
     }
 
     pub fn length(&self) -> usize {
@@ -64,15 +65,16 @@ impl Allocation {
         self.address + (block * BLOCK) as u64
     }
 
-    /// In thousandths.
+    /// The share of its blocks that count, in thousandths.
     pub fn share_of(&self, is_counted: impl Fn(&Block) -> bool) -> usize {
         1000 * self.blocks.iter().filter(|block| is_counted(block)).count() / self.blocks.len()
     }
 
-    /// Puts memory behind it, which is not home until it has been filled.
+    /// Puts GPU memory behind the addresses. The allocation is not loaded until that memory has been filled.
     pub fn map(&mut self, driver: &Driver, backing: &Backing, status: &Page) -> Outcome {
         let length = self.length() as u64;
-        // At once, since a checkpoint from outside may come before the next call and count this memory too.
+        // The status page is updated at once, since a checkpoint from outside may come before the next call and count
+        // this memory too.
         let count = |is_held| {
             if is_held {
                 status.subtract(Field::DirectOffloaded, length)
@@ -88,7 +90,7 @@ impl Allocation {
             driver.cuMemUnmap(self.address, self.length())?;
             status.add(Field::DirectOffloaded, self.length() as u64);
         }
-        (self.is_mapped, self.is_home) = (false, false);
+        (self.is_mapped, self.is_loaded) = (false, false);
         Ok(())
     }
 
@@ -96,7 +98,7 @@ impl Allocation {
         driver.set_access(self.address, self.length(), &[Access { location: Location::of(device), rights }])
     }
 
-    /// Only the program frees, so it is home.
+    /// The allocation is always mapped here, since only the program frees, and only while the gate is open.
     pub fn free(self, driver: &Driver) -> Outcome {
         driver.cuMemUnmap(self.address, self.length())?;
         driver.cuMemAddressFree(self.address, self.length())

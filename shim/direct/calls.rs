@@ -18,7 +18,7 @@ use crate::shim::sys::log::{log, note};
 /// Smaller allocations stay the driver's. Libraries share buffers of a few MiB through IPC handles, which memory
 /// from the VMM API has none of.
 const SMALLEST: usize = 16 << 20;
-/// In no allocation, so the driver answers for it as for any unknown address.
+/// An address in no allocation, for which the driver answers as for any unknown address.
 const NOWHERE: u64 = 1 << 12;
 
 /// For each `name(arguments) => |real| body`, defines a wrapper in which `real(..)` is the driver's function.
@@ -34,7 +34,7 @@ macro_rules! wrap {
                 let $real = |$($argument: $type),*| unsafe {
                     std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(ORIGINAL.load(Relaxed))($($argument),*)
                 };
-                sys::shielded(|| $body).unwrap_or(CudaError::UNKNOWN.code())
+                sys::catch_panic(|| $body).unwrap_or(CudaError::UNKNOWN.code())
             }
         })+
 
@@ -69,7 +69,7 @@ wrap! {
     cuPointerGetAttributes(count: c_uint, names: *const c_int, values: *const *mut u8, address: u64) =>
         |real| attributes(count, names, values, address, |address| real(count, names, values, address));
     cuPointerSetAttribute(value: usize, attribute: c_int, address: u64) => |real| match real(value, attribute, address) {
-        // It is on for all memory from the VMM API, which refuses to set it.
+        // `SYNC_MEMOPS` is on for all memory from the VMM API, but the driver refuses to set it there.
         code if code == CudaError::NOT_SUPPORTED.code() && attribute == SYNC_MEMOPS && find(address).is_some() => 0,
         code => code,
     };
@@ -107,7 +107,7 @@ fn put<T>(out: *mut T, value: T) {
     _ = (!out.is_null()).then(|| unsafe { out.write_unaligned(value) });
 }
 
-/// `None` leaves the call to the driver, as below.
+/// `None` passes the call to the driver, here and in `free`.
 fn allocate(out: *mut u64, size: usize) -> Option<Code> {
     let direct = Direct::get().filter(|_| size >= SMALLEST && !out.is_null() && routes::are_all_closed())?;
     let _ = direct.release(None);
@@ -195,14 +195,14 @@ fn made_green(code: Code, out: *mut Handle) -> Code {
 
 fn destroy(context: Handle, call: impl FnOnce() -> Code, has_ended: impl FnOnce(&Direct) -> bool) -> Code {
     let Some(direct) = Direct::get() else { return call() };
-    let remains = direct.heap.lock().set_aside(context);
+    let detached = direct.heap.lock().detach(context);
     let code = call();
     if code == 0 && has_ended(direct) {
         captures::forget_ended(Some(context));
 
-        direct.heap.lock().bury(remains)
+        direct.heap.lock().free_context(detached)
     } else {
-        direct.heap.lock().put_back(remains)
+        direct.heap.lock().reattach(detached)
     }
     code
 }
@@ -211,7 +211,7 @@ fn primary_may_have_ended(code: Code) -> Code {
     after(code, || {
         if let Some(direct) = Direct::get() {
             captures::forget_ended(None);
-            direct.heap.lock().bury_ended();
+            direct.heap.lock().free_ended_contexts();
         }
     })
 }

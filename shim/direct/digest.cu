@@ -1,4 +1,4 @@
-// The digest that src/common/digest.rs defines. scripts/build-ptx.sh turns this into digest.ptx.
+// The digest that src/abi/digest.rs defines. scripts/build-ptx.sh turns this into digest.ptx.
 
 typedef unsigned long long u64;
 

@@ -6,20 +6,20 @@ use std::ffi::c_int;
 use super::allocation::{Allocation, Backing};
 use super::driver::{Driver, Handle, Outcome, made};
 use super::index::Index;
-use super::resources::Kit;
+use super::resources::ContextResources;
 use crate::abi::cuda::{Access, CudaError, Location};
 use crate::abi::digest::{BLOCK, KEY_BYTES};
 use crate::abi::page::{Field, Hazard, Note, Page};
 use crate::shim::intercept::gate::captures;
-use crate::shim::memory::pool::{Pool, Shelf};
+use crate::shim::memory::pool::{BlockCache, Pool};
 use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
 
 /// A context with a large allocation, now or earlier.
 pub struct Context {
-    /// A primary context keeps its handle through a reset, but not this.
+    /// The driver's id for the context. A reset changes it, whereas a primary context keeps its handle.
     id: u64,
-    pub kit: Kit,
+    pub resources: ContextResources,
     pub allocations: BTreeMap<u64, Allocation>,
 }
 
@@ -39,7 +39,7 @@ impl Freed {
 }
 
 /// What the heap knew of a context that may be ending.
-pub struct Remains {
+pub struct DetachedContext {
     handle: Handle,
     context: Option<Context>,
     peers: Vec<(Handle, Handle)>,
@@ -51,14 +51,14 @@ pub struct Heap {
     pub status: &'static Page,
     index: &'static Index,
     pub key: Vec<u8>,
-    pub shelf: Shelf,
+    pub block_cache: BlockCache,
     pub contexts: BTreeMap<Handle, Context>,
     /// Contexts whose allocations are all the driver's.
     unserved: BTreeSet<Handle>,
     /// The second of each pair may use the first one's memory.
     peers: BTreeSet<(Handle, Handle)>,
     /// Freed while a graph was being captured, when nothing may wait for the GPU.
-    pub doomed: Vec<Freed>,
+    pub deferred_frees: Vec<Freed>,
 }
 
 impl Heap {
@@ -68,22 +68,23 @@ impl Heap {
         status: &'static Page,
         index: &'static Index,
     ) -> Self {
-        let (contexts, unserved, peers, doomed) = Default::default();
+        let (contexts, unserved, peers, deferred_frees) = Default::default();
         Self {
             driver,
             pool,
             status,
             index,
             key: Vec::new(),
-            shelf: Shelf::new(pool),
+            block_cache: BlockCache::new(pool),
             contexts,
             unserved,
             peers,
-            doomed,
+            deferred_frees,
         }
     }
 
-    /// In the current context. After an error, the driver is asked in our place and gives its usual answer.
+    /// Allocates in the current context. After an error, the caller passes the request to the driver, which gives its
+    /// usual answer.
     pub fn allocate(&mut self, size: usize) -> Outcome<u64> {
         let driver = self.driver;
         let length = size.checked_next_multiple_of(BLOCK).ok_or(CudaError::OUT_OF_MEMORY)?;
@@ -91,12 +92,12 @@ impl Heap {
         if handle == 0 || self.unserved.contains(&handle) {
             return Err(CudaError::INVALID_CONTEXT);
         }
-        self.bury_ended();
+        self.free_ended_contexts();
         if !self.contexts.contains_key(&handle) {
             let id = made(|id| driver.cuCtxGetId(handle, id))?;
-            let kit = captures::if_none(|| self.make_kit(handle))
+            let resources = captures::if_none(|| self.make_resources(handle))
                 .ok_or(CudaError::STREAM_CAPTURE_UNSUPPORTED)??;
-            self.contexts.insert(handle, Context { id, kit, allocations: BTreeMap::new() });
+            self.contexts.insert(handle, Context { id, resources, allocations: BTreeMap::new() });
         }
         let allocation = Allocation::new(driver, length, &self.backing(handle)?)?;
         let address = allocation.address;
@@ -106,9 +107,9 @@ impl Heap {
         Ok(address)
     }
 
-    fn make_kit(&mut self, context: Handle) -> Outcome<Kit> {
+    fn make_resources(&mut self, context: Handle) -> Outcome<ContextResources> {
         let key = if self.key.is_empty() { random_key().map(|key| self.key = key) } else { Ok(()) };
-        key.and_then(|()| Kit::new(self.driver, self.pool, &self.key)).inspect_err(|error| {
+        key.and_then(|()| ContextResources::new(self.driver, self.pool, &self.key)).inspect_err(|error| {
             log!(Info, "cannot set the direct engine up: {error}");
             // A full GPU may have room next time.
             if *error != CudaError::OUT_OF_MEMORY {
@@ -124,7 +125,8 @@ impl Heap {
 
     /// The devices are asked for each time, since a restore may have moved the contexts.
     pub fn backing(&self, context: Handle) -> Outcome<Backing> {
-        let mut properties = self.contexts.get(&context).ok_or(CudaError::INVALID_CONTEXT)?.kit.properties;
+        let mut properties =
+            self.contexts.get(&context).ok_or(CudaError::INVALID_CONTEXT)?.resources.properties;
         properties.location = Location::of(self.driver.device_of(context)?);
         // A peer may have ended unseen.
         let peers = self.peers_of(context).filter_map(|peer| self.driver.device_of(peer).ok());
@@ -163,41 +165,45 @@ impl Heap {
             Some((*handle, context.allocations.remove(&address)?))
         };
         let (owner, allocation) = self.contexts.iter_mut().find_map(take)?;
-        self.write_off(&allocation);
+        self.untrack(&allocation);
         Some(Freed { allocation, users: self.peers_of(owner).chain([owner]).collect() })
     }
 
-    fn write_off(&mut self, allocation: &Allocation) {
+    fn untrack(&mut self, allocation: &Allocation) {
         self.index.remove(allocation.address);
         self.status.subtract(Field::DirectBytes, allocation.length() as u64);
         self.status.count_hazard(Hazard::Rdma, -i64::from(allocation.is_exported));
-        allocation.blocks.iter().filter_map(|block| block.page).for_each(|page| self.shelf.give_back(page));
+        allocation
+            .blocks
+            .iter()
+            .filter_map(|block| block.page)
+            .for_each(|page| self.block_cache.give_back(page));
     }
 
     /// Forgets the handle, which the driver may free or give to a new context at any moment from now.
-    pub fn set_aside(&mut self, handle: Handle) -> Remains {
+    pub fn detach(&mut self, handle: Handle) -> DetachedContext {
         let peers = self.peers.extract_if(.., |(owner, peer)| *owner == handle || *peer == handle).collect();
-        self.doomed.iter_mut().for_each(|freed| freed.users.retain(|user| *user != handle));
+        self.deferred_frees.iter_mut().for_each(|freed| freed.users.retain(|user| *user != handle));
         self.unserved.remove(&handle);
-        Remains { handle, context: self.contexts.remove(&handle), peers }
+        DetachedContext { handle, context: self.contexts.remove(&handle), peers }
     }
 
-    /// The context did not end after all.
-    pub fn put_back(&mut self, Remains { handle, context, peers }: Remains) {
+    /// Undoes `detach`, for a context that did not end after all.
+    pub fn reattach(&mut self, DetachedContext { handle, context, peers }: DetachedContext) {
         self.contexts.extend(context.map(|context| (handle, context)));
         self.peers.extend(peers);
     }
 
-    /// A context takes its allocations with it, as it does the driver's.
-    pub fn bury(&mut self, remains: Remains) {
-        for allocation in remains.context.into_iter().flat_map(|context| context.allocations.into_values()) {
-            self.write_off(&allocation);
+    /// Frees the allocations of a context that has ended, as the driver does with its own.
+    pub fn free_context(&mut self, detached: DetachedContext) {
+        for allocation in detached.context.into_iter().flat_map(|context| context.allocations.into_values()) {
+            self.untrack(&allocation);
             let _ = allocation.free(self.driver);
         }
     }
 
-    /// For primary contexts, which end by a reset or by their last release.
-    pub fn bury_ended(&mut self) {
+    /// Finds and frees the primary contexts that have ended, by a reset or by their last release.
+    pub fn free_ended_contexts(&mut self) {
         let has_ended = |handle: &Handle| match made(|id| self.driver.cuCtxGetId(*handle, id)) {
             Ok(id) => self.contexts.get(handle).is_some_and(|context| context.id != id),
             Err(error) => matches!(error, CudaError::CONTEXT_IS_DESTROYED | CudaError::INVALID_CONTEXT),
@@ -206,8 +212,8 @@ impl Heap {
         let known: BTreeSet<_> = self.contexts.keys().copied().chain(paired).collect();
         let ended: Vec<_> = known.into_iter().filter(has_ended).collect();
         for handle in ended {
-            let remains = self.set_aside(handle);
-            self.bury(remains);
+            let detached = self.detach(handle);
+            self.free_context(detached);
         }
     }
 }

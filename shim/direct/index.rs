@@ -25,7 +25,7 @@ pub struct Facts {
     /// As the program asked for it.
     pub size: usize,
     context: Handle,
-    /// Those of the first mapping, since every restore makes a new one.
+    /// The two ids are those of the first mapping, since every restore makes a new one.
     buffer_id: u64,
     memory_block_id: u64,
 }

@@ -1,5 +1,5 @@
-//! Kernel modules through which another device may hold the engine's pages. A registration makes no CUDA call, so the
-//! open device file stands for it.
+//! Finds kernel modules through which another device may have registered the engine's pages. A registration makes no
+//! CUDA call, so an open device file is taken as a sign of one.
 
 use std::path::Path;
 use std::{fs, io};
@@ -35,7 +35,7 @@ fn find() -> io::Result<Vec<Hazard>> {
     Ok(found)
 }
 
-/// Shows them as hazards. If the open files cannot be listed, any of them may be there.
+/// Shows the registrations as hazards on the status page. If the open files cannot be listed, it shows every kind.
 pub fn publish(status: &Page) {
     let found = find().unwrap_or(KINDS.to_vec());
     KINDS.into_iter().for_each(|kind| status.set_hazard(kind, found.contains(&kind)));

@@ -1,7 +1,7 @@
 //! What the engine needs in each context: the digest kernel, two streams and the pinned ring.
 //!
-//! It is made with the context's first large allocation. At a checkpoint the GPU may be full, and a thread at the
-//! gate may hold the loader's lock, which compiling the kernel needs.
+//! These are made with the context's first large allocation. A checkpoint would be too late: the GPU may be full by
+//! then, and a thread at the gate may hold the loader's lock, which compiling the kernel needs.
 
 use std::ffi::c_int;
 
@@ -18,7 +18,7 @@ const PTX: &str = concat!(include_str!("digest.ptx"), "\0");
 const THREADS: u32 = 512;
 const TOGETHER: usize = 2;
 
-/// One is on the link while its thread copies the other.
+/// The GPU transfers one slot while the lane's thread copies the other.
 pub const SLOTS_A_LANE: usize = 2;
 /// Blocks digested in one launch. Their addresses and findings fit beside the key on the GPU.
 const BATCH: usize = 32_768;
@@ -33,7 +33,7 @@ const HAS_RDMA_WITH_VMM: c_int = 110;
 const DECOMPRESSION_ALGORITHMS: c_int = 136;
 const USED_FOR_DECOMPRESSION: u16 = 2;
 
-pub struct Kit {
+pub struct ContextResources {
     /// What the driver's own allocations can do, asked for explicitly.
     pub properties: MemoryProperties,
     /// Every copy goes through one stream, which is faster than one a thread.
@@ -49,26 +49,29 @@ pub struct Kit {
     scratch: u64,
 }
 
-impl Kit {
+impl ContextResources {
     /// For the current context.
     pub fn new(driver: &Driver, pool: &Pool, key: &[u8]) -> Outcome<Self> {
-        let mut kit = Self {
+        let mut resources = Self {
             properties: properties(driver)?,
             copy_stream: 0,
             side_stream: 0,
             events: Vec::new(),
             filling: Mutex::new(Filling::Streamed),
-            ring: pool.map_apart(SLOTS_A_LANE * pool.crew().size()).ok_or(CudaError::OUT_OF_MEMORY)?,
+            ring: pool.map_apart(SLOTS_A_LANE * pool.workers().size()).ok_or(CudaError::OUT_OF_MEMORY)?,
             module: 0,
             kernel: 0,
             scratch: 0,
         };
-        // Otherwise a capture that another thread begins meanwhile would fail.
+        // Without the relaxed mode, these calls would break a capture that another thread begins meanwhile.
         let mut mode = RELAXED_CAPTURE;
         driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
-        let filled = kit.fill(driver).and_then(|()| kit.prove(driver, key)).inspect_err(|_| kit.undo(driver));
+        let filled = resources
+            .fill(driver)
+            .and_then(|()| resources.self_test(driver, key))
+            .inspect_err(|_| resources.destroy(driver));
         let _ = driver.cuThreadExchangeStreamCaptureMode(&mut mode);
-        filled.map(|()| kit)
+        filled.map(|()| resources)
     }
 
     fn fill(&mut self, driver: &Driver) -> Outcome {
@@ -89,14 +92,14 @@ impl Kit {
     }
 
     /// The driver compiles the kernel for this GPU, so its result is checked once against the CPU's.
-    fn prove(&mut self, driver: &Driver, key: &[u8]) -> Outcome {
+    fn self_test(&mut self, driver: &Driver, key: &[u8]) -> Outcome {
         let offsets = [0, 16, KEY_BYTES - BLOCK];
         let found = self.digest(driver, key, &offsets.map(|offset| self.scratch + offset as u64))?;
         let expected = offsets.map(|offset| Finding::of(&key[offset..offset + BLOCK], key));
         if found == expected { Ok(()) } else { Err(CudaError::UNKNOWN) }
     }
 
-    fn undo(&mut self, driver: &Driver) {
+    fn destroy(&mut self, driver: &Driver) {
         let exists = |handle: &Handle| *handle != 0;
         for stream in [self.copy_stream, self.side_stream].into_iter().filter(exists) {
             let _ = driver.cuStreamSynchronize(stream);
@@ -118,9 +121,9 @@ impl Kit {
         self.ring.addresses().start + index * BLOCK
     }
 
-    /// A finding for the block at each address. The kit's context must be current.
+    /// A finding for the block at each address. The context that owns these resources must be current.
     pub fn digest(&mut self, driver: &Driver, key: &[u8], blocks: &[u64]) -> Outcome<Vec<Finding>> {
-        // Afresh each time, since a stray write by the program could have weakened it.
+        // The key is uploaded each time, since a stray write by the program could have weakened it.
         self.upload(driver, self.scratch, key)?;
         let mut findings = Vec::with_capacity(blocks.len());
         for batch in blocks.chunks(BATCH) {

@@ -1,4 +1,4 @@
-//! Moves blocks between the GPU and the shelf, through the kit's pinned ring.
+//! Moves blocks between the GPU and the block cache, through the context's pinned ring.
 //!
 //! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
 //! other. The thread that started the transfer maps or unmaps allocations meanwhile.
@@ -9,13 +9,13 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use super::driver::{Driver, Handle, Outcome};
-use super::resources::{Kit, SLOTS_A_LANE};
+use super::resources::{ContextResources, SLOTS_A_LANE};
 use crate::abi::cuda::{CudaError, check};
 use crate::abi::digest::BLOCK;
 use crate::abi::journal::{self, Phase};
 use crate::abi::page::{Field, Page};
 use crate::shim::intercept::gate;
-use crate::shim::memory::copy::{Crew, Filling, Trial};
+use crate::shim::memory::copy::{CopyWorkers, Filling, Trial};
 use crate::shim::sys;
 use crate::shim::sys::log::log;
 
@@ -24,7 +24,7 @@ const FILLINGS: [Filling; 4] =
     [Filling::Streamed, Filling::HalfCached, Filling::HalfDemoted, Filling::Cached];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     Out,
     In,
 }
@@ -33,23 +33,23 @@ pub struct Move {
     pub device: u64,
     pub host: usize,
     /// The host page has no memory behind it yet.
-    pub is_bare: bool,
+    pub is_unbacked: bool,
 }
 
 pub struct Ring<'a> {
     pub driver: &'a Driver,
     pub context: Handle,
-    pub kit: &'a Kit,
-    pub crew: &'a Crew,
+    pub resources: &'a ContextResources,
+    pub workers: &'a CopyWorkers,
     pub status: &'a Page,
 }
 
 /// A transfer under way.
-pub struct Flow<'a> {
+pub struct Transfer<'a> {
     ring: &'a Ring<'a>,
-    way: Way,
+    direction: Direction,
     moves: &'a [Move],
-    landed: Vec<AtomicBool>,
+    is_done: Vec<AtomicBool>,
     claimed: AtomicUsize,
     allowed: AtomicUsize,
     failure: AtomicI32,
@@ -59,65 +59,67 @@ pub struct Flow<'a> {
 }
 
 impl Ring<'_> {
-    /// Makes the moves that `alongside` allows, which must come to all of them unless it fails.
+    /// Makes the moves while `alongside` runs on this thread. Unless it fails, `alongside` must `allow` all of them.
     ///
     /// # Safety
     /// Each move's host page must be a block that nothing else uses until this returns.
     pub unsafe fn transfer(
         &self,
-        way: Way,
+        direction: Direction,
         moves: &[Move],
-        alongside: impl FnOnce(&Flow) -> Outcome,
+        alongside: impl FnOnce(&Transfer) -> Outcome,
     ) -> Outcome {
         let began = journal::now();
-        let flow = &Flow {
+        let transfer = &Transfer {
             ring: self,
-            way,
+            direction,
             moves,
-            landed: moves.iter().map(|_| AtomicBool::new(false)).collect(),
+            is_done: moves.iter().map(|_| AtomicBool::new(false)).collect(),
             claimed: AtomicUsize::new(0),
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
-            trial: Trial::new(&FILLINGS, *self.kit.filling.lock()),
+            trial: Trial::new(&FILLINGS, *self.resources.filling.lock()),
             copied_at: AtomicU64::new(began),
         };
-        let lanes = self.crew.size().min(self.kit.events.len() / SLOTS_A_LANE).min(moves.len());
-        let synchronize = || self.kit.wait_until_idle(self.driver);
+        let lanes = self.workers.size().min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
+        let synchronize = || self.resources.wait_until_idle(self.driver);
         self.driver.within(self.context, || {
             synchronize()?;
             thread::scope(|scope| {
                 let start = |lane: &usize| {
                     let (lane, builder) = (*lane, thread::Builder::new().name("cuwake-lane".to_owned()));
-                    builder.spawn_scoped(scope, move || flow.run_lane(lane)).is_ok()
+                    builder.spawn_scoped(scope, move || transfer.run_lane(lane)).is_ok()
                 };
                 let has_no_lane = (0..lanes).take_while(start).count() == 0 && lanes > 0;
-                flow.attempt(|| if has_no_lane { Err(CudaError::OPERATING_SYSTEM) } else { alongside(flow) });
+                transfer.attempt(|| {
+                    if has_no_lane { Err(CudaError::OPERATING_SYSTEM) } else { alongside(transfer) }
+                });
             });
-            flow.attempt(synchronize);
+            transfer.attempt(synchronize);
             // Mapping and unmapping go on beside the copy, so only what outlasts it counts.
-            let (copy, rest) = if way == Way::Out {
+            let (copy, rest) = if direction == Direction::Out {
                 (Phase::DirectOut, Phase::Unmap)
             } else {
                 (Phase::DirectIn, Phase::Map)
             };
-            let copied_at = flow.copied_at.load(Relaxed);
+            let copied_at = transfer.copied_at.load(Relaxed);
             self.status.record((copy, began..copied_at));
             self.status.record((rest, copied_at..journal::now()));
-            if way == Way::In {
+            if direction == Direction::In {
                 log!(
                     Debug,
                     "filled the ring {:?}, after trials of {:?} ns",
-                    flow.trial.winner(),
-                    flow.trial.stint_nanos().collect::<Vec<_>>()
+                    transfer.trial.winner(),
+                    transfer.trial.sample_nanos().collect::<Vec<_>>()
                 );
-                *self.kit.filling.lock() = flow.trial.winner();
+                *self.resources.filling.lock() = transfer.trial.winner();
             }
-            flow.outcome()
+            transfer.outcome()
         })
     }
 }
 
-impl Flow<'_> {
+impl Transfer<'_> {
     /// Lets the lanes make this many more moves.
     pub fn allow(&self, count: usize) {
         self.allowed.fetch_add(count, Release);
@@ -125,7 +127,7 @@ impl Flow<'_> {
 
     /// Returns when the move's bytes are all at their destination.
     pub fn wait_for(&self, index: usize) -> Outcome {
-        self.wait_until(|| self.landed[index].load(Acquire))
+        self.wait_until(|| self.is_done[index].load(Acquire))
     }
 
     fn wait_until(&self, is_so: impl Fn() -> bool) -> Outcome {
@@ -141,7 +143,7 @@ impl Flow<'_> {
 
     /// The first failure, or panic, stops everyone.
     fn attempt(&self, work: impl FnOnce() -> Outcome) {
-        if let Err(error) = sys::shielded(work).unwrap_or(Err(CudaError::UNKNOWN)) {
+        if let Err(error) = sys::catch_panic(work).unwrap_or(Err(CudaError::UNKNOWN)) {
             let _ = self.failure.compare_exchange(0, error.code(), SeqCst, SeqCst);
         }
     }
@@ -168,39 +170,50 @@ impl Flow<'_> {
     }
 
     fn begin(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, kit, crew, .. }, Move { device, host, .. }) = (self.ring, &self.moves[index]);
+        let (Ring { driver, resources, workers, .. }, Move { device, host, .. }) =
+            (self.ring, &self.moves[index]);
         self.wait_until(|| index < self.allowed.load(Acquire))?;
         // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host page ours.
         unsafe {
-            match self.way {
-                Way::Out => driver.cuMemcpyDtoHAsync_v2(kit.slot(slot), *device, BLOCK, kit.copy_stream)?,
-                Way::In => {
+            match self.direction {
+                Direction::Out => driver.cuMemcpyDtoHAsync_v2(
+                    resources.slot(slot),
+                    *device,
+                    BLOCK,
+                    resources.copy_stream,
+                )?,
+                Direction::In => {
                     let filling = self.trial.way_at(index, journal::now());
-                    crew.kernels().fill(block(kit.slot(slot)), block(*host), filling);
-                    driver.cuMemcpyHtoDAsync_v2(*device, kit.slot(slot), BLOCK, kit.copy_stream)?;
+                    workers.kernels().fill(block(resources.slot(slot)), block(*host), filling);
+                    driver.cuMemcpyHtoDAsync_v2(
+                        *device,
+                        resources.slot(slot),
+                        BLOCK,
+                        resources.copy_stream,
+                    )?;
                 }
             }
         }
-        driver.cuEventRecord(kit.events[slot], kit.copy_stream)
+        driver.cuEventRecord(resources.events[slot], resources.copy_stream)
     }
 
     fn finish(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, kit, crew, status, .. }, Move { host, is_bare, .. }) =
+        let (Ring { driver, resources, workers, status, .. }, Move { host, is_unbacked, .. }) =
             (self.ring, &self.moves[index]);
         // SAFETY: the claim makes the host page ours.
         let page = unsafe { block(*host) };
-        if *is_bare {
+        if *is_unbacked {
             // Where this is refused, the copy's own stores fault the page in.
             sys::populate(page);
         }
-        driver.cuEventSynchronize(kit.events[slot])?;
-        if self.way == Way::Out {
+        driver.cuEventSynchronize(resources.events[slot])?;
+        if self.direction == Direction::Out {
             // SAFETY: the slot is this lane's, and the link is done with it.
-            crew.kernels().copy(page, unsafe { block(kit.slot(slot)) });
+            workers.kernels().copy(page, unsafe { block(resources.slot(slot)) });
         }
-        self.landed[index].store(true, Release);
+        self.is_done[index].store(true, Release);
         status.add(
-            if self.way == Way::Out { Field::DirectOutBytes } else { Field::DirectInBytes },
+            if self.direction == Direction::Out { Field::DirectOutBytes } else { Field::DirectInBytes },
             BLOCK as u64,
         );
         Ok(())

@@ -1,13 +1,13 @@
-//! The four steps of a checkpoint with the direct engine's work woven in.
+//! The four steps of a checkpoint, with the direct engine's work added to each.
 //!
 //! The driver's lock would hold our own calls too, so it is lifted for that work, while the gate stays shut.
 //! Between two steps the driver's state is always the one that the command sees.
 //!
 //! | Step | In order |
 //! |---|---|
-//! | lock | shut the gate, **lock** (which drains the GPU), **unlock**, survey, **lock** |
-//! | checkpoint | **unlock**, leave, **lock**, **checkpoint** |
-//! | restore | **restore**, **unlock**, come back, **lock** |
+//! | lock | shut the gate, **lock** (which drains the GPU), **unlock**, scan, **lock** |
+//! | checkpoint | **unlock**, offload, **lock**, **checkpoint** |
+//! | restore | **restore**, **unlock**, reload, **lock** |
 //! | unlock | **unlock**, open the gate |
 
 use std::time::{Duration, Instant};
@@ -22,27 +22,30 @@ use crate::shim::intercept::gate::routes;
 use crate::shim::sys::log::{log, note};
 use crate::shim::sys::timing;
 
-/// Only our own work can be on the GPU by then.
+/// The timeout is short, since only the engine's own work can be on the GPU by then.
 const LOCK_AGAIN: Step = Step::Lock { timeout_ms: 10_000 };
 
 #[derive(Debug)]
-pub enum Setback {
+pub enum StepError {
     Driver(CudaError),
     Engine(CudaError),
 }
 
 impl Direct {
-    /// A restore or an unlock always brings back what is away. Only a lock that `may_leave` leads the other way.
-    pub fn take(&self, step: &Step, may_leave: bool) -> Result<(), Setback> {
+    /// A restore or an unlock always reloads what is offloaded. A checkpoint offloads only after a lock with
+    /// `may_offload`.
+    pub fn take(&self, step: &Step, may_offload: bool) -> Result<(), StepError> {
         let result = match step {
-            &Step::Lock { timeout_ms } if may_leave && self.has_anything_to_move() => self.lock(timeout_ms),
-            Step::Checkpoint if self.keeper.is_held() => self.checkpoint(),
-            Step::Restore { device_map } if self.keeper.hold_if_away() => self.restore(device_map),
+            &Step::Lock { timeout_ms } if may_offload && self.has_anything_to_move() => self.lock(timeout_ms),
+            Step::Checkpoint if self.transfer_thread.is_held() => self.checkpoint(),
+            Step::Restore { device_map } if self.transfer_thread.hold_if_offloaded() => {
+                self.restore(device_map)
+            }
             Step::Unlock => self.unlock(),
-            _ => self.drive(step).map_err(Setback::Driver),
+            _ => self.drive(step).map_err(StepError::Driver),
         };
         if result.is_err() || step.leads_to() != State::Locked {
-            self.keeper.let_go();
+            self.transfer_thread.release_hold();
         }
         result
     }
@@ -56,24 +59,26 @@ impl Direct {
         timing::drive(self.api, self.status, step)
     }
 
-    fn lock(&self, timeout_ms: u32) -> Result<(), Setback> {
+    fn lock(&self, timeout_ms: u32) -> Result<(), StepError> {
         let limit = Duration::from_millis(if timeout_ms == 0 { u32::MAX } else { timeout_ms }.into());
         let deadline = Instant::now() + limit;
         let is_held = self
             .status
-            .timed(Phase::Gate, || self.keeper.shut_and_hold(deadline))
-            .map_err(Setback::Driver)?;
+            .timed(Phase::Gate, || self.transfer_thread.shut_and_hold(deadline))
+            .map_err(StepError::Driver)?;
         let left = deadline.saturating_duration_since(Instant::now());
-        self.drive(&Step::Lock { timeout_ms: (left.as_millis() as u32).max(1) }).map_err(Setback::Driver)?;
+        self.drive(&Step::Lock { timeout_ms: (left.as_millis() as u32).max(1) })
+            .map_err(StepError::Driver)?;
         if !is_held {
             return Ok(());
         }
-        // Read only now, since a look-up that finds a leak from here on waits at the gate.
+        // This is checked only now, with the gate shut, since from here on a look-up that finds an ungated function
+        // waits at the gate.
         if !routes::are_all_closed() {
-            self.stand_down(Note::GateIncomplete);
-        } else if let Err(error) = self.unlocked(|| self.keeper.have_done(Job::Survey))? {
-            log!(Info, "cannot survey the direct engine's memory: {error}");
-            self.stand_down(Note::DirectFellBack);
+            self.fall_back(Note::GateIncomplete);
+        } else if let Err(error) = self.unlocked(|| self.transfer_thread.run_and_wait(Job::Scan))? {
+            log!(Info, "cannot scan the direct engine's memory: {error}");
+            self.fall_back(Note::DirectFellBack);
         } else {
             self.status.withdraw(Note::DirectFellBack);
         }
@@ -81,46 +86,52 @@ impl Direct {
     }
 
     /// The driver can move this memory too, so the checkpoint goes on as a staged one.
-    fn stand_down(&self, why: Note) {
+    fn fall_back(&self, why: Note) {
         note(self.status, why);
-        self.keeper.let_go();
+        self.transfer_thread.release_hold();
     }
 
-    /// For a process that this command has locked.
-    fn unlocked<T>(&self, work: impl FnOnce() -> T) -> Result<T, Setback> {
-        self.drive(&Step::Unlock).map_err(Setback::Driver)?;
+    /// Runs `work` with the driver unlocked, and locks it again. This command must have locked the process.
+    fn unlocked<T>(&self, work: impl FnOnce() -> T) -> Result<T, StepError> {
+        self.drive(&Step::Unlock).map_err(StepError::Driver)?;
         let result = work();
-        self.drive(&LOCK_AGAIN).map_err(Setback::Driver).map(|()| result)
+        self.drive(&LOCK_AGAIN).map_err(StepError::Driver).map(|()| result)
     }
 
-    /// After a failure the memory may be away, and the unlock that follows brings it back.
-    fn checkpoint(&self) -> Result<(), Setback> {
-        self.unlocked(|| self.keeper.have_done(Job::Leave))?.map_err(Setback::Engine)?;
-        self.drive(&Step::Checkpoint).map_err(Setback::Driver)
+    /// After a failure some memory may be offloaded, and the unlock that follows reloads it.
+    fn checkpoint(&self) -> Result<(), StepError> {
+        self.unlocked(|| self.transfer_thread.run_and_wait(Job::Offload))?.map_err(StepError::Engine)?;
+        self.drive(&Step::Checkpoint).map_err(StepError::Driver)
     }
 
-    fn restore(&self, device_map: &[GpuPair]) -> Result<(), Setback> {
-        self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(Setback::Driver)?;
-        let come_back = || {
-            // With several contexts, some may be home by then.
-            self.keeper.have_done(Job::ComeBack).inspect_err(|_| _ = self.keeper.have_done(Job::Leave))
+    fn restore(&self, device_map: &[GpuPair]) -> Result<(), StepError> {
+        self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
+        let reload = || {
+            // After a failure everything is offloaded again, since other contexts may have been reloaded already.
+            self.transfer_thread
+                .run_and_wait(Job::Reload)
+                .inspect_err(|_| _ = self.transfer_thread.run_and_wait(Job::Offload))
         };
-        let error = match self.unlocked(come_back) {
+        let error = match self.unlocked(reload) {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => {
                 let _ = self.drive(&Step::Checkpoint);
                 error
             }
-            Err(Setback::Driver(error) | Setback::Engine(error)) => error,
+            Err(StepError::Driver(error) | StepError::Engine(error)) => error,
         };
         // The driver's own restore has succeeded, so it has followed the map and has lost nothing.
         self.status.move_gpus(device_map);
-        Err(Setback::Engine(error))
+        Err(StepError::Engine(error))
     }
 
-    fn unlock(&self) -> Result<(), Setback> {
-        let is_away = self.keeper.hold_if_away();
-        self.drive(&Step::Unlock).map_err(Setback::Driver)?;
-        if is_away { self.keeper.have_done(Job::ComeBack).map_err(Setback::Engine) } else { Ok(()) }
+    fn unlock(&self) -> Result<(), StepError> {
+        let is_offloaded = self.transfer_thread.hold_if_offloaded();
+        self.drive(&Step::Unlock).map_err(StepError::Driver)?;
+        if is_offloaded {
+            self.transfer_thread.run_and_wait(Job::Reload).map_err(StepError::Engine)
+        } else {
+            Ok(())
+        }
     }
 }

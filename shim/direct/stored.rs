@@ -1,4 +1,4 @@
-//! What the shelf does when the process's images leave for a store.
+//! What the block cache does when the process's images go to a store.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -9,40 +9,41 @@ use super::Direct;
 use super::heap::Heap;
 
 impl Direct {
-    /// A lock from outside may have stopped a thread that holds the heap.
-    fn heap_at_rest(&self) -> Option<MutexGuard<'_, Heap>> {
+    /// Gives up after a second, since a lock from outside may have blocked a thread that holds the heap.
+    fn try_lock_heap(&self) -> Option<MutexGuard<'_, Heap>> {
         self.heap.try_lock_for(Duration::from_secs(1))
     }
 
-    /// Empty if the driver has saved that memory itself, since the shelf is then only a cache.
-    pub fn shelf_at_rest(&self) -> Option<Range<usize>> {
-        if !self.keeper.is_away() {
+    /// The addresses to store. They are empty if the driver has saved that memory itself, since no restore then needs
+    /// the cache.
+    pub fn block_cache_to_store(&self) -> Option<Range<usize>> {
+        if !self.transfer_thread.is_offloaded() {
             return Some(0..0);
         }
-        Some(self.heap_at_rest()?.shelf.addresses())
+        Some(self.try_lock_heap()?.block_cache.addresses())
     }
 
-    pub fn is_free_on_shelf(&self, page: usize) -> bool {
-        self.heap_at_rest().is_some_and(|heap| heap.shelf.is_free(page))
+    pub fn is_free_in_block_cache(&self, page: usize) -> bool {
+        self.try_lock_heap().is_some_and(|heap| heap.block_cache.is_free(page))
     }
 
-    /// Frees the shelf's pages if `park_pool` succeeds. The driver cannot restore until both are back.
-    pub fn park_shelf_if(&self, park_pool: impl FnOnce() -> bool) -> bool {
-        let is_away = self.keeper.is_away();
-        let Some(mut heap) = self.heap_at_rest() else { return !is_away && park_pool() };
-        let is_parked = park_pool();
-        if is_parked {
-            heap.shelf.empty_all();
-            if !is_away {
+    /// Frees the block cache's pages if `release_pool` succeeds. The driver cannot restore until both are back.
+    pub fn empty_block_cache_if(&self, release_pool: impl FnOnce() -> bool) -> bool {
+        let is_offloaded = self.transfer_thread.is_offloaded();
+        let Some(mut heap) = self.try_lock_heap() else { return !is_offloaded && release_pool() };
+        let is_stored = release_pool();
+        if is_stored {
+            heap.block_cache.empty_all();
+            if !is_offloaded {
                 heap.forget_copies();
             }
         }
-        is_parked
+        is_stored
     }
 
-    pub fn recount_shelf(&self) {
-        if let Some(mut heap) = self.heap_at_rest() {
-            heap.shelf.recount();
+    pub fn recount_block_cache(&self) {
+        if let Some(mut heap) = self.try_lock_heap() {
+            heap.block_cache.recount();
         }
     }
 }

@@ -1,8 +1,8 @@
-//! The thread that moves the heap, and the one place that decides when the gate opens: when no command holds it
-//! and all memory is home.
+//! The thread that offloads and reloads the heap. This is also the one place that decides when the gate opens: when
+//! no command holds it and all memory is on the GPU.
 //!
-//! A lock from outside can stop any of the engine's CUDA calls for good, so no control thread makes them. And since
-//! a restore may come from outside too, the keeper brings the memory back unasked as soon as the driver lets it.
+//! A lock from outside can block any of the engine's CUDA calls for good, so no control thread makes them. A restore
+//! may come from outside too, so this thread reloads the memory by itself as soon as the driver lets it.
 
 use std::time::{Duration, Instant};
 
@@ -17,38 +17,38 @@ use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
 
 /// How often a waiting command makes sure that no one else has locked the process.
-const LOOK_AROUND: Duration = Duration::from_millis(200);
+const LOCK_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
-    Survey,
-    Leave,
-    ComeBack,
+    Scan,
+    Offload,
+    Reload,
 }
 
 #[derive(Default)]
-struct Desk {
+struct Progress {
     is_shut: bool,
     is_held: bool,
-    is_away: bool,
-    /// Since the gate was shut.
-    has_left: bool,
+    is_offloaded: bool,
+    /// An offload has begun since the gate was shut.
+    has_offloaded: bool,
     asked: Option<Job>,
     running: Option<Job>,
     answer: Option<Outcome>,
 }
 
-pub struct Keeper {
+pub struct TransferThread {
     driver: &'static Driver,
     api: CheckpointApi,
     status: &'static Page,
     heap: &'static Mutex<Heap>,
-    desk: Mutex<Desk>,
+    progress: Mutex<Progress>,
     changed: Condvar,
 }
 
-impl Keeper {
+impl TransferThread {
     /// The caller starts the thread, on `serve`.
     pub(super) fn new(
         driver: &'static Driver,
@@ -56,92 +56,94 @@ impl Keeper {
         status: &'static Page,
         heap: &'static Mutex<Heap>,
     ) -> Self {
-        Self { driver, api, status, heap, desk: Mutex::default(), changed: Condvar::new() }
+        Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
     }
 
     /// Shuts the open gate and holds it, or gives up at the deadline. Returns false if it was shut already.
     pub(super) fn shut_and_hold(&self, deadline: Instant) -> Outcome<bool> {
-        let mut desk = self.desk.lock();
-        // An earlier command may have left a job behind.
-        let is_ending = |desk: &mut Desk| desk.running.is_some();
-        self.changed.wait_while_until(&mut desk, is_ending, deadline);
-        if desk.is_shut {
+        let mut progress = self.progress.lock();
+        // An earlier command's job may still be running.
+        let is_ending = |progress: &mut Progress| progress.running.is_some();
+        self.changed.wait_while_until(&mut progress, is_ending, deadline);
+        if progress.is_shut {
             return Ok(false);
         }
-        if !MutexGuard::unlocked(&mut desk, || gate::shut(deadline)) {
+        if !MutexGuard::unlocked(&mut progress, || gate::shut(deadline)) {
             return Err(CudaError::NOT_READY);
         }
-        desk.is_shut = true;
-        self.set_held(&mut desk, true);
+        progress.is_shut = true;
+        self.set_held(&mut progress, true);
         Ok(true)
     }
 
-    /// Keeps the keeper from acting by itself. Returns false if there is nothing for it to do.
-    pub(super) fn hold_if_away(&self) -> bool {
-        let mut desk = self.desk.lock();
-        let is_away = desk.is_away;
-        if is_away {
-            self.set_held(&mut desk, true);
+    /// If memory is offloaded, holds the gate so that the thread does not reload it by itself, and returns true.
+    pub(super) fn hold_if_offloaded(&self) -> bool {
+        let mut progress = self.progress.lock();
+        let is_offloaded = progress.is_offloaded;
+        if is_offloaded {
+            self.set_held(&mut progress, true);
         }
-        is_away
+        is_offloaded
     }
 
     pub(super) fn is_held(&self) -> bool {
-        self.desk.lock().is_held
+        self.progress.lock().is_held
     }
 
-    pub(super) fn is_away(&self) -> bool {
-        self.desk.lock().is_away
+    pub(super) fn is_offloaded(&self) -> bool {
+        self.progress.lock().is_offloaded
     }
 
-    pub fn let_go(&self) {
-        let mut desk = self.desk.lock();
-        desk.asked = None;
-        self.set_held(&mut desk, false);
-        self.settle(&mut desk);
+    pub fn release_hold(&self) {
+        let mut progress = self.progress.lock();
+        progress.asked = None;
+        self.set_held(&mut progress, false);
+        self.open_gate_if_idle(&mut progress);
     }
 
-    fn set_held(&self, desk: &mut Desk, is_held: bool) {
-        desk.is_held = is_held;
+    fn set_held(&self, progress: &mut Progress, is_held: bool) {
+        progress.is_held = is_held;
         self.status.set(Field::DirectHeld, is_held.into());
     }
 
-    fn settle(&self, desk: &mut Desk) {
-        if desk.is_shut && !desk.is_held && !desk.is_away && desk.running.is_none() {
-            if std::mem::take(&mut desk.has_left) {
-                self.heap.lock().settle_in();
+    fn open_gate_if_idle(&self, progress: &mut Progress) {
+        if progress.is_shut && !progress.is_held && !progress.is_offloaded && progress.running.is_none() {
+            if std::mem::take(&mut progress.has_offloaded) {
+                self.heap.lock().finish_restore();
             }
-            desk.is_shut = false;
+            progress.is_shut = false;
             gate::open();
         }
         self.changed.notify_all();
     }
 
-    /// For the command that holds the gate, while the driver is unlocked. If someone else locks it meanwhile, the
-    /// keeper is left to finish.
-    pub(super) fn have_done(&self, job: Job) -> Outcome {
-        let mut desk = self.desk.lock();
-        desk.asked = Some(job);
+    /// Runs `job` on the thread and waits for it. The caller must hold the gate, with the driver unlocked. If someone
+    /// else locks the driver meanwhile, this returns an error and the thread finishes the job later.
+    pub(super) fn run_and_wait(&self, job: Job) -> Outcome {
+        let mut progress = self.progress.lock();
+        progress.asked = Some(job);
         self.changed.notify_all();
         loop {
-            let is_pending = |desk: &mut Desk| desk.asked.is_some() || desk.running.is_some();
-            self.changed.wait_while_for(&mut desk, is_pending, LOOK_AROUND);
-            if !is_pending(&mut desk) {
-                return desk.answer.take().unwrap_or(Err(CudaError::UNKNOWN));
+            let is_pending = |progress: &mut Progress| progress.asked.is_some() || progress.running.is_some();
+            self.changed.wait_while_for(&mut progress, is_pending, LOCK_CHECK_INTERVAL);
+            if !is_pending(&mut progress) {
+                return progress.answer.take().unwrap_or(Err(CudaError::UNKNOWN));
             }
-            if !MutexGuard::unlocked(&mut desk, || self.driver_runs()) {
-                desk.asked = None;
+            if !MutexGuard::unlocked(&mut progress, || self.driver_runs()) {
+                progress.asked = None;
                 return Err(CudaError::ILLEGAL_STATE);
             }
         }
     }
 
-    /// What the process is in truth, when the driver calls it `state`.
-    pub fn state_behind(&self, state: State) -> State {
-        let desk = self.desk.lock();
+    /// The state to report when the driver says `state`. The driver says running during an offload or a reload.
+    pub fn effective_state(&self, state: State) -> State {
+        let progress = self.progress.lock();
         match state {
-            State::Running if desk.running == Some(Job::Leave) => State::Checkpointing,
-            State::Running if desk.is_away || desk.running == Some(Job::ComeBack) => State::Restoring,
+            State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
+            State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
+                State::Restoring
+            }
             state => state,
         }
     }
@@ -152,31 +154,31 @@ impl Keeper {
 
     pub(super) fn serve(&self) {
         gate::exempt_this_thread();
-        let mut desk = self.desk.lock();
+        let mut progress = self.progress.lock();
         loop {
-            let is_left_alone = |desk: &Desk| desk.is_away && !desk.is_held;
-            if let Some(job) = desk.asked.take() {
-                desk.answer = Some(self.run(job, &mut desk));
-            } else if !is_left_alone(&desk) {
-                self.changed.wait(&mut desk);
+            let must_reload = |progress: &Progress| progress.is_offloaded && !progress.is_held;
+            if let Some(job) = progress.asked.take() {
+                progress.answer = Some(self.run(job, &mut progress));
+            } else if !must_reload(&progress) {
+                self.changed.wait(&mut progress);
             } else {
-                let has_room = MutexGuard::unlocked(&mut desk, || self.wait_for_driver());
-                let may_try = has_room.is_some() && is_left_alone(&desk);
-                // Without room it does not try, which would fill the GPU for a moment.
-                if may_try && (has_room == Some(false) || self.run(Job::ComeBack, &mut desk).is_err()) {
+                let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
+                let may_try = has_room.is_some() && must_reload(&progress);
+                // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
+                if may_try && (has_room == Some(false) || self.run(Job::Reload, &mut progress).is_err()) {
                     note(self.status, Note::WaitsToReturn);
                 }
-                self.changed.wait_while_for(&mut desk, |desk| is_left_alone(desk), RETRY);
+                self.changed.wait_while_for(&mut progress, |progress| must_reload(progress), RETRY);
             }
         }
     }
 
-    /// Tidies the shelf, then waits for as long as the driver is locked. Says whether the GPU has room then, or
-    /// gives `None` if the driver is locked again.
+    /// Trims the block cache, then waits for as long as the driver is locked. Returns whether the GPU has room then,
+    /// or `None` if the driver is locked again.
     fn wait_for_driver(&self) -> Option<bool> {
-        let unmapped = sys::shielded(|| {
+        let unmapped = sys::catch_panic(|| {
             let mut heap = self.heap.lock();
-            heap.shelf.trim();
+            heap.block_cache.trim();
             heap.unmapped()
         });
         // The driver holds this call while the process is locked.
@@ -189,25 +191,25 @@ impl Keeper {
         self.driver_runs().then_some(has_room)
     }
 
-    fn run(&self, job: Job, desk: &mut MutexGuard<Desk>) -> Outcome {
-        desk.running = Some(job);
-        desk.has_left |= job == Job::Leave;
+    fn run(&self, job: Job, progress: &mut MutexGuard<Progress>) -> Outcome {
+        progress.running = Some(job);
+        progress.has_offloaded |= job == Job::Offload;
         let started = Instant::now();
-        let (outcome, is_away) = MutexGuard::unlocked(desk, || {
+        let (outcome, is_offloaded) = MutexGuard::unlocked(progress, || {
             let mut heap = self.heap.lock();
-            let outcome = sys::shielded(|| match job {
-                Job::Survey => heap.survey(),
-                Job::Leave => heap.leave(),
-                Job::ComeBack => heap.come_back(),
+            let outcome = sys::catch_panic(|| match job {
+                Job::Scan => heap.scan(),
+                Job::Offload => heap.offload(),
+                Job::Reload => heap.reload(),
             });
-            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_away())
+            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_offloaded())
         });
         log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
-        (desk.running, desk.is_away) = (None, is_away);
-        if !is_away {
+        (progress.running, progress.is_offloaded) = (None, is_offloaded);
+        if !is_offloaded {
             self.status.withdraw(Note::WaitsToReturn);
         }
-        self.settle(desk);
+        self.open_gate_if_idle(progress);
         outcome
     }
 }

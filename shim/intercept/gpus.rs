@@ -29,7 +29,7 @@ pub fn context_wanted(device: c_int) {
     Process::get().filter(|_| ON_FIRST_GPU.get().is_some()).inspect(|process| catch_up(process));
 }
 
-/// Also for contexts that were made while the shim was starting.
+/// Records each GPU that is wanted and not yet recorded, such as one whose context was made while the shim started.
 pub fn catch_up(process: &Process) {
     let new = WANTED.load(SeqCst) & !SEEN.load(SeqCst);
     (0..64).filter(|device| new >> device & 1 == 1).for_each(|device| record(process, device));
@@ -52,7 +52,7 @@ fn record(process: &Process, device: c_int) {
     }
 }
 
-/// A device map must name them all.
+/// Lists every visible GPU on the status page, since a device map must name them all.
 pub fn list_visible(process: &Process) {
     let devices = (0..).map_while(|device| DeviceFacts::of(process.libcuda, device).ok());
     process.status.set_visible_gpus(devices.map(|facts| facts.uuid).collect());

@@ -12,11 +12,11 @@ use crate::shim::sys;
 
 pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
-/// Takes no lock, since a caller may hold the loader's.
+/// The value in `cell`, which `find` fills the first time. It takes no lock, since a caller may hold the loader's.
 pub fn cached(cell: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
     match cell.load(Acquire) {
         // The search may start libcuda, and so have `in_front_of` fill the cell first.
-        0 => sys::shielded(find)?
+        0 => sys::catch_panic(find)?
             .map(|found| cell.compare_exchange(0, found, Release, Acquire).err().unwrap_or(found)),
         known => Some(known),
     }
@@ -43,7 +43,7 @@ pub fn libcuda() -> Option<&'static Library> {
     Some(LIBRARY.get_or_init(|| Box::new(std::mem::ManuallyDrop::new(unsafe { Library::from_raw(handle) }))))
 }
 
-/// libc's own, by version, which no wrapper has.
+/// libc's own `dlsym`. It is looked up by symbol version, which no preload's wrapper has.
 fn libc_dlsym() -> Dlsym {
     static FUNCTION: AtomicUsize = AtomicUsize::new(0);
     let oldest = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
@@ -53,7 +53,7 @@ fn libc_dlsym() -> Dlsym {
     unsafe { std::mem::transmute(cached(&FUNCTION, find).unwrap_or_default()) }
 }
 
-/// The next preload's wrapper, if there is one.
+/// The next preload's `dlsym`, or else libc's.
 pub fn next_dlsym() -> Dlsym {
     static FUNCTION: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: whatever is exported as dlsym has its type.

@@ -17,7 +17,8 @@ pub fn are_wanted(hint: usize, protection: c_int, flags: c_int) -> bool {
     (1..=LOWEST).contains(&hint) && protection == libc::PROT_NONE && flags == RESERVATION
 }
 
-/// Trades the kernel's answer for low addresses if it is not low already. Either is a valid answer to a hint.
+/// Replaces the kernel's reservation with one at a low address, unless it is low already. Either is a valid answer to
+/// a hint.
 ///
 /// # Safety
 /// `start` must be the result of a reservation of `length` bytes, which nobody else knows of yet.

@@ -25,9 +25,9 @@ impl Engine {
         ENGINE.set(engine);
     }
 
-    /// Sizes the crew for the CPUs as they are now, of which it gets one in `sharers`.
+    /// Resizes the copy workers to an equal share of the usable CPUs, which `sharers` processes divide.
     pub fn share_cpus(&self, sharers: usize) {
-        self.pool.crew().resize(copy_threads(self.threads, sharers));
+        self.pool.workers().resize(copy_threads(self.threads, sharers));
     }
 }
 

@@ -74,7 +74,7 @@ impl Guard {
             let is_checkpointed = self.staging.load(SeqCst) != 0;
             self.is_restoring.store(is_checkpointed, SeqCst);
             if is_checkpointed {
-                sys::shielded(|| {
+                sys::catch_panic(|| {
                     sys::make_descriptors_spare(SPARE_DESCRIPTORS * self.status.gpu_count().max(1))
                 });
             }

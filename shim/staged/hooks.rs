@@ -34,7 +34,8 @@ struct Hooks {
 
 static HOOKS: OnceCell<Hooks> = OnceCell::new();
 
-/// Until the pool is in place, each hook passes its call on.
+/// Rebinds libcuda's imports to the hooks, and returns false if it cannot. Until the engine is published, no hook
+/// uses the pool.
 pub fn install(restore_thread: i32, guard: Guard) -> bool {
     // SAFETY: the shim holds libcuda open for good.
     let libcuda = address_in_libcuda().and_then(|address| unsafe { Object::containing(address) });
@@ -52,7 +53,7 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
         Some((import.slot?, hook as usize))
     });
     let mut slots: Vec<_> = slots.collect();
-    // That hook goes in first, or `mmap`'s could take a semaphore pool for managed memory.
+    // The `ioctl` hook goes in first. Without it, the `mmap` hook could take a semaphore pool for managed memory.
     slots.sort_by_key(|(_, hook)| *hook != ioctl as *const () as usize);
     let needed = [mmap as *const (), munmap as *const (), memmove as *const (), ioctl as *const ()];
     if !needed.iter().all(|needed| slots.iter().any(|(_, hook)| *hook == *needed as usize)) {
@@ -70,7 +71,8 @@ fn address_in_libcuda() -> Option<usize> {
     originals::driver_function(c"cuInit").or_else(|| loader::quiet(loader::LIBCUDA.handle()?, "cuInit\0"))
 }
 
-/// A lazy binding in flight, or another tool, may have overwritten a slot. We would then miss the `munmap`.
+/// False if a lazy binding or another tool has overwritten a slot. The pool must then serve no buffer, since it could
+/// miss the `munmap`.
 fn all_in_place() -> bool {
     HOOKS.get().is_some_and(|hooks| hooks.slots.iter().all(|(import, hook)| import.target() == *hook))
 }
@@ -91,7 +93,7 @@ fn if_staged(addresses: &[usize], length: usize, work: impl FnOnce(&Pool) -> boo
     if pool.is_idle() || addresses.iter().all(|address| pool.overlapping(*address, length).is_none()) {
         return false;
     }
-    sys::shielded(|| work(pool)).unwrap_or_else(|| {
+    sys::catch_panic(|| work(pool)).unwrap_or_else(|| {
         note(status, Note::InternalError);
         false
     })
@@ -123,6 +125,8 @@ unsafe fn serve_staging(address: usize, length: usize, flags: c_int) -> Option<u
     start
 }
 
+/// Passes through unless the restore thread asks for a staging buffer and the pool can serve it. A reservation that
+/// this thread wants at a low address is moved there afterwards.
 unsafe extern "C" fn mmap(
     address: *mut c_void,
     length: usize,
@@ -141,7 +145,7 @@ unsafe extern "C" fn mmap(
         && length >= SMALLEST_STAGING;
     // SAFETY: the driver's own arguments.
     let serve = || unsafe { serve_staging(address as usize, length, flags) };
-    let start = match looks_like_staging.then(|| sys::shielded(serve)) {
+    let start = match looks_like_staging.then(|| sys::catch_panic(serve)) {
         Some(Some(Some(start))) => start as *mut c_void,
         // SAFETY: the driver's own call.
         _ => unsafe { libc::mmap(address, length, protection, flags, descriptor, offset) },
@@ -154,7 +158,7 @@ unsafe extern "C" fn mmap(
     if looks_like_staging && let Some(guard) = guard() {
         guard.staging_mapped(start as usize, length);
     } else if flags & MAP_ANONYMOUS == 0 {
-        sys::shielded(|| {
+        sys::catch_panic(|| {
             managed::mapped(process.status, start as usize..start as usize + length, offset as usize)
         });
     }
@@ -163,9 +167,10 @@ unsafe extern "C" fn mmap(
 
 fn forget_managed(address: *mut c_void, length: usize) {
     let gone = address as usize..(address as usize).saturating_add(length);
-    Process::get().and_then(|process| sys::shielded(|| managed::unmapping(process.status, gone)));
+    Process::get().and_then(|process| sys::catch_panic(|| managed::unmapping(process.status, gone)));
 }
 
+/// Passes through unless the range is exactly an open staging buffer, whose pages the pool then keeps.
 unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     guard().inspect(|guard| guard.unmapped(address as usize));
     if if_staged(&[address as usize], length, |pool| pool.close(address as usize, length)) {
@@ -177,6 +182,7 @@ unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     unsafe { libc::munmap(address, length) }
 }
 
+/// Always passes through. On the restore thread, it then tells the guard that a wait has ended.
 unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
     // SAFETY: the driver's own call.
     let ready = unsafe { libc::poll(watched, count, timeout) };
@@ -187,7 +193,8 @@ unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeo
     ready
 }
 
-/// Variadic in C, as `mremap` is.
+/// Always passes through. On the restore thread, the guard repeats a restore's request that lacks GPU memory. It is
+/// variadic in C, as `mremap` is.
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
     let next = HOOKS.get().expect("it is set before any slot is rebound").next_ioctl;
     // The kernel reads 32 bits, and a caller that passes an int may have extended its sign.
@@ -200,7 +207,8 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut 
     }
 }
 
-/// Variadic in C, which on x86-64 and AArch64 Linux passes `target` as any other argument.
+/// Always passes through, after the pool has given up any staging buffer in either range. It is variadic in C, which
+/// on x86-64 and AArch64 Linux passes `target` as any other argument.
 unsafe extern "C" fn mremap(
     address: *mut c_void,
     old: usize,
@@ -216,7 +224,8 @@ unsafe extern "C" fn mremap(
     unsafe { libc::mremap(address, old, new, flags, target) }
 }
 
-/// Also stands in for `memcpy`: libcuda imports the old version of it, which allows overlap.
+/// Passes through unless the copy is between an open staging buffer and other memory. It also replaces `memcpy`,
+/// since libcuda imports the old version of that, which allows overlap.
 unsafe extern "C" fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void {
     // SAFETY: the driver's own arguments.
     if if_staged(&[to as usize, from as usize], length, |pool| unsafe {

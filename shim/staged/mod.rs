@@ -7,7 +7,7 @@ mod hooks;
 pub use self::engine::Engine;
 use self::engine::copy_threads;
 use self::guard::Guard;
-use super::memory::copy::{Crew, Kernels};
+use super::memory::copy::{CopyWorkers, Kernels};
 use super::memory::pool::Pool;
 use super::sys::log::{log, note};
 use super::sys::process::Process;
@@ -31,7 +31,7 @@ pub fn start(process: &Process, settings: &Settings) -> Option<&'static Engine> 
         .inspect_err(|_| note(status, Note::StagingNotSeen))
         .ok()?;
     let version = process.cuda_version();
-    // Even with the engine off, since the hooks also guard the restore and see managed memory.
+    // The hooks go in even with the engine off, since they also guard the restore and see managed memory.
     if !hooks::install(restore_thread, Guard::new(status, version)) {
         note(status, Note::ImportsNotRebound);
         return None;
@@ -44,13 +44,13 @@ pub fn start(process: &Process, settings: &Settings) -> Option<&'static Engine> 
         status.note(Note::UntestedDriver);
     }
     let kernels = Kernels::new(settings.copy, settings.cache);
-    let pool = Pool::new(settings, Crew::start(copy_threads(settings.threads, 1), kernels), status);
-    if let Err(error) = pool.start_janitor() {
+    let pool = Pool::new(settings, CopyWorkers::start(copy_threads(settings.threads, 1), kernels), status);
+    if let Err(error) = pool.start_page_worker() {
         log!(Warn, "the pool cannot be preallocated or released in the background: {error}");
     }
-    status.set(Field::Threads, pool.crew().size() as u64);
+    status.set(Field::Threads, pool.workers().size() as u64);
     status.set(Field::TakesHugetlb, matches!(settings.pages, Pages::Auto | Pages::Hugetlb).into());
     status.set_text(Text::Kernel, &kernels.name());
-    log!(Info, "ready: {} threads, {}", pool.crew().size(), kernels.name());
+    log!(Info, "ready: {} threads, {}", pool.workers().size(), kernels.name());
     Some(Box::leak(Box::new(Engine { pool, status, restore_thread, threads: settings.threads })))
 }

@@ -150,7 +150,7 @@ watch! {
         |call| hazards::releasing(Space::Mapping, address..=address.wrapping_add(size as u64).wrapping_sub(1), call);
 }
 
-/// Only for a pointer that the driver has just read or written, in a call that succeeded.
+/// Reads an argument of a call that succeeded. The driver must just have read or written through `pointer`.
 fn written<T: Copy>(pointer: *const T) -> T {
     // SAFETY: as above.
     unsafe { *pointer }
@@ -176,7 +176,7 @@ fn frees(pointer: u64, call: impl FnOnce() -> Code) -> Code {
 
 fn after(code: Code, on_success: impl FnOnce()) -> Code {
     if code == 0 {
-        sys::shielded(on_success);
+        sys::catch_panic(on_success);
     }
     code
 }
@@ -187,6 +187,6 @@ fn resolved(name: *const c_char, function: *mut usize, call: impl FnOnce(*mut us
 }
 
 fn on_gpu(device: c_int, call: impl FnOnce() -> Code) -> Code {
-    sys::shielded(|| gpus::context_wanted(device));
+    sys::catch_panic(|| gpus::context_wanted(device));
     call()
 }

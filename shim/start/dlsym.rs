@@ -10,8 +10,9 @@ use super::calls::WATCHED;
 use crate::shim::intercept::gate::routes;
 use crate::shim::intercept::loader::{Dlsym, next_dlsym, quiet};
 use crate::shim::intercept::watch::entry::Entry;
-use crate::shim::sys::shielded;
+use crate::shim::sys::catch_panic;
 
+/// Passes through unless the name is a watched function and the search would not find our export by itself.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
@@ -41,7 +42,7 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: *co
     let scope_matters = handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT;
     match entry {
         None => next_dlsym(),
-        // These searches meet our export by themselves.
+        // These searches find our export without help.
         Some(entry) if scope_matters && is_visible_to(caller, entry) => next_dlsym(),
         Some(_) => find_watched,
     }
@@ -63,7 +64,7 @@ fn is_visible_to(caller: *const c_void, entry: &Entry) -> bool {
         }
         found
     };
-    shielded(|| entry.global().is_some() || (entry.driver().is_some() && among_dependencies()))
+    catch_panic(|| entry.global().is_some() || (entry.driver().is_some() && among_dependencies()))
         .unwrap_or(true)
 }
 
@@ -71,7 +72,7 @@ unsafe extern "C" fn find_watched(handle: *mut c_void, name: *const c_char) -> *
     // SAFETY: dlsym's own arguments, and `route` has checked the name.
     let (entry, find) =
         (WATCHED.named(unsafe { CStr::from_ptr(name) }), |handle| unsafe { next_dlsym()(handle, name) });
-    // Looked up first, so that the last call to the loader is the one whose `dlerror` the caller should see.
+    // Our own look-ups come first, so that `dlerror` afterwards describes the caller's look-up.
     let Some((entry, driver, global)) = entry.map(|entry| (entry, entry.driver(), entry.global())) else {
         return find(handle);
     };

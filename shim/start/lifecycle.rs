@@ -94,8 +94,8 @@ extern "C" fn reset_in_child() {
     fork::close_descriptors();
 }
 
-/// True for one caller. The others wait for it, but not for ever: one of them may hold the loader's lock, which
-/// the first one needs.
+/// True for the first caller. The others wait up to 500 ms for it to finish. They cannot wait for ever, since one of
+/// them may hold the loader's lock, which the first one needs.
 fn goes_first(taken: &AtomicBool, is_done: impl Fn() -> bool) -> bool {
     let is_first = !taken.swap(true, SeqCst);
     let since = Instant::now();

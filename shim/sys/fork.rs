@@ -23,7 +23,7 @@ pub unsafe fn watch(in_child: unsafe extern "C" fn()) {
 
 /// Only for a child that has just been forked.
 pub fn close_descriptors() {
-    super::shielded(|| {
+    super::catch_panic(|| {
         for place in &DESCRIPTORS {
             if let Some(descriptor) = still_ours(place.swap(0, SeqCst)) {
                 // SAFETY: the thread that owned it does not exist in the child.
@@ -33,8 +33,8 @@ pub fn close_descriptors() {
     });
 }
 
-/// The number with a digest of the socket's name or the file's first bytes, since the program may have closed it
-/// and used the number again. An inode would not do: CRIU changes it.
+/// The descriptor's number, with a digest of the socket's name or the file's first bytes. The digest changes if the
+/// program closes the descriptor and reuses the number. An inode would not do, since CRIU changes it.
 fn identity(descriptor: RawFd) -> Option<u64> {
     let mut mark = [0u8; size_of::<libc::sockaddr_un>()];
     let (out, mut length) = (mark.as_mut_ptr(), mark.len() as libc::socklen_t);
@@ -60,7 +60,7 @@ impl CloseInChild {
         Self(identity(descriptor).and_then(claim))
     }
 
-    /// False once the program has closed the descriptor behind our back.
+    /// False once the program has closed the descriptor.
     pub fn is_still_ours(&self) -> bool {
         self.0.is_none_or(|place| still_ours(place.load(SeqCst)).is_some())
     }

@@ -11,14 +11,14 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-pub use self::notifier::Bell;
+pub use self::notifier::Notifier;
 
 pub fn errno() -> i32 {
     io::Error::last_os_error().raw_os_error().unwrap_or(0)
 }
 
 /// Runs the shim's own work inside a hook: `errno` is kept, and a panic gives `None`.
-pub fn shielded<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     let saved = errno();
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok();
     // SAFETY: the location is this thread's own.
@@ -40,14 +40,14 @@ pub unsafe fn intercept<T>(
     let mut answer = UNWRITTEN;
     let result = call(if out.is_null() { out } else { &raw mut answer });
     if answer != UNWRITTEN {
-        let replaced = if answer == 0 { None } else { shielded(|| replace(answer)) };
+        let replaced = if answer == 0 { None } else { catch_panic(|| replace(answer)) };
         // SAFETY: the caller's promise.
         unsafe { out.write(replaced.unwrap_or(answer)) };
     }
     result
 }
 
-/// Of the whole process, so far.
+/// The page faults of the whole process so far.
 pub fn page_faults() -> u64 {
     // SAFETY: zeros are a valid `rusage`, and the kernel writes only to it.
     let usage = unsafe {
@@ -94,14 +94,14 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Joi
 /// Faults pages in and leaves their bytes as they are. Returns false where a store would raise `SIGBUS`, and
 /// before Linux 5.14.
 pub fn populate(pages: &mut [u8]) -> bool {
-    // A page a call, since each call holds up every `mmap` in the program.
+    // Each call covers one huge page, since it blocks every `mmap` in the program while it runs.
     pages.chunks_mut(2 << 20).all(|page| {
         // SAFETY: the memory is ours, and this advice changes none of it.
         unsafe { libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_POPULATE_WRITE) == 0 }
     })
 }
 
-/// What `populate` does, by stores. Not for hugetlb pages.
+/// Faults pages in with stores, where `populate` is refused. Not for hugetlb pages, where a store may raise `SIGBUS`.
 pub fn touch(pages: &mut [u8]) {
     for page in pages.chunks_mut(4096) {
         // A read would map the shared zero page first, so this must be one write that changes nothing.
@@ -119,7 +119,7 @@ pub fn make_descriptors_spare(wanted: libc::rlim_t) {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) != 0 || limit.rlim_cur == limit.rlim_max {
             return;
         }
-        // Numbers are given out lowest first, so the last ones stand for all.
+        // The kernel gives out the lowest free number, so the process is short only if one of the highest is in use.
         let last = limit.rlim_cur.saturating_sub(wanted)..limit.rlim_cur;
         if last.into_iter().any(|number| libc::fcntl(number as i32, libc::F_GETFD) >= 0) {
             limit.rlim_cur = limit.rlim_max.min(limit.rlim_cur + wanted);

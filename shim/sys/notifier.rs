@@ -3,25 +3,26 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// Wakes sleeping threads without a lock, so ringing never waits for a thread that is frozen.
+/// Wakes sleeping threads without a lock, so `notify` never waits for a thread that is frozen.
 #[derive(Default)]
-pub struct Bell(AtomicU32);
+pub struct Notifier(AtomicU32);
 
-impl Bell {
+impl Notifier {
     pub const fn new() -> Self {
         Self(AtomicU32::new(0))
     }
 
-    /// Read this before looking for work, and pass it to `wait`: a ring in between is then not missed.
-    pub fn rings(&self) -> u32 {
+    /// The number of notifications so far. Read it before looking for work and pass it to `wait`, so that a
+    /// notification in between is not missed.
+    pub fn count(&self) -> u32 {
         self.0.load(SeqCst)
     }
 
-    pub fn wait(&self, rings: u32) {
-        self.futex(libc::FUTEX_WAIT, rings);
+    pub fn wait(&self, notified: u32) {
+        self.futex(libc::FUTEX_WAIT, notified);
     }
 
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         self.0.fetch_add(1, SeqCst);
         self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
     }

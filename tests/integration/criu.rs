@@ -49,7 +49,7 @@ fn criu_dumps_and_restores_a_server_while_a_client_idles_on_our_socket() {
         assert_eq!(count_at(&address)(), "102\n");
         assert_eq!(rig.status("counter")["last_cycle"]["number"], 1);
 
-        // The crew, the pool and the socket have come back too.
+        // The copy workers, the pool and the socket have come back too.
         assert_eq!(rig.cuwake("checkpoint counter --json").json()["processes"][0]["path"], "staged");
         rig.cuwake("restore counter").success();
         assert_eq!(count_at(&address)(), "103\n");

@@ -1,4 +1,4 @@
-//! Checkpoint and restore with the pool and the crew: the bytes, and the memory that they take.
+//! Checkpoint and restore with the pool and the copy workers: the bytes, and the memory that they take.
 
 use std::io::Read;
 
@@ -69,7 +69,7 @@ fn with_the_engine_off_the_driver_copies_alone_and_status_says_so() {
         let parked = rig.cycle(&mut subject);
         assert_eq!(parked["path"], "driver");
         assert!(parked["notes"][0].as_str().unwrap().contains("CUWAKE_ENGINE is off"));
-        assert!(subject.threads().iter().all(|(name, _)| name != "cuwake-crew"));
+        assert!(subject.threads().iter().all(|(name, _)| name != "cuwake-copy"));
     });
 }
 

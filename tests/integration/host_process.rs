@@ -68,7 +68,7 @@ fn a_process_that_only_uses_nvml_is_a_quiet_target_and_its_forked_child_gets_the
             assert!(done.stdout.contains("0 B in") && done.stderr.is_empty(), "{done:?}");
         }
         assert!(
-            subject.stderr().is_empty() && subject.threads().iter().all(|(name, _)| name != "cuwake-crew")
+            subject.stderr().is_empty() && subject.threads().iter().all(|(name, _)| name != "cuwake-copy")
         );
 
         let child: u32 = subject.ask("become-child").parse().unwrap();
@@ -281,7 +281,7 @@ fn the_gpu_s_numa_node_is_preferred_and_never_required() {
 }
 
 #[test]
-fn the_crew_follows_the_affinity_mask() {
+fn the_copy_workers_follow_the_affinity_mask() {
     on_simulator(|rig| assert_eq!(restricted(rig, "one-cpu")["pool"]["threads"], 1));
 }
 

@@ -33,7 +33,7 @@ pub fn park(rig: &Rig) -> u64 {
 }
 
 #[test]
-fn a_parked_target_holds_no_image_and_comes_back_whole() {
+fn a_stored_target_holds_no_image_and_comes_back_whole() {
     let run = |rig: &Rig, mut subject: Subject| {
         store(rig);
         let at_first = subject.resident_bytes();
@@ -71,7 +71,7 @@ fn hugetlb_pages_are_given_up_too() {
             return skip("128 free pages in vm.nr_hugepages");
         }
         let (_store, mut subject) = (store(rig), rig.set("CUWAKE_PAGES", "hugetlb").direct_subject("model"));
-        // The second cycle's shelf is larger, so its pages move.
+        // The second cycle's block cache is larger, so its pages move.
         for more in [16, 18] {
             assert!(rig.cycle(&mut subject)["notes"].as_array().unwrap().is_empty());
             subject.tell(&format!("random {}", more * MIB));
@@ -104,7 +104,7 @@ fn a_second_save_writes_what_has_changed_and_frees_what_is_outdated() {
 }
 
 #[test]
-fn ranks_and_a_staged_checkpoint_of_a_direct_process_park_too() {
+fn ranks_and_a_staged_checkpoint_of_a_direct_process_can_be_stored_too() {
     on_simulator(|rig| {
         store(rig);
         let mut ranks = rig.set("CUWAKE_ENGINE", "direct").ranks::<2>("model");
@@ -210,7 +210,7 @@ fn a_restore_from_outside_waits_for_the_image_and_the_flags_fetch_it() {
 }
 
 #[test]
-fn a_parked_target_comes_back_after_a_cleaner_has_emptied_the_runtime_directory() {
+fn a_stored_target_comes_back_after_a_cleaner_has_emptied_the_runtime_directory() {
     on_simulator(|rig| {
         let (_store, mut subject) = (store(rig), rig.subject("model"));
         park(rig);
@@ -221,7 +221,7 @@ fn a_parked_target_comes_back_after_a_cleaner_has_emptied_the_runtime_directory(
 }
 
 #[test]
-fn swap_brings_a_parked_target_in() {
+fn swap_brings_a_stored_target_in() {
     on_simulator(|rig| {
         let (_store, mut subject, _other) = (store(rig), rig.subject("model"), rig.subject("other"));
         park(rig);

@@ -13,7 +13,7 @@ use crate::shim::sys;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
 
-/// A stream; with the thread and the context, if it is that thread's default stream.
+/// A stream's handle. For a thread's default stream, the thread's id and the context follow; otherwise both are 0.
 type Key = (usize, i32, usize);
 
 /// A context's handle and its id, which differs after a reset.
@@ -61,7 +61,8 @@ pub(super) fn after_begin(stream: usize, code: Code) {
     }
 }
 
-/// Takes the stream out first, since another thread may have it, or its address, as soon as the call is over.
+/// Forgets the stream before the call, since another thread may reuse it, or its address, as soon as the call
+/// returns.
 pub(super) fn before_end(stream: usize) -> bool {
     let key = key(stream);
     OPEN.lock().remove(&key).is_some()

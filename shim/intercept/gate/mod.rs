@@ -1,5 +1,5 @@
-//! Holds the program's CUDA calls while the direct engine's memory is away. `docs/gate.md` has the argument
-//! that no call slips through.
+//! Holds the program's CUDA calls while the direct engine's memory is off the GPU. `docs/gate.md` shows why no call
+//! can bypass it.
 //!
 //! `routes` makes every way into libcuda lead to a `thunk`, which calls `enter` and `leave` around the real
 //! function. One word counts the calls inside and the open graph `captures`, so one load shows that both are zero.
@@ -14,14 +14,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use crate::shim::sys::{self, Bell};
+use crate::shim::sys::{self, Notifier};
 
 const CALL: u64 = 1;
 const CAPTURE: u64 = 1 << 32;
 const SHUT: u64 = 1 << 63;
 
 static WORD: AtomicU64 = AtomicU64::new(0);
-static WAY_IS_CLEAR: Bell = Bell::new();
+static MAY_ENTER: Notifier = Notifier::new();
 static RESTORE_THREAD: AtomicI32 = AtomicI32::new(0);
 
 thread_local! {
@@ -39,9 +39,10 @@ fn enter() -> bool {
         return false;
     }
     loop {
-        let rings = WAY_IS_CLEAR.rings();
+        let notified = MAY_ENTER.count();
         let word = WORD.fetch_add(CALL, SeqCst);
-        // A capture needs more calls to end, on any thread.
+        // A shut gate still admits calls while a capture is open, since ending the capture takes more calls, on any
+        // thread.
         if word & SHUT == 0 || captures_in(word) > 0 {
             IS_INSIDE.set(true);
             return true;
@@ -50,7 +51,7 @@ fn enter() -> bool {
         if sys::thread_id() == RESTORE_THREAD.load(SeqCst) {
             return false;
         }
-        WAY_IS_CLEAR.wait(rings);
+        MAY_ENTER.wait(notified);
     }
 }
 
@@ -59,10 +60,10 @@ fn leave() {
     WORD.fetch_sub(CALL, SeqCst);
 }
 
-/// Only from inside a call, which is what keeps the count at zero once `shut` has seen it so.
+/// Must be called inside a counted call. That way no capture can begin once `shut` has seen the count at zero.
 fn capture_begins() {
     if WORD.fetch_add(CAPTURE, SeqCst) & SHUT != 0 {
-        WAY_IS_CLEAR.ring();
+        MAY_ENTER.notify();
     }
 }
 
@@ -89,10 +90,10 @@ pub fn shut(deadline: Instant) -> bool {
 
 pub fn open() {
     WORD.fetch_and(!SHUT, SeqCst);
-    WAY_IS_CLEAR.ring();
+    MAY_ENTER.notify();
 }
 
-/// For the threads that work behind the shut gate.
+/// Lets this thread's calls pass a shut gate. The shim's own threads need that.
 pub fn exempt_this_thread() {
     IS_INSIDE.set(true);
 }
@@ -101,7 +102,8 @@ pub fn exempt_restore_thread(thread: i32) {
     RESTORE_THREAD.store(thread, SeqCst);
 }
 
-/// A forked child has none of the threads that were inside, and nobody to open for it.
+/// Opens the gate in a forked child, and counts only this thread's call. The child has no other thread, so nothing
+/// else would open it.
 pub fn reset_in_child() {
     WORD.store(u64::from(IS_INSIDE.get()), SeqCst);
 }

@@ -36,18 +36,19 @@ pub struct Wrappers {
 }
 
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
-static LEAKS: AtomicBool = AtomicBool::new(false);
+static HAS_UNGATED: AtomicBool = AtomicBool::new(false);
 
-/// The library may be the allocator, and another thread may be changing the environment. So for any but libcuda,
-/// this reads only the loader's lists.
+/// Called as any library starts. If it is libcuda and the direct engine is chosen, closes the routes. For any other
+/// library this reads only the loader's lists, since that library may be the allocator, and another thread may be
+/// changing the environment.
 pub fn library_starts(caller: usize, wrappers: &Wrappers) {
     // SAFETY: it is being loaded, and `close_routes` keeps it for good.
     let Some(libcuda) = unsafe { Object::containing(caller) }.filter(is_libcuda) else { return };
     let is_chosen = || Settings::from_env().0.engine == Engine::Direct;
     if !HAS_STARTED.swap(true, SeqCst)
-        && sys::shielded(|| !is_chosen() || close_routes(libcuda, wrappers).is_some()) != Some(true)
+        && sys::catch_panic(|| !is_chosen() || close_routes(libcuda, wrappers).is_some()) != Some(true)
     {
-        LEAKS.store(true, SeqCst);
+        HAS_UNGATED.store(true, SeqCst);
     }
 }
 
@@ -59,7 +60,8 @@ fn is_api(name: &CStr) -> bool {
     matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..])
 }
 
-/// For `dlsym`. A constructor may look a function up when libcuda is loaded but has not started yet.
+/// Starts libcuda before `dlsym` looks up one of its functions. A constructor may make such a look-up when libcuda is
+/// loaded but has not started yet.
 pub fn before_look_up(name: &CStr) {
     if HAS_STARTED.load(SeqCst) || !is_api(name) {
         return;
@@ -68,8 +70,8 @@ pub fn before_look_up(name: &CStr) {
     // SAFETY: each object is used only while the loader shows it.
     unsafe { Object::visit_all(|object| is_loaded |= is_libcuda(&object)) };
     if is_loaded {
-        // Opening it starts it.
-        sys::shielded(loader::libcuda);
+        // Opening libcuda runs its initialisation, and so `library_starts`.
+        sys::catch_panic(loader::libcuda);
     }
 }
 
@@ -86,14 +88,14 @@ fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
         })
     });
 
-    let mut doors = BTreeMap::new();
+    let mut entry_points = BTreeMap::new();
     for (name, slot) in exports {
         let original = slot.target();
         let thunk = thunk::make(original, (wrappers.behind_gate)(name, original), Role::of(name))?;
-        let door = (wrappers.before_gate)(name, thunk);
-        doors.insert(original, door);
-        // SAFETY: the door ends in the same function, with the same arguments.
-        unsafe { slot.rebind(door) }.then_some(())?;
+        let entry_point = (wrappers.before_gate)(name, thunk);
+        entry_points.insert(original, entry_point);
+        // SAFETY: the entry point calls the same function, with the same arguments.
+        unsafe { slot.rebind(entry_point) }.then_some(())?;
     }
     let mut all_rebound = true;
     let rebind_imports = |object: Object| {
@@ -105,9 +107,12 @@ fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
             .chain(object.copied_words().map(Some))
             .filter(|_| object != libcuda)
         {
-            // SAFETY: as above.
-            let rebind =
-                |slot: Slot| doors.get(&slot.target()).is_none_or(|door| unsafe { slot.rebind(*door) });
+            let rebind = |slot: Slot| {
+                // SAFETY: as above.
+                entry_points
+                    .get(&slot.target())
+                    .is_none_or(|entry_point| unsafe { slot.rebind(*entry_point) })
+            };
             all_rebound &= slot.is_some_and(rebind);
         }
     };
@@ -118,7 +123,7 @@ fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
 
 /// False if the engine was chosen after libcuda was loaded, or some function was handed out without a thunk.
 pub fn are_all_closed() -> bool {
-    DRIVER.get().is_some() && !LEAKS.load(SeqCst)
+    DRIVER.get().is_some() && !HAS_UNGATED.load(SeqCst)
 }
 
 /// What to hand out for `function`, which the driver calls `name`.
@@ -128,14 +133,15 @@ pub fn gated(name: &CStr, function: usize) -> usize {
     let unexported =
         || (!(driver.needs_wrapper)(name)).then(|| thunk::make(function, function, Role::of(name)))?;
     thunk::existing(function).or_else(unexported).unwrap_or_else(|| {
-        leak();
+        found_ungated();
         function
     })
 }
 
-/// Ends direct checkpoints, and waits for one that has begun.
-fn leak() {
-    LEAKS.store(true, SeqCst);
+/// Records that the program gets a function with no thunk. That rules out further direct checkpoints, and this call
+/// waits for one that has begun.
+fn found_ungated() {
+    HAS_UNGATED.store(true, SeqCst);
     if super::enter() {
         super::leave();
     }
@@ -150,7 +156,7 @@ pub fn gate_table(id: &[u8; 16], table: usize) -> usize {
 }
 
 fn gate_entries(driver: &Driver, table: usize) {
-    let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return leak() };
+    let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return found_ungated() };
     let has_size = first < LARGEST_TABLE;
     let words = (table..table + if has_size { first } else { LARGEST_TABLE }).step_by(8);
     // Another thread may be gating the same table.
@@ -160,10 +166,10 @@ fn gate_entries(driver: &Driver, table: usize) {
         if !has_size && !is_function(function) {
             break;
         }
-        let door = gated(c"", function);
+        let entry_point = gated(c"", function);
         // SAFETY: a thunk ends in the same function, with the same arguments.
-        if door != function && !unsafe { slot.rebind(door) } {
-            leak();
+        if entry_point != function && !unsafe { slot.rebind(entry_point) } {
+            found_ungated();
         }
     }
 }

@@ -59,16 +59,16 @@ impl Role {
     }
 }
 
-struct Place {
-    /// The driver's function; 0 while the place is free.
+struct Slot {
+    /// The driver's function; 0 while the slot is free.
     original: AtomicUsize,
     /// What the thunk calls: that function, or the engine's wrapper of it.
     target: AtomicUsize,
     role: AtomicU8,
 }
 
-static PLACES: [Place; THUNKS] =
-    [const { Place { original: AtomicUsize::new(0), target: AtomicUsize::new(0), role: AtomicU8::new(0) } };
+static SLOTS: [Slot; THUNKS] =
+    [const { Slot { original: AtomicUsize::new(0), target: AtomicUsize::new(0), role: AtomicU8::new(0) } };
         THUNKS];
 
 fn address_of(index: usize) -> usize {
@@ -80,21 +80,20 @@ pub fn is_thunk(address: usize) -> bool {
 }
 
 pub fn existing(original: usize) -> Option<usize> {
-    let mut taken = PLACES.iter().take_while(|place| place.original.load(Acquire) != 0);
-    let is_ready =
-        |place: &Place| place.original.load(Acquire) == original && place.target.load(Acquire) != 0;
+    let mut taken = SLOTS.iter().take_while(|slot| slot.original.load(Acquire) != 0);
+    let is_ready = |slot: &Slot| slot.original.load(Acquire) == original && slot.target.load(Acquire) != 0;
     taken.position(is_ready).map(address_of)
 }
 
 /// `None` if all are taken.
 pub fn make(original: usize, target: usize, role: Role) -> Option<usize> {
-    let claim = |place: &Place| {
-        place.original.load(Relaxed) == 0
-            && place.original.compare_exchange(0, original, SeqCst, SeqCst).is_ok()
+    let claim = |slot: &Slot| {
+        slot.original.load(Relaxed) == 0
+            && slot.original.compare_exchange(0, original, SeqCst, SeqCst).is_ok()
     };
-    let index = PLACES.iter().position(claim)?;
-    PLACES[index].role.store(role as u8, Relaxed);
-    PLACES[index].target.store(target, Release);
+    let index = SLOTS.iter().position(claim)?;
+    SLOTS[index].role.store(role as u8, Relaxed);
+    SLOTS[index].target.store(target, Release);
     Some(address_of(index))
 }
 
@@ -104,42 +103,42 @@ const ENDING: usize = 4;
 
 /// Returned in two registers.
 #[repr(C)]
-struct Admission {
+struct Dispatch {
     target: usize,
     /// What `after` has to finish.
-    debts: usize,
+    pending: usize,
 }
 
-extern "C" fn before(first_argument: usize, index: usize, caller: usize) -> Admission {
-    let place = &PLACES[index];
-    let (target, role) = (place.target.load(Acquire), Role::ALL[usize::from(place.role.load(Relaxed))]);
+extern "C" fn before(first_argument: usize, index: usize, caller: usize) -> Dispatch {
+    let slot = &SLOTS[index];
+    let (target, role) = (slot.target.load(Acquire), Role::ALL[usize::from(slot.role.load(Relaxed))]);
     // The driver uses its private tables too: inside a call that was counted, or on a thread of its own.
     if role == Role::Free || originals::is_driver_code(caller) {
-        return Admission { target, debts: 0 };
+        return Dispatch { target, pending: 0 };
     }
     let counted = if super::enter() { COUNTED } else { 0 };
     let capture = match role {
-        Role::BeginsCapture => sys::shielded(captures::before_begin).map(|()| BEGAN),
+        Role::BeginsCapture => sys::catch_panic(captures::before_begin).map(|()| BEGAN),
         Role::EndsCapture if super::is_capturing() => {
-            sys::shielded(|| if captures::before_end(first_argument) { ENDING } else { 0 })
+            sys::catch_panic(|| if captures::before_end(first_argument) { ENDING } else { 0 })
         }
         _ => None,
     };
-    Admission { target, debts: counted | capture.unwrap_or(0) }
+    Dispatch { target, pending: counted | capture.unwrap_or(0) }
 }
 
-extern "C" fn after(first_argument: usize, debts: usize, code: Code) {
-    if debts & BEGAN != 0 {
-        sys::shielded(|| captures::after_begin(first_argument, code));
-    } else if debts & ENDING != 0 {
-        sys::shielded(|| captures::after_end(first_argument, code));
+extern "C" fn after(first_argument: usize, pending: usize, code: Code) {
+    if pending & BEGAN != 0 {
+        sys::catch_panic(|| captures::after_begin(first_argument, code));
+    } else if pending & ENDING != 0 {
+        sys::catch_panic(|| captures::after_end(first_argument, code));
     }
-    if debts & COUNTED != 0 {
+    if pending & COUNTED != 0 {
         super::leave();
     }
 }
 
-/// One stub for each place, which names it in a scratch register.
+/// One stub for each slot. It puts the slot's index in a scratch register and jumps to `pass`.
 #[unsafe(naked)]
 unsafe extern "C" fn thunks() {
     #[cfg(target_arch = "x86_64")]

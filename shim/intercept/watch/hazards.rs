@@ -41,7 +41,7 @@ struct Object {
 /// Several objects for a key, because opening an IPC handle twice gives the same pointer.
 static LIVE: Mutex<BTreeMap<Key, Vec<Object>>> = Mutex::new(BTreeMap::new());
 static MANAGED_POOLS: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
-/// Spares most programs both locks.
+/// False until the first hazard, so that most programs never take either lock.
 static EVER_ANY: AtomicBool = AtomicBool::new(false);
 
 fn if_any() -> Option<&'static Process> {
@@ -69,7 +69,7 @@ pub fn creating(
         }
         return code;
     };
-    let context = has_context.then(|| sys::shielded(contexts::current)).flatten().flatten();
+    let context = has_context.then(|| sys::catch_panic(contexts::current)).flatten().flatten();
     process.status.count_hazard(hazard, 1);
     let code = call();
     if code == 0 {
@@ -134,7 +134,8 @@ fn freeing(
     call: impl FnOnce() -> Code,
 ) -> Code {
     let Some(process) = if_any() else { return call() };
-    // Taken out first, because the driver may give the number to another thread as soon as it is free.
+    // The objects are removed before the call, because the driver may give a number to another thread as soon as it
+    // is free.
     let mut freed = Vec::new();
     let emptied = |key: &Key, objects: &mut Vec<Object>| {
         freed.extend(take(objects).into_iter().map(|object| (*key, object)));

@@ -17,7 +17,7 @@ use crate::abi::page::{Hazard, Page};
 const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
 
 static RANGES: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
-/// Spares most programs the lock, and so their restore thread too.
+/// False while `RANGES` is empty, so that most programs, and their restore threads, never take its lock.
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {

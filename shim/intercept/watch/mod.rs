@@ -22,7 +22,8 @@ fn went_unwatched() {
     report_unwatched();
 }
 
-/// Most look-ups come before `cuInit`, when there is no status page yet.
+/// Notes on the status page that some call escaped watching. Start-up calls this too, since most look-ups come before
+/// there is a page.
 pub fn report_unwatched() {
     if let Some(process) = Process::get().filter(|_| UNWATCHED.load(Relaxed)) {
         note(process.status, Note::UnwatchedCalls);

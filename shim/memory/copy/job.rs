@@ -1,4 +1,4 @@
-//! One piece of work for the crew, and how a slice of it is done.
+//! One piece of work for the copy workers, and how a slice of it is done.
 
 use std::ops::Range;
 use std::slice;
@@ -79,8 +79,9 @@ impl Job {
         false
     }
 
-    /// What is left to do for `part` once the poster no longer waits for it.
-    pub fn tidy(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
+    /// Demotes the cache lines of `part`. This runs after the slice is marked done, so that the posting thread need
+    /// not wait for it.
+    pub fn demote_lines(self, part: Range<usize>, flagged: bool, kernels: Kernels) {
         if matches!(self.task, Task::Save | Task::Scan) && self.evicts && !flagged {
             kernels.demote(self.from + part.start..self.from + part.end);
         }

@@ -1,4 +1,4 @@
-//! Moving bytes between the driver's bounce buffers and the pool: the kernels, and the crew that runs them.
+//! Moving bytes between the driver's bounce buffers and the pool: the kernels, and the workers that run them.
 
 mod filling;
 mod job;
@@ -11,6 +11,6 @@ mod x86;
 pub use self::filling::Filling;
 pub use self::kernels::Kernels;
 pub use self::trial::Trial;
-pub use self::workers::Crew;
+pub use self::workers::CopyWorkers;
 
 const SMALL_PAGE: usize = 4096;

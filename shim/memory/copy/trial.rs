@@ -7,40 +7,40 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::Filling;
 
-/// Blocks that each way gets: several times the ring, and about 10 ms.
-const STINT: usize = 192;
-/// Threads are still starting, and allocations being mapped.
-const WARM_UP: usize = 3 * STINT;
+/// The blocks in each way's sample: several times the ring's size, and about 10 ms.
+const SAMPLE: usize = 192;
+/// These first blocks are not timed, since threads are still starting and allocations are being mapped.
+const WARM_UP: usize = 3 * SAMPLE;
 
 pub struct Trial {
     ways: &'static [Filling],
-    /// When each stint's first block was begun, and the first one after them.
+    /// When each sample began, and last when the final one ended.
     marks: Box<[AtomicU64]>,
     winner: AtomicUsize,
 }
 
 impl Trial {
-    /// `favourite` serves until there is a winner.
-    pub fn new(ways: &'static [Filling], favourite: Filling) -> Self {
-        let winner = ways.iter().position(|way| *way == favourite).unwrap_or(0);
+    /// `initial` serves until there is a winner.
+    pub fn new(ways: &'static [Filling], initial: Filling) -> Self {
+        let winner = ways.iter().position(|way| *way == initial).unwrap_or(0);
         Self { ways, marks: (0..=ways.len()).map(|_| AtomicU64::new(0)).collect(), winner: winner.into() }
     }
 
     /// Called once for each block, with the time at which it is begun.
     pub fn way_at(&self, block: usize, nanos: u64) -> Filling {
         let Some(block) = block.checked_sub(WARM_UP) else { return self.winner() };
-        let stint = block / STINT;
-        if let Some(mark) = self.marks.get(stint).filter(|_| block % STINT == 0) {
+        let sample = block / SAMPLE;
+        if let Some(mark) = self.marks.get(sample).filter(|_| block % SAMPLE == 0) {
             mark.store(nanos, Relaxed);
-            if stint == self.ways.len() {
-                let fastest = self.stint_nanos().enumerate().min_by_key(|(_, nanos)| *nanos);
+            if sample == self.ways.len() {
+                let fastest = self.sample_nanos().enumerate().min_by_key(|(_, nanos)| *nanos);
                 self.winner.store(fastest.map_or(0, |(way, _)| way), Relaxed);
             }
         }
-        self.ways.get(stint).copied().unwrap_or_else(|| self.winner())
+        self.ways.get(sample).copied().unwrap_or_else(|| self.winner())
     }
 
-    pub fn stint_nanos(&self) -> impl Iterator<Item = u64> {
+    pub fn sample_nanos(&self) -> impl Iterator<Item = u64> {
         self.marks.windows(2).map(|ends| ends[1].load(Relaxed).saturating_sub(ends[0].load(Relaxed)))
     }
 
@@ -49,8 +49,9 @@ impl Trial {
     }
 }
 
-/// For the driver's own copies, which come one at a time with other work between them. It starts again now and then.
-pub struct StandingTrial {
+/// A trial for the driver's own copies, which come one at a time with other work between them. It starts again after
+/// every `ROUND` copies.
+pub struct RepeatingTrial {
     trial: Trial,
     copies: AtomicUsize,
     last_began: AtomicU64,
@@ -58,7 +59,7 @@ pub struct StandingTrial {
     busy: AtomicU64,
 }
 
-impl StandingTrial {
+impl RepeatingTrial {
     /// 16 GiB.
     const ROUND: usize = 8192;
     /// Twice the slowest pace that was measured. Anything longer is a run of zeros, or the next restore.
@@ -88,10 +89,10 @@ mod tests {
 
     #[test]
     fn the_fastest_way_gets_the_rest_of_the_transfer() {
-        let tried = WARM_UP + Filling::ALL.len() * STINT;
+        let tried = WARM_UP + Filling::ALL.len() * SAMPLE;
         for fastest in Filling::ALL {
             let (trial, mut nanos) = (Trial::new(&Filling::ALL, Filling::Cached), 0);
-            let ways: Vec<_> = (0..tried + STINT)
+            let ways: Vec<_> = (0..tried + SAMPLE)
                 .map(|block| {
                     let way = trial.way_at(block, nanos);
                     nanos += if way == fastest { 40 } else { 50 };
@@ -105,21 +106,21 @@ mod tests {
 
     #[test]
     fn the_slowest_hosts_stream() {
-        let trial = StandingTrial::new();
+        let trial = RepeatingTrial::new();
         (0..2000).for_each(|copy| _ = trial.way_at(copy * 300_000));
         assert_eq!(trial.winner(), Filling::Streamed);
     }
 
     #[test]
-    fn a_standing_trial_follows_the_host_and_ignores_a_pause() {
-        let (trial, mut nanos) = (StandingTrial::new(), 0);
+    fn a_repeating_trial_follows_the_host_and_ignores_a_pause() {
+        let (trial, mut nanos) = (RepeatingTrial::new(), 0);
         for fastest in [Filling::HalfDemoted, Filling::Streamed, Filling::Demoted] {
             let mut pause = Some(1_000_000_000);
-            for copy in 0..StandingTrial::ROUND {
+            for copy in 0..RepeatingTrial::ROUND {
                 let way = trial.way_at(nanos);
                 nanos += if way == fastest { 48_000 } else { 55_000 };
                 nanos += pause.take_if(|_| way == fastest && copy > WARM_UP).unwrap_or(0);
-                assert!(copy < WARM_UP + 3 * STINT || way == fastest);
+                assert!(copy < WARM_UP + 3 * SAMPLE || way == fastest);
             }
         }
     }

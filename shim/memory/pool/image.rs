@@ -1,25 +1,25 @@
 //! The pages behind one staging buffer, and the copies into and out of them.
 //!
-//! The rule here is that the buffer always reads as what was written to it. A page is swapped for another
-//! only if the kernel says that it was never written, and freed only if its bytes say that it holds zeros.
-//! The books below steer speed, never correctness, so writes that pass no hook and copies in any order are safe.
+//! The buffer always reads as what was written to it. A page is swapped for another only if the kernel says that it
+//! was never written, and freed only if its bytes are zeros. The entries below affect only speed, so writes that pass
+//! no hook and copies in any order are safe.
 
 use std::mem;
 use std::ops::Range;
 
-use super::free_pages::Stock;
-use super::page_worker::Janitor;
+use super::free_pages::FreePages;
+use super::page_worker::PageWorker;
 use super::region::{PAGE, Region};
 use super::residency::Residency;
 use crate::abi::page::{Field, Note};
-use crate::shim::memory::copy::Crew;
+use crate::shim::memory::copy::CopyWorkers;
 use crate::shim::sys::log::note;
 
 /// 2 TiB.
 pub const MOST_PAGES: usize = 1 << 20;
 /// Moving pages in splits the mapping, and a process has about 65,000 mappings in all.
-const MOST_SEAMS: usize = 16_384;
-/// How far pages are made ready ahead of the copy, for each thread of the crew.
+const MOST_MAPPINGS: usize = 16_384;
+/// How many pages are faulted in ahead of the copy, for each copy worker.
 const PAGES_AHEAD: usize = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -27,24 +27,24 @@ struct Entry {
     resident: bool,
     hugetlb: bool,
     /// A mapping may start at this page. Older kernels move only one mapping at a time.
-    seam: bool,
+    starts_mapping: bool,
     /// Zeros were skipped here in this cycle, so there is no point in faulting it in ahead.
     skipped: bool,
 }
 
-/// What an image works with.
-pub struct Tools<'a> {
-    pub crew: &'a Crew,
-    pub janitor: &'a Janitor,
+/// The parts of the pool that an image uses.
+pub struct PoolParts<'a> {
+    pub workers: &'a CopyWorkers,
+    pub page_worker: &'a PageWorker,
     /// `None` while another thread has it, which may be frozen.
-    pub stock: Option<&'a mut Stock>,
+    pub free_pages: Option<&'a mut FreePages>,
 }
 
 pub struct Image {
     region: Region,
     /// One for each page of `region`. Its capacity is reserved at the start, so it never allocates.
     entries: Vec<Entry>,
-    seams: usize,
+    mappings: usize,
     residency: Residency,
     use_hugetlb: bool,
     /// The pages last made ready. The next batch doubles if the data runs on from there.
@@ -56,7 +56,7 @@ impl Image {
         Self {
             region: Region::default(),
             entries: Vec::with_capacity(MOST_PAGES),
-            seams: 0,
+            mappings: 0,
             residency: Residency::of_this_host(),
             use_hugetlb: false,
             last_batch: 0..0,
@@ -72,93 +72,94 @@ impl Image {
     }
 
     pub fn is_too_fragmented(&self) -> bool {
-        self.seams >= MOST_SEAMS
+        self.mappings >= MOST_MAPPINGS
     }
 
     /// Makes `region` the image's addresses. The pages keep their offsets, and those past its end are freed.
     /// Returns false if the kernel could not move some, which then read as zeros.
-    pub fn relocate(&mut self, region: Region, janitor: &Janitor) -> bool {
+    pub fn relocate(&mut self, region: Region, page_worker: &PageWorker) -> bool {
         let mut old = mem::replace(&mut self.region, region);
         let kept = old.pages().min(self.region.pages());
         let (mut at, mut all_moved) = (0, true);
         while at < kept {
-            let end = (at + 1..kept).find(|page| self.entries[*page].seam).unwrap_or(kept);
-            if !old.take_front(end - at).move_to(&mut self.region, at, janitor.placement()) {
-                self.write_off(at..end, janitor);
+            let end = (at + 1..kept).find(|page| self.entries[*page].starts_mapping).unwrap_or(kept);
+            if !old.take_front(end - at).move_to(&mut self.region, at, page_worker.placement()) {
+                self.mark_freed(at..end, page_worker);
                 all_moved = false;
             }
             at = end;
         }
-        self.write_off(kept..self.entries.len(), janitor);
-        janitor.retire(old);
+        self.mark_freed(kept..self.entries.len(), page_worker);
+        page_worker.free_later(old);
         self.entries.truncate(kept);
         self.entries.resize(self.region.pages(), Entry::default());
-        self.mark_seams(0..kept);
-        self.seams = self.entries.iter().filter(|entry| entry.seam).count();
+        self.mark_mapping_edges(0..kept);
+        self.mappings = self.entries.iter().filter(|entry| entry.starts_mapping).count();
         all_moved
     }
 
     /// Gives up the addresses with their pages.
-    pub fn take_region(&mut self, janitor: &Janitor) -> Region {
-        self.write_off(0..self.entries.len(), janitor);
+    pub fn take_region(&mut self, page_worker: &PageWorker) -> Region {
+        self.mark_freed(0..self.entries.len(), page_worker);
         self.entries.clear();
-        self.seams = 0;
+        self.mappings = 0;
         mem::take(&mut self.region)
     }
 
     /// Makes every page read as zeros, and keeps its memory.
-    pub fn clear(&mut self, crew: &Crew) {
+    pub fn clear(&mut self, workers: &CopyWorkers) {
         self.residency = Residency::of_this_host();
         for page in 0..self.region.pages() {
             if !self.is_untouched(page) {
-                crew.clear(self.region.bytes(page..page + 1));
+                workers.clear(self.region.bytes(page..page + 1));
             }
         }
     }
 
     /// Readies the first `pages` for a checkpoint, before the driver sees them.
-    pub fn begin(&mut self, pages: usize, is_new: bool, tools: &mut Tools) {
+    pub fn begin(&mut self, pages: usize, is_new: bool, parts: &mut PoolParts) {
         self.residency = Residency::of_this_host();
         self.last_batch = 0..0;
         self.entries.iter_mut().for_each(|entry| entry.skipped = false);
         if is_new {
-            // In one move while the crew sleeps, so that a dense image needs none during the copy.
-            self.place_from_stock(0..pages, tools);
+            // Free pages are moved in now, while the workers sleep, so that a dense image needs no move during the
+            // copy.
+            self.place_free_pages(0..pages, parts);
         }
         let missing = self.entries[..pages].iter().filter(|entry| !entry.resident).count();
-        self.use_hugetlb = missing > 0 && tools.janitor.wants_hugetlb(missing);
+        self.use_hugetlb = missing > 0 && parts.page_worker.wants_hugetlb(missing);
     }
 
     /// Copies `from` to `to`, which lies in the staging buffer. Returns the bytes of zeros that took no memory.
-    pub fn write(&mut self, to: &mut [u8], from: &[u8], tools: &mut Tools) -> usize {
+    pub fn write(&mut self, to: &mut [u8], from: &[u8], parts: &mut PoolParts) -> usize {
         let (mut copied, mut skipped) = (0, 0);
         for (page, piece) in pieces(self.region.addresses(), to) {
             let Some(page) = page else { continue };
-            if !tools.crew.is_zero(&from[piece.clone()]) {
-                self.make_ready(page, tools);
+            if !parts.workers.is_zero(&from[piece.clone()]) {
+                self.make_ready(page, parts);
                 continue;
             }
-            tools.crew.save(&mut to[copied..piece.start], &from[copied..piece.start]);
+            parts.workers.save(&mut to[copied..piece.start], &from[copied..piece.start]);
             copied = piece.end;
-            if self.write_zeros(page, &mut to[piece.clone()], tools) {
+            if self.write_zeros(page, &mut to[piece.clone()], parts) {
                 skipped += piece.len();
             }
         }
-        tools.crew.save(&mut to[copied..], &from[copied..]);
+        parts.workers.save(&mut to[copied..], &from[copied..]);
         skipped
     }
 
     /// Copies `from`, which lies in the staging buffer, to `to`, without faulting in the pages of zeros.
-    pub fn read(&self, to: &mut [u8], from: &[u8], crew: &Crew) {
+    pub fn read(&self, to: &mut [u8], from: &[u8], workers: &CopyWorkers) {
         let mut copied = 0;
         for (page, piece) in pieces(self.region.addresses(), from) {
             if page.is_some_and(|page| self.is_untouched(page)) {
-                crew.load(&mut to[copied..piece.start], &from[copied..piece.start]);
+                workers.load(&mut to[copied..piece.start], &from[copied..piece.start]);
                 copied = piece.end;
-                crew.load_zeros(&mut to[piece]);
+                workers.load_zeros(&mut to[piece]);
             }
         }
-        crew.load(&mut to[copied..], &from[copied..]);
+        workers.load(&mut to[copied..], &from[copied..]);
     }
 
     fn is_untouched(&self, page: usize) -> bool {
@@ -175,32 +176,32 @@ impl Image {
     }
 
     /// Frees every page that can be freed. The others keep their bytes.
-    pub fn empty(&mut self, tools: &mut Tools) {
+    pub fn empty(&mut self, parts: &mut PoolParts) {
         for page in 0..self.region.pages() {
             if !self.is_untouched(page) {
-                self.evict(page, tools);
+                self.evict(page, parts);
             }
         }
     }
 
-    /// Books the pages that were written past the hooks.
-    pub fn recount(&mut self, janitor: &Janitor) {
+    /// Marks as resident the pages that were written without a hook.
+    pub fn recount(&mut self, page_worker: &PageWorker) {
         for page in 0..self.region.pages() {
             if !self.is_untouched(page) {
-                self.book(page..page + 1, janitor);
+                self.mark_resident(page..page + 1, page_worker);
             }
         }
     }
 
     /// Returns true if the page takes no memory afterwards.
-    fn write_zeros(&mut self, page: usize, piece: &mut [u8], tools: &mut Tools) -> bool {
+    fn write_zeros(&mut self, page: usize, piece: &mut [u8], parts: &mut PoolParts) -> bool {
         if !self.is_untouched(page) {
-            self.book(page..page + 1, tools.janitor);
+            self.mark_resident(page..page + 1, parts.page_worker);
             let before = piece.as_ptr() as usize % PAGE;
             let zeroes_the_page = before + piece.len() == PAGE
-                && tools.crew.is_zero(&self.region.bytes(page..page + 1)[..before]);
-            if !(zeroes_the_page && self.evict(page, tools)) {
-                tools.crew.clear(piece);
+                && parts.workers.is_zero(&self.region.bytes(page..page + 1)[..before]);
+            if !(zeroes_the_page && self.evict(page, parts)) {
+                parts.workers.clear(piece);
                 return false;
             }
         }
@@ -209,22 +210,22 @@ impl Image {
     }
 
     /// Takes the memory from behind a page, so that it reads as zeros.
-    pub fn evict(&mut self, page: usize, tools: &mut Tools) -> bool {
+    pub fn evict(&mut self, page: usize, parts: &mut PoolParts) -> bool {
         let pages = page..page + 1;
         if self.entries[page].hugetlb {
             // An empty hugetlb mapping could raise SIGBUS later, so an ordinary one takes its place.
-            let placement = tools.janitor.placement();
+            let placement = parts.page_worker.placement();
             let ordinary = Region::map(1, placement).filter(|_| !self.is_too_fragmented());
             if !ordinary.is_some_and(|ordinary| ordinary.move_to(&mut self.region, page, placement)) {
                 return false;
             }
-            self.mark_seams(pages.clone());
+            self.mark_mapping_edges(pages.clone());
         } else {
-            if let Some(stock) = &mut tools.stock
-                && stock.wants_a_page(tools.janitor)
+            if let Some(free_pages) = &mut parts.free_pages
+                && free_pages.wants_a_page(parts.page_worker)
             {
-                tools.crew.clear(self.region.bytes(pages.clone()));
-                if stock.keep(&mut self.region, page, tools.janitor) {
+                parts.workers.clear(self.region.bytes(pages.clone()));
+                if free_pages.keep(&mut self.region, page, parts.page_worker) {
                     self.entries[page].resident = false;
                     return true;
                 }
@@ -234,16 +235,16 @@ impl Image {
                 return false;
             }
         }
-        self.write_off(pages, tools.janitor);
+        self.mark_freed(pages, parts.page_worker);
         true
     }
 
     /// Puts memory behind `page` and some after it. Left to the copy, every thread would fault on the same page.
-    fn make_ready(&mut self, page: usize, tools: &mut Tools) {
+    fn make_ready(&mut self, page: usize, parts: &mut PoolParts) {
         if self.entries[page].resident {
             return;
         }
-        let threads = tools.crew.size();
+        let threads = parts.workers.size();
         let runs_on = self.last_batch.end == page && page > 0;
         let wanted =
             if runs_on { (2 * self.last_batch.len()).clamp(threads, PAGES_AHEAD * threads) } else { 1 };
@@ -255,39 +256,42 @@ impl Image {
         self.last_batch = batch.clone();
 
         let untouched = page..batch.clone().find(|page| !self.is_untouched(*page)).unwrap_or(batch.end);
-        let mut ready = self.place_from_stock(untouched.clone(), tools);
-        if self.use_hugetlb && ready < untouched.end && self.place_hugetlb(ready..untouched.end, tools) {
+        let mut ready = self.place_free_pages(untouched.clone(), parts);
+        if self.use_hugetlb && ready < untouched.end && self.place_hugetlb(ready..untouched.end, parts) {
             ready = untouched.end;
         }
         let rest = self.region.bytes(ready..batch.end);
-        if !tools.crew.populate(rest) {
-            tools.crew.touch(rest);
+        if !parts.workers.populate(rest) {
+            parts.workers.touch(rest);
         }
-        self.book(ready..batch.end, tools.janitor);
+        self.mark_resident(ready..batch.end, parts.page_worker);
     }
 
-    /// Books these untouched pages. Ordinary ones get their memory only as they are written.
-    pub fn furnish(&mut self, runs: &[Range<usize>], tools: &mut Tools) {
+    /// Marks these untouched pages as resident. Hugetlb pages get their memory now, and ordinary ones as they are
+    /// written.
+    pub fn make_resident(&mut self, runs: &[Range<usize>], parts: &mut PoolParts) {
         let missing = runs.iter().map(Range::len).sum();
-        self.use_hugetlb = missing > 0 && tools.janitor.wants_hugetlb(missing);
+        self.use_hugetlb = missing > 0 && parts.page_worker.wants_hugetlb(missing);
         for run in runs {
-            if !(self.use_hugetlb && self.place_hugetlb(run.clone(), tools)) {
-                self.book(run.clone(), tools.janitor);
+            if !(self.use_hugetlb && self.place_hugetlb(run.clone(), parts)) {
+                self.mark_resident(run.clone(), parts.page_worker);
             }
         }
     }
 
-    /// Covers as many of these untouched pages as the stock can, and returns the first that it did not.
-    pub fn place_from_stock(&mut self, mut pages: Range<usize>, tools: &mut Tools) -> usize {
+    /// Moves free pages behind as many of these untouched pages as it can, and returns the first that got none.
+    pub fn place_free_pages(&mut self, mut pages: Range<usize>, parts: &mut PoolParts) -> usize {
         while !pages.is_empty() && !self.is_too_fragmented() {
-            let Some((stocked, hugetlb)) =
-                tools.stock.as_mut().and_then(|stock| stock.take(pages.len(), tools.janitor))
+            let Some((taken, hugetlb)) = parts
+                .free_pages
+                .as_mut()
+                .and_then(|free_pages| free_pages.take(pages.len(), parts.page_worker))
             else {
                 break;
             };
-            let count = stocked.pages();
-            tools.janitor.status.subtract(Field::PoolBytes, (count * PAGE) as u64);
-            if !self.place(stocked, pages.start, hugetlb, tools.janitor) {
+            let count = taken.pages();
+            parts.page_worker.status.subtract(Field::PoolBytes, (count * PAGE) as u64);
+            if !self.place(taken, pages.start, hugetlb, parts.page_worker) {
                 break;
             }
             pages.start += count;
@@ -296,51 +300,51 @@ impl Image {
     }
 
     /// The pages are faulted in elsewhere first, so the driver never meets one that would raise SIGBUS.
-    fn place_hugetlb(&mut self, pages: Range<usize>, tools: &mut Tools) -> bool {
+    fn place_hugetlb(&mut self, pages: Range<usize>, parts: &mut PoolParts) -> bool {
         self.use_hugetlb = !self.is_too_fragmented()
-            && Region::map_hugetlb(pages.len(), tools.janitor.placement()).is_some_and(|mut fresh| {
-                tools.crew.populate(fresh.bytes(0..pages.len()))
-                    && self.place(fresh, pages.start, true, tools.janitor)
+            && Region::map_hugetlb(pages.len(), parts.page_worker.placement()).is_some_and(|mut fresh| {
+                parts.workers.populate(fresh.bytes(0..pages.len()))
+                    && self.place(fresh, pages.start, true, parts.page_worker)
             });
         if !self.use_hugetlb {
-            note(tools.janitor.status, Note::HugetlbFellBack);
+            note(parts.page_worker.status, Note::HugetlbFellBack);
         }
         self.use_hugetlb
     }
 
-    fn place(&mut self, zeros: Region, at: usize, hugetlb: bool, janitor: &Janitor) -> bool {
+    fn place(&mut self, zeros: Region, at: usize, hugetlb: bool, page_worker: &PageWorker) -> bool {
         let pages = at..at + zeros.pages();
-        let moved = zeros.move_to(&mut self.region, at, janitor.placement());
-        self.mark_seams(pages.clone());
+        let moved = zeros.move_to(&mut self.region, at, page_worker.placement());
+        self.mark_mapping_edges(pages.clone());
         if moved {
             self.entries[pages.clone()].iter_mut().for_each(|entry| entry.hugetlb = hugetlb);
-            self.book(pages, janitor);
+            self.mark_resident(pages, page_worker);
         }
         moved
     }
 
-    fn mark_seams(&mut self, pages: Range<usize>) {
+    fn mark_mapping_edges(&mut self, pages: Range<usize>) {
         for page in [pages.start, pages.end] {
             if let Some(entry) = self.entries.get_mut(page) {
-                self.seams += usize::from(!mem::replace(&mut entry.seam, true));
+                self.mappings += usize::from(!mem::replace(&mut entry.starts_mapping, true));
             }
         }
     }
 
-    fn book(&mut self, pages: Range<usize>, janitor: &Janitor) {
+    fn mark_resident(&mut self, pages: Range<usize>, page_worker: &PageWorker) {
         let new = self.entries[pages]
             .iter_mut()
             .filter_map(|entry| (!mem::replace(&mut entry.resident, true)).then_some(()));
-        janitor.status.add(Field::PoolBytes, (new.count() * PAGE) as u64);
+        page_worker.status.add(Field::PoolBytes, (new.count() * PAGE) as u64);
     }
 
-    fn write_off(&mut self, pages: Range<usize>, janitor: &Janitor) {
+    fn mark_freed(&mut self, pages: Range<usize>, page_worker: &PageWorker) {
         let mut freed = 0;
         for entry in &mut self.entries[pages] {
             freed += usize::from(entry.resident);
-            *entry = Entry { seam: entry.seam, ..Entry::default() };
+            *entry = Entry { starts_mapping: entry.starts_mapping, ..Entry::default() };
         }
-        janitor.status.subtract(Field::PoolBytes, (freed * PAGE) as u64);
+        page_worker.status.subtract(Field::PoolBytes, (freed * PAGE) as u64);
     }
 }
 

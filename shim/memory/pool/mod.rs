@@ -24,30 +24,30 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub use self::block_cache::Shelf;
-use self::free_pages::Stock;
-use self::image::{Image, MOST_PAGES, Tools};
-use self::page_worker::Janitor;
+pub use self::block_cache::BlockCache;
+use self::free_pages::FreePages;
+use self::image::{Image, MOST_PAGES, PoolParts};
+use self::page_worker::PageWorker;
 use self::ranges::SLOTS;
 use self::region::PAGE;
 pub use self::region::Region;
-use super::copy::Crew;
+use super::copy::CopyWorkers;
 use crate::abi::cuda::State;
 use crate::abi::journal;
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::settings::{AfterRestore, Settings};
 use crate::abi::units::Bytes;
 use crate::shim::sys::log::{log, note};
-use crate::shim::sys::{self, Bell, base_page};
+use crate::shim::sys::{self, Notifier, base_page};
 
 /// Where an open staging buffer is, readable by any thread without a lock.
 #[derive(Default)]
-struct Window {
+struct OpenRange {
     start: AtomicUsize,
     length: AtomicUsize,
 }
 
-impl Window {
+impl OpenRange {
     fn get(&self) -> Range<usize> {
         let length = self.length.load(Acquire);
         let start = self.start.load(Acquire);
@@ -64,13 +64,14 @@ struct Slot {
     was_read: bool,
 }
 
-/// Adds up like a length, except that a range written twice cannot make up for one left out.
+/// A checksum of a range that adds up over adjacent ranges, as a length does. Unlike with a length, a range that is
+/// written twice cannot hide one that is left out.
 fn span(range: Range<usize>) -> u64 {
     let scramble = |address: usize| BuildHasherDefault::<DefaultHasher>::new().hash_one(address);
     scramble(range.end).wrapping_sub(scramble(range.start))
 }
 
-/// Sleeping on a lock allocates, and so can waking a sleeper.
+/// Takes the lock by yielding until it is free. Sleeping on a lock allocates, and so can waking a sleeper.
 fn without_sleeping<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     loop {
         match mutex.try_lock() {
@@ -80,68 +81,68 @@ fn without_sleeping<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     }
 }
 
-struct Books {
+struct PoolState {
     slots: [Slot; SLOTS],
     first_write: Option<Instant>,
     first_read: Option<Instant>,
 }
 
 pub struct Pool {
-    windows: [Window; SLOTS],
+    open_ranges: [OpenRange; SLOTS],
     open_count: AtomicUsize,
-    books: Mutex<Books>,
-    /// Shared with the shelf. The restore thread does without it rather than wait.
-    stock: Mutex<Stock>,
-    /// The images are in a store. It is set under the books.
-    is_parked: AtomicBool,
-    unparked: Bell,
-    crew: Crew,
-    janitor: Arc<Janitor>,
+    state: Mutex<PoolState>,
+    /// Shared with the block cache. If the lock is held, the restore thread goes on without free pages.
+    free_pages: Mutex<FreePages>,
+    /// The images are in a store. This is set only while `state` is locked.
+    is_stored: AtomicBool,
+    fetched: Notifier,
+    workers: CopyWorkers,
+    page_worker: Arc<PageWorker>,
     after_restore: AfterRestore,
     status: &'static Page,
 }
 
 impl Pool {
-    pub fn new(settings: &Settings, crew: Crew, status: &'static Page) -> Self {
+    pub fn new(settings: &Settings, workers: CopyWorkers, status: &'static Page) -> Self {
         let slot = |_| Slot { image: Image::new(), placed_by_driver: false, written: 0, was_read: false };
-        let books = Books { slots: std::array::from_fn(slot), first_write: None, first_read: None };
+        let state = PoolState { slots: std::array::from_fn(slot), first_write: None, first_read: None };
         Self {
-            windows: Default::default(),
+            open_ranges: Default::default(),
             open_count: AtomicUsize::new(0),
-            books: Mutex::new(books),
-            stock: Mutex::default(),
-            is_parked: AtomicBool::new(false),
-            unparked: Bell::new(),
-            crew,
-            janitor: Arc::new(Janitor::new(settings, status)),
+            state: Mutex::new(state),
+            free_pages: Mutex::default(),
+            is_stored: AtomicBool::new(false),
+            fetched: Notifier::new(),
+            workers,
+            page_worker: Arc::new(PageWorker::new(settings, status)),
             after_restore: settings.after_restore,
             status,
         }
     }
 
-    pub fn start_janitor(&self) -> std::io::Result<()> {
-        let janitor = self.janitor.clone();
-        sys::spawn("cuwake-pool", move || janitor.serve()).map(drop)
+    pub fn start_page_worker(&self) -> std::io::Result<()> {
+        let page_worker = self.page_worker.clone();
+        sys::spawn("cuwake-pool", move || page_worker.serve()).map(drop)
     }
 
     pub fn preallocate_near(&self, numa_node: Option<usize>) {
-        self.janitor.preallocate_near(numa_node);
+        self.page_worker.preallocate_near(numa_node);
     }
 
-    pub fn crew(&self) -> &Crew {
-        &self.crew
+    pub fn workers(&self) -> &CopyWorkers {
+        &self.workers
     }
 
     /// Huge pages near the GPU, which are no part of any image.
     pub fn map_apart(&self, pages: usize) -> Option<Region> {
-        Region::map(pages, self.janitor.placement())
+        Region::map(pages, self.page_worker.placement())
     }
 
-    fn tools(&self) -> Tools<'_> {
-        Tools { crew: &self.crew, janitor: &self.janitor, stock: None }
+    fn parts(&self) -> PoolParts<'_> {
+        PoolParts { workers: &self.workers, page_worker: &self.page_worker, free_pages: None }
     }
 
-    /// The one check that every other `memcpy` in libcuda pays for.
+    /// True if no staging buffer is open. Every other `memcpy` in libcuda pays only for this check.
     pub fn is_idle(&self) -> bool {
         self.open_count.load(Acquire) == 0
     }
@@ -150,22 +151,22 @@ impl Pool {
     pub fn overlapping(&self, address: usize, length: usize) -> Option<usize> {
         let overlaps =
             |buffer: Range<usize>| buffer.start.max(address) < buffer.end.min(address.saturating_add(length));
-        self.windows.iter().position(|window| overlaps(window.get()))
+        self.open_ranges.iter().position(|range| overlaps(range.get()))
     }
 
     fn holding(&self, address: usize, length: usize) -> Option<usize> {
         let slot = self.overlapping(address, length)?;
-        let buffer = self.windows[slot].get();
+        let buffer = self.open_ranges[slot].get();
         (buffer.start <= address && length <= buffer.end.saturating_sub(address)).then_some(slot)
     }
 
-    /// Besides the restore thread, only one that serves a command's request for an image ever holds the books.
-    fn books(&self) -> MutexGuard<'_, Books> {
-        without_sleeping(&self.books)
+    /// Only the restore thread, and a thread that serves a command's request for an image, ever take this lock.
+    fn state(&self) -> MutexGuard<'_, PoolState> {
+        without_sleeping(&self.state)
     }
 
-    fn lock_stock(&self) -> MutexGuard<'_, Stock> {
-        without_sleeping(&self.stock)
+    fn lock_free_pages(&self) -> MutexGuard<'_, FreePages> {
+        without_sleeping(&self.free_pages)
     }
 
     /// Serves the driver's staging `mmap`, or returns `None` to leave it to the kernel.
@@ -174,18 +175,18 @@ impl Pool {
     /// The arguments must be those of a private anonymous `mmap` that the caller may make.
     pub unsafe fn open(&self, address: usize, length: usize, flags: c_int) -> Option<usize> {
         self.status.set(Field::PoolBegan, journal::now());
-        let mut books = self.books();
-        let Books { slots, first_write, first_read } = &mut *books;
-        let index = self.windows.iter().position(|window| window.get().is_empty())?;
+        let mut state = self.state();
+        let PoolState { slots, first_write, first_read } = &mut *state;
+        let index = self.open_ranges.iter().position(|range| range.get().is_empty())?;
         let image = &mut slots[index].image;
         let pages = Some(length.div_ceil(PAGE)).filter(|pages| (1..=MOST_PAGES).contains(pages))?;
-        let (had, placement) = (image.region().pages(), self.janitor.placement());
-        self.janitor.stop_preallocating();
+        let (had, placement) = (image.region().pages(), self.page_worker.placement());
+        self.page_worker.stop_preallocating();
 
         let start = if address == 0 {
-            let size = pages.max(had.min(self.janitor.floor()));
+            let size = pages.max(had.min(self.page_worker.floor()));
             if size != had {
-                image.relocate(Region::map(size, placement)?, &self.janitor);
+                image.relocate(Region::map(size, placement)?, &self.page_worker);
             }
             image.region().addresses().start
         } else {
@@ -193,17 +194,17 @@ impl Pool {
             unsafe {
                 let protection = libc::PROT_READ | libc::PROT_WRITE;
                 let start = region::map_anonymous(address, length, protection, flags & !libc::MAP_POPULATE)?;
-                image.relocate(Region::adopt(start..start + length, placement), &self.janitor);
+                image.relocate(Region::adopt(start..start + length, placement), &self.page_worker);
                 start
             }
         };
-        let mut stock = self.stock.try_lock();
-        let mut tools = Tools { stock: stock.as_deref_mut(), ..self.tools() };
+        let mut free_pages = self.free_pages.try_lock();
+        let mut parts = PoolParts { free_pages: free_pages.as_deref_mut(), ..self.parts() };
         // Driver 580 writes every byte. Another may leave some alone, and count on them being zeros.
         if self.status.notes().any(|note| note == Note::UntestedDriver) {
-            image.clear(&self.crew);
+            image.clear(&self.workers);
         }
-        image.begin(pages.min(image.region().pages()), had == 0, &mut tools);
+        image.begin(pages.min(image.region().pages()), had == 0, &mut parts);
         self.status.set_pool_range(index, image.region().addresses());
         let slot = &mut slots[index];
         (slot.placed_by_driver, slot.written, slot.was_read) = (address != 0, 0, false);
@@ -213,8 +214,8 @@ impl Pool {
             self.begin_cycle();
         }
         self.status.add(Field::ImageBytes, length as u64);
-        self.windows[index].start.store(start, Release);
-        self.windows[index].length.store(length, Release);
+        self.open_ranges[index].start.store(start, Release);
+        self.open_ranges[index].length.store(length, Release);
         self.open_count.fetch_add(1, Release);
         log!(Info, "serving a staging buffer of {} at {start:#x}", Bytes(length as u64));
         self.status.set(Field::PoolEnded, journal::now());
@@ -225,7 +226,7 @@ impl Pool {
         self.status.clear_cycle();
         self.status.add(Field::Checkpoints, 1);
         self.status.stamp_checkpoint();
-        self.status.set(Field::Threads, self.crew.size() as u64);
+        self.status.set(Field::Threads, self.workers.size() as u64);
         self.status.set_state(State::Checkpointing);
     }
 
@@ -246,13 +247,13 @@ impl Pool {
         // SAFETY: the caller lends both ranges, and they do not overlap.
         let (to, from) =
             unsafe { (std::slice::from_raw_parts_mut(to, length), std::slice::from_raw_parts(from, length)) };
-        let mut books = self.books();
-        while self.is_parked.load(Acquire) {
-            drop(books);
-            self.wait_while_parked();
-            books = self.books();
+        let mut state = self.state();
+        while self.is_stored.load(Acquire) {
+            drop(state);
+            self.wait_while_stored();
+            state = self.state();
         }
-        let Books { slots, first_write, first_read } = &mut *books;
+        let PoolState { slots, first_write, first_read } = &mut *state;
         let (slot, status) = (&mut slots[index], self.status);
         let begin = || {
             status.set(Field::CopyBegan, journal::now());
@@ -260,9 +261,12 @@ impl Pool {
         };
         if saving {
             let since = *first_write.get_or_insert_with(begin);
-            let mut stock = self.stock.try_lock();
-            let zeros =
-                slot.image.write(to, from, &mut Tools { stock: stock.as_deref_mut(), ..self.tools() });
+            let mut free_pages = self.free_pages.try_lock();
+            let zeros = slot.image.write(
+                to,
+                from,
+                &mut PoolParts { free_pages: free_pages.as_deref_mut(), ..self.parts() },
+            );
             slot.written = slot.written.wrapping_add(span(to_address..to_address + length));
             status.add(Field::OutBytes, length as u64);
             status.add(Field::OutZeroBytes, zeros as u64);
@@ -272,7 +276,7 @@ impl Pool {
             }
         } else {
             let since = *first_read.get_or_insert_with(begin);
-            slot.image.read(to, from, &self.crew);
+            slot.image.read(to, from, &self.workers);
             slot.was_read = true;
             status.add(Field::InBytes, length as u64);
             status.set(Field::InNanos, since.elapsed().as_nanos() as u64);
@@ -284,14 +288,14 @@ impl Pool {
     /// Serves the driver's `munmap` of a whole staging buffer. Returns false for any other range.
     pub fn close(&self, address: usize, length: usize) -> bool {
         let Some(index) = self.overlapping(address, length) else { return false };
-        let mut books = self.books();
-        let buffer = self.windows[index].get();
+        let mut state = self.state();
+        let buffer = self.open_ranges[index].get();
         if address != buffer.start || length.div_ceil(base_page()) != buffer.len().div_ceil(base_page()) {
             return false;
         }
         self.status.set(Field::PoolBegan, journal::now());
-        self.shut_window(index);
-        let Slot { image, placed_by_driver, written, was_read } = &mut books.slots[index];
+        self.close_range(index);
+        let Slot { image, placed_by_driver, written, was_read } = &mut state.slots[index];
         // The driver may count on the bytes that it leaves unwritten being zeros, as in a fresh mapping.
         let fully_rewritten = *written == span(buffer.clone());
         if !fully_rewritten && *was_read {
@@ -299,11 +303,11 @@ impl Pool {
         }
         if *placed_by_driver {
             let inner = image.region().addresses();
-            match Region::map(image.region().pages(), self.janitor.placement()) {
-                Some(home) => _ = image.relocate(home, &self.janitor),
-                None => drop(image.take_region(&self.janitor)),
+            match Region::map(image.region().pages(), self.page_worker.placement()) {
+                Some(own) => _ = image.relocate(own, &self.page_worker),
+                None => drop(image.take_region(&self.page_worker)),
             }
-            // Only the ends: another thread may have been given the middle already.
+            // Only the two ends are unmapped, since another thread may have been given the middle already.
             for end in [buffer.start..inner.start.min(buffer.end), inner.end..buffer.end] {
                 // SAFETY: the driver is giving this range up.
                 unsafe { region::unmap(end) };
@@ -311,10 +315,10 @@ impl Pool {
         }
         let release = self.after_restore == AfterRestore::Release;
         if release || !fully_rewritten || image.is_too_fragmented() {
-            self.janitor.retire(image.take_region(&self.janitor));
+            self.page_worker.free_later(image.take_region(&self.page_worker));
         }
-        if release && let Some(mut stock) = self.stock.try_lock() {
-            stock.release(&self.janitor);
+        if release && let Some(mut free_pages) = self.free_pages.try_lock() {
+            free_pages.release(&self.page_worker);
         }
         self.status.set_pool_range(index, image.region().addresses());
         self.status.set(Field::PoolEnded, journal::now());
@@ -325,22 +329,23 @@ impl Pool {
     /// own, with the bytes that it holds.
     pub fn abandon(&self, address: usize, length: usize) {
         while let Some(index) = self.overlapping(address, length) {
-            let mut books = self.books();
-            let buffer = self.windows[index].get();
-            self.shut_window(index);
-            let mut region = books.slots[index].image.take_region(&self.janitor);
+            let mut state = self.state();
+            let buffer = self.open_ranges[index].get();
+            self.close_range(index);
+            let mut region = state.slots[index].image.take_region(&self.page_worker);
             let given = region.take_front(buffer.end.saturating_sub(region.addresses().start).div_ceil(PAGE));
             // SAFETY: past the buffer's last small page, the addresses are still ours.
             unsafe { region::unmap(buffer.end.next_multiple_of(base_page())..given.addresses().end) };
             std::mem::forget(given);
-            self.janitor.retire(region);
+            self.page_worker.free_later(region);
             self.status.set_pool_range(index, 0..0);
             note(self.status, Note::UnexpectedRelease);
         }
     }
 
-    fn shut_window(&self, index: usize) {
-        if self.windows[index].length.swap(0, Release) != 0 && self.open_count.fetch_sub(1, Release) == 1 {
+    fn close_range(&self, index: usize) {
+        if self.open_ranges[index].length.swap(0, Release) != 0 && self.open_count.fetch_sub(1, Release) == 1
+        {
             self.status.set_state(State::Running);
         }
     }

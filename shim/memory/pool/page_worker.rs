@@ -1,7 +1,7 @@
 //! The pool's background thread: it preallocates pages, and frees the regions that are handed to it.
 //!
-//! It shares no region with the restore thread. Each passes through a mailbox, so the janitor can be frozen
-//! at any point and never touches an image when it thaws.
+//! It shares no region with the restore thread: each region passes between them through a mailbox. So this thread can
+//! be frozen at any point, and never touches an image when it resumes.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -14,13 +14,13 @@ use crate::abi::settings::{Pages, Settings};
 use crate::abi::units::Bytes;
 use crate::os::{cpus, host_memory};
 use crate::shim::sys::log::{log, note};
-use crate::shim::sys::{self, Bell};
+use crate::shim::sys::{self, Notifier};
 
-/// Pages handled between two looks at the world: short enough not to hold up the program's own `mmap`.
+/// Pages faulted in or freed at a time: few enough not to hold up the program's own `mmap`.
 const ROUND: usize = 128;
 const NO_NODE: usize = usize::MAX;
 
-pub struct Janitor {
+pub struct PageWorker {
     pub status: &'static Page,
     pages: Pages,
     linux: (u32, u32),
@@ -31,12 +31,12 @@ pub struct Janitor {
     preallocation_stopped: AtomicBool,
     /// Preallocated zeros, ordinary and hugetlb.
     pub fresh: [Mailbox; 2],
-    retired: [Mailbox; 16],
+    to_free: [Mailbox; 16],
     freeing: parking_lot::Mutex<()>,
-    bell: Bell,
+    notifier: Notifier,
 }
 
-impl Janitor {
+impl PageWorker {
     pub fn new(settings: &Settings, status: &'static Page) -> Self {
         Self {
             status,
@@ -47,9 +47,9 @@ impl Janitor {
             preallocation_asked: AtomicBool::new(false),
             preallocation_stopped: AtomicBool::new(false),
             fresh: Default::default(),
-            retired: Default::default(),
+            to_free: Default::default(),
             freeing: Default::default(),
-            bell: Bell::default(),
+            notifier: Notifier::default(),
         }
     }
 
@@ -70,21 +70,21 @@ impl Janitor {
         self.numa_node.store(numa_node.unwrap_or(NO_NODE), SeqCst);
         self.status.set(Field::PoolPending, (self.floor() * PAGE) as u64);
         self.preallocation_asked.store(true, SeqCst);
-        self.bell.ring();
+        self.notifier.notify();
     }
 
-    /// From the first checkpoint on, the crew faults in what is missing.
+    /// From the first checkpoint on, the copy workers fault in what is missing.
     pub fn stop_preallocating(&self) {
         self.preallocation_stopped.store(true, SeqCst);
     }
 
-    /// Frees the region in the background, or at once if the janitor is far behind.
-    pub fn retire(&self, region: Region) {
+    /// Frees the region in the background, or at once if the page worker is far behind.
+    pub fn free_later(&self, region: Region) {
         let mut region = Some(region).filter(|region| region.pages() > 0);
-        for mailbox in &self.retired {
+        for mailbox in &self.to_free {
             region = region.and_then(|region| mailbox.put(region).err());
         }
-        self.bell.ring();
+        self.notifier.notify();
     }
 
     /// Whether `pages` should come from hugetlb: always if asked for, and by default if that many are free.
@@ -104,24 +104,25 @@ impl Janitor {
 
     pub fn serve(&self) {
         loop {
-            let rings = self.bell.rings();
-            self.do_chores();
-            self.bell.wait(rings);
+            let notified = self.notifier.count();
+            self.do_pending_work();
+            self.notifier.wait(notified);
         }
     }
 
-    pub fn do_chores(&self) {
+    pub fn do_pending_work(&self) {
         if self.preallocation_asked.swap(false, SeqCst) {
             self.preallocate();
             self.status.set(Field::PoolPending, 0);
         }
-        self.free_retired();
+        self.free_queued();
     }
 
-    /// Returns when all that was retired is free, whichever thread took it. Not for the restore thread.
-    pub fn free_retired(&self) {
+    /// Returns when every queued region is freed, by this thread or another. It may wait, so the restore thread must
+    /// not call it.
+    pub fn free_queued(&self) {
         let _alone = self.freeing.lock();
-        for mailbox in &self.retired {
+        for mailbox in &self.to_free {
             let mut region = mailbox.take();
             while region.take_front(ROUND).pages() > 0 {}
         }

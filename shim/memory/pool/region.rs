@@ -1,4 +1,4 @@
-//! An owned run of 2 MiB pages of address space. Owning it is the only licence to change its mapping.
+//! An owned run of 2 MiB pages of address space. Only its owner may change its mapping.
 //!
 //! These are raw system calls, since an allocator that wraps libc's may take a lock.
 
@@ -144,7 +144,7 @@ impl Region {
         if moved {
             mem::forget(self)
         } else {
-            target.mend(pages, placement)
+            target.remap_if_unmapped(pages, placement)
         }
         moved
     }
@@ -172,8 +172,9 @@ impl Region {
         unsafe { libc::syscall(libc::SYS_mremap, from, to.len(), to.len(), flags, to.start) != -1 }
     }
 
-    /// A plain move fails after unmapping its destination only if the kernel is out of memory for page tables.
-    fn mend(&mut self, pages: Range<usize>, placement: Placement) {
+    /// Maps zeros over `pages` if a failed move left them unmapped. That happens only if the kernel is out of memory
+    /// for page tables.
+    fn remap_if_unmapped(&mut self, pages: Range<usize>, placement: Placement) {
         let range = self.addresses_of(pages.clone());
         // SAFETY: this flag replaces nothing, and a range that landed elsewhere is ours to give back.
         unsafe {

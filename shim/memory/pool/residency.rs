@@ -1,4 +1,4 @@
-//! Asks the kernel whether a page was ever written. The pool's own books miss writes that pass no hook.
+//! Asks the kernel whether a page was ever written. The pool's own records miss writes that pass no hook.
 
 use std::fs::File;
 use std::os::fd::FromRawFd;
@@ -30,8 +30,8 @@ impl Residency {
         if self.host_swaps { self.absent_from_pagemap(address) } else { Self::absent_from_core(address) }
     }
 
-    /// For a page that was just discarded, which qemu-user may only claim to have done. Where the kernel calls no
-    /// page untouched, nothing can be seen, and its word stands.
+    /// True if a page that was just discarded still has memory, which happens under qemu-user. If the kernel reports
+    /// even a fresh page as touched, this cannot be checked, and the discard is trusted.
     pub fn is_seen_to_stay(&self, address: usize) -> bool {
         !self.is_untouched(address)
             && Region::reserve(1).is_none_or(|fresh| self.is_untouched(fresh.addresses().start))

@@ -13,10 +13,11 @@ const POISON: u8 = 0xA5;
 fn pool(floor_pages: usize, pages: Pages, after_restore: AfterRestore) -> Pool {
     let settings =
         Settings { pool: (floor_pages * PAGE) as u64, pages, after_restore, ..Settings::default() };
-    let crew = Crew::start(2, Kernels::new(Default::default(), crate::abi::settings::CacheHint::Keep));
-    let pool = Pool::new(&settings, crew, Box::leak(Box::new(Page::blank())));
+    let workers =
+        CopyWorkers::start(2, Kernels::new(Default::default(), crate::abi::settings::CacheHint::Keep));
+    let pool = Pool::new(&settings, workers, Box::leak(Box::new(Page::blank())));
     pool.preallocate_near(Some(0));
-    pool.janitor.do_chores();
+    pool.page_worker.do_pending_work();
     pool
 }
 
@@ -150,7 +151,7 @@ proptest! {
         ), 1..5),
     ) {
         let pool = pool(floor, pages, after_restore);
-        for (tiles, patches, fixed, janitor_runs) in cycles {
+        for (tiles, patches, fixed, page_worker_runs) in cycles {
             let length = tiles.iter().map(|tile| tile.length).sum();
             let mut buffer = Buffer::open(&pool, length, fixed.map(|small_pages| small_pages * 4096));
             let offsets = tiles.iter().scan(0, |at, tile| Some(std::mem::replace(at, *at + tile.length)));
@@ -160,12 +161,12 @@ proptest! {
             for (at, write) in plan {
                 buffer.write(at, &write.bytes(), write.hooked);
             }
-            // A janitor that was frozen thaws in the middle of a later image.
-            if janitor_runs {
-                pool.janitor.do_chores();
+            // A page worker that was frozen resumes in the middle of a later image.
+            if page_worker_runs {
+                pool.page_worker.do_pending_work();
             }
             buffer.check_through_hook(PAGE - 4097);
-            if janitor_runs {
+            if page_worker_runs {
                 buffer.check_directly();
             }
             // Whatever memory the pool keeps is poisoned for the next cycle.
@@ -255,7 +256,7 @@ fn a_buffer_that_is_given_up_in_parts_is_left_to_the_driver() {
     assert!(!pool.close(first.start, PAGE));
     pool.abandon(first.start, PAGE);
     Buffer::filled(&pool, &[9, 9, 9]).close();
-    pool.janitor.do_chores();
+    pool.page_worker.do_pending_work();
     first.check_directly();
 }
 
@@ -272,6 +273,6 @@ fn several_buffers_can_be_open_at_once() {
 #[test]
 fn a_preallocation_that_cannot_fit_is_not_tried() {
     let pool = pool(4 << 20, Pages::Thp, AfterRestore::Keep);
-    assert_eq!((pool_pages(&pool), pool.janitor.floor()), (0, 0));
+    assert_eq!((pool_pages(&pool), pool.page_worker.floor()), (0, 0));
     Buffer::filled(&pool, &[1, 0]).close();
 }
