@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
 use crate::os::elf::Object;
 
@@ -92,7 +92,7 @@ fn allocate_class(class: u32, mut work: impl FnMut() -> Outcome) -> Outcome {
 
 /// Each context has one while it is on the GPU.
 pub fn map_semaphore_pool() -> Outcome<usize> {
-    let address = super::process::map(0, SEMAPHORE_POOL_BYTES, libc::PROT_NONE, 0)?;
+    let address = map_anonymous(0, SEMAPHORE_POOL_BYTES, libc::PROT_NONE, 0)?;
     let mut arguments = [0; 1156];
     arguments[..2].copy_from_slice(&[address, SEMAPHORE_POOL_BYTES]);
     // SAFETY: this is the size of the real request's argument.
@@ -116,5 +116,17 @@ pub fn map_uvm(address: usize, length: usize, flags: c_int) -> Outcome {
     match unsafe { libc::mmap(address as _, length, protection, flags, file.as_raw_fd(), address as _) } {
         libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
         _ => Ok(()),
+    }
+}
+
+/// Private anonymous memory, through the import that the shim rebinds.
+pub fn map_anonymous(address: usize, length: usize, protection: i32, flags: i32) -> Outcome<usize> {
+    // SAFETY: callers pass MAP_FIXED only over their own reservation.
+    match unsafe {
+        libc::mmap(address as _, length, protection, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+    } {
+        libc::MAP_FAILED if length == 0 => Err(CudaError::INVALID_VALUE),
+        libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
+        mapped => Ok(mapped as usize),
     }
 }

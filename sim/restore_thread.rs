@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::config::{CONFIG, MOST_GPUS, uuid_of};
 use super::faults::{self, Fault};
 use super::ledger::Ledger;
-use super::process::{self, Kind, Process};
+use super::outcome::Outcome;
+use super::process::{Kind, Process};
 use super::transfer::Transfer;
-use super::{Outcome, kernel_module};
+use super::{gate, kernel_module, streams};
 use crate::abi::cuda::{CudaError, State, Uuid, code_of};
 
 pub const LOCK: u64 = 0;
@@ -32,13 +33,17 @@ pub fn start() -> io::Result<()> {
     let ((requests, request_end), (reply_end, replies)) = (io::pipe()?, io::pipe()?);
     let name = format!("cuda{:05x}{:06x}", request_end.as_raw_fd(), reply_end.as_raw_fd());
     std::mem::forget((request_end, reply_end));
-    let machine =
-        Machine { state: State::Running, transfer: Transfer::new(), checkpoint_failed: false, lost: false };
+    let thread = RestoreThread {
+        state: State::Running,
+        transfer: Transfer::new(),
+        checkpoint_failed: false,
+        lost: false,
+    };
     let (named, is_named) = std::sync::mpsc::channel();
     std::thread::Builder::new().name(name).spawn(move || {
         let _ = named.send(());
         drop(named);
-        machine.serve(requests, replies)
+        thread.serve(requests, replies)
     })?;
     is_named.recv().map_err(io::Error::other)
 }
@@ -57,7 +62,7 @@ fn follow(mut gpu_of: [usize; MOST_GPUS], pairs: &[u8]) -> Option<[usize; MOST_G
     (reaches_all && pairs.len() == CONFIG.gpus).then_some(gpu_of)
 }
 
-struct Machine {
+struct RestoreThread {
     state: State,
     transfer: Transfer,
     checkpoint_failed: bool,
@@ -65,7 +70,7 @@ struct Machine {
     lost: bool,
 }
 
-impl Machine {
+impl RestoreThread {
     fn serve(mut self, mut requests: PipeReader, mut replies: PipeWriter) -> io::Result<()> {
         loop {
             let mut watched = libc::pollfd { fd: requests.as_raw_fd(), events: libc::POLLIN, revents: 0 };
@@ -100,11 +105,11 @@ impl Machine {
             return Err(CudaError::ILLEGAL_STATE);
         }
         let result = faults::reach(phase).and_then(|()| match operation {
-            LOCK => process::shut_gate(argument as u32).map_err(Fault::Error),
+            LOCK => gate::shut(argument as u32, streams::drain).map_err(Fault::Error),
             CHECKPOINT => self.checkpoint(),
             RESTORE => self.restore(&pairs[..32 * argument as usize]),
             _ => {
-                process::open_gate();
+                gate::open();
                 Ok(())
             }
         });
@@ -145,7 +150,7 @@ impl Machine {
     fn restore(&mut self, pairs: &[u8]) -> Result<(), Fault> {
         let mut process = Process::get();
         // One that has only started NVML has nothing on a GPU.
-        if process::INITIALISED_IN.load(SeqCst) != std::process::id() {
+        if gate::INITIALISED_IN.load(SeqCst) != std::process::id() {
             return Ok(());
         }
         process.gpu_of = follow(process.gpu_of, pairs).ok_or(Fault::Error(CudaError::INVALID_VALUE))?;

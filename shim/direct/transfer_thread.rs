@@ -1,0 +1,215 @@
+//! The thread that offloads and reloads the heap. This is also the one place that decides when the gate opens: when
+//! no command holds it and all memory is on the GPU.
+//!
+//! A lock from outside can block any of the engine's CUDA calls for good, so no control thread makes them. A restore
+//! may come from outside too, so this thread reloads the memory by itself as soon as the driver lets it.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::driver::{Driver, Outcome, made};
+use super::heap::Heap;
+use crate::abi::cuda::{CheckpointApi, CudaError, State};
+use crate::abi::page::{Field, Note, Page};
+use crate::shim::intercept::gate;
+use crate::shim::sys;
+use crate::shim::sys::log::{log, note};
+
+/// How often a waiting command makes sure that no one else has locked the process.
+const LOCK_CHECK_INTERVAL: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    Scan,
+    Offload,
+    Reload,
+}
+
+#[derive(Default)]
+struct Progress {
+    is_shut: bool,
+    is_held: bool,
+    is_offloaded: bool,
+    /// An offload has begun since the gate was shut.
+    has_offloaded: bool,
+    asked: Option<Job>,
+    running: Option<Job>,
+    answer: Option<Outcome>,
+}
+
+pub struct TransferThread {
+    driver: &'static Driver,
+    api: CheckpointApi,
+    status: &'static Page,
+    heap: &'static Mutex<Heap>,
+    progress: Mutex<Progress>,
+    changed: Condvar,
+}
+
+impl TransferThread {
+    /// The caller starts the thread, on `serve`.
+    pub(super) fn new(
+        driver: &'static Driver,
+        api: CheckpointApi,
+        status: &'static Page,
+        heap: &'static Mutex<Heap>,
+    ) -> Self {
+        Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
+    }
+
+    /// Shuts the open gate and holds it, or gives up at the deadline. Returns false if it was shut already.
+    pub(super) fn shut_and_hold(&self, deadline: Instant) -> Outcome<bool> {
+        let mut progress = self.progress.lock();
+        // An earlier command's job may still be running.
+        let is_ending = |progress: &mut Progress| progress.running.is_some();
+        self.changed.wait_while_until(&mut progress, is_ending, deadline);
+        if progress.is_shut {
+            return Ok(false);
+        }
+        if !MutexGuard::unlocked(&mut progress, || gate::shut(deadline)) {
+            return Err(CudaError::NOT_READY);
+        }
+        progress.is_shut = true;
+        self.set_held(&mut progress, true);
+        Ok(true)
+    }
+
+    /// If memory is offloaded, holds the gate so that the thread does not reload it by itself, and returns true.
+    pub(super) fn hold_if_offloaded(&self) -> bool {
+        let mut progress = self.progress.lock();
+        let is_offloaded = progress.is_offloaded;
+        if is_offloaded {
+            self.set_held(&mut progress, true);
+        }
+        is_offloaded
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.progress.lock().is_held
+    }
+
+    pub(super) fn is_offloaded(&self) -> bool {
+        self.progress.lock().is_offloaded
+    }
+
+    pub fn release_hold(&self) {
+        let mut progress = self.progress.lock();
+        progress.asked = None;
+        self.set_held(&mut progress, false);
+        self.open_gate_if_idle(&mut progress);
+    }
+
+    fn set_held(&self, progress: &mut Progress, is_held: bool) {
+        progress.is_held = is_held;
+        self.status.set(Field::DirectHeld, is_held.into());
+    }
+
+    fn open_gate_if_idle(&self, progress: &mut Progress) {
+        if progress.is_shut && !progress.is_held && !progress.is_offloaded && progress.running.is_none() {
+            if std::mem::take(&mut progress.has_offloaded) {
+                self.heap.lock().finish_restore();
+            }
+            progress.is_shut = false;
+            gate::open();
+        }
+        self.changed.notify_all();
+    }
+
+    /// Runs `job` on the thread and waits for it. The caller must hold the gate, with the driver unlocked. If someone
+    /// else locks the driver meanwhile, this returns an error and the thread finishes the job later.
+    pub(super) fn run_and_wait(&self, job: Job) -> Outcome {
+        let mut progress = self.progress.lock();
+        progress.asked = Some(job);
+        self.changed.notify_all();
+        loop {
+            let is_pending = |progress: &mut Progress| progress.asked.is_some() || progress.running.is_some();
+            self.changed.wait_while_for(&mut progress, is_pending, LOCK_CHECK_INTERVAL);
+            if !is_pending(&mut progress) {
+                return progress.answer.take().unwrap_or(Err(CudaError::UNKNOWN));
+            }
+            if !MutexGuard::unlocked(&mut progress, || self.driver_runs()) {
+                progress.asked = None;
+                return Err(CudaError::ILLEGAL_STATE);
+            }
+        }
+    }
+
+    /// The state to report when the driver says `state`. The driver says running during an offload or a reload.
+    pub fn effective_state(&self, state: State) -> State {
+        let progress = self.progress.lock();
+        match state {
+            State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
+            State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
+                State::Restoring
+            }
+            state => state,
+        }
+    }
+
+    fn driver_runs(&self) -> bool {
+        self.api.state(std::process::id() as i32) == Ok(State::Running)
+    }
+
+    pub(super) fn serve(&self) {
+        gate::exempt_this_thread();
+        let mut progress = self.progress.lock();
+        loop {
+            let must_reload = |progress: &Progress| progress.is_offloaded && !progress.is_held;
+            if let Some(job) = progress.asked.take() {
+                progress.answer = Some(self.run(job, &mut progress));
+            } else if !must_reload(&progress) {
+                self.changed.wait(&mut progress);
+            } else {
+                let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
+                let may_try = has_room.is_some() && must_reload(&progress);
+                // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
+                if may_try && (has_room == Some(false) || self.run(Job::Reload, &mut progress).is_err()) {
+                    note(self.status, Note::WaitsToReturn);
+                }
+                self.changed.wait_while_for(&mut progress, |progress| must_reload(progress), RETRY);
+            }
+        }
+    }
+
+    /// Trims the block cache, then waits for as long as the driver is locked. Returns whether the GPU has room then,
+    /// or `None` if the driver is locked again.
+    fn wait_for_driver(&self) -> Option<bool> {
+        let unmapped = sys::catch_panic(|| {
+            let mut heap = self.heap.lock();
+            heap.block_cache.trim();
+            heap.unmapped()
+        });
+        // The driver holds this call while the process is locked.
+        let free =
+            |context| self.driver.within(context, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)));
+        let has_room = unmapped
+            .into_iter()
+            .flatten()
+            .all(|(context, needed)| free(context).is_ok_and(|free| free >= needed));
+        self.driver_runs().then_some(has_room)
+    }
+
+    fn run(&self, job: Job, progress: &mut MutexGuard<Progress>) -> Outcome {
+        progress.running = Some(job);
+        progress.has_offloaded |= job == Job::Offload;
+        let started = Instant::now();
+        let (outcome, is_offloaded) = MutexGuard::unlocked(progress, || {
+            let mut heap = self.heap.lock();
+            let outcome = sys::catch_panic(|| match job {
+                Job::Scan => heap.scan(),
+                Job::Offload => heap.offload(),
+                Job::Reload => heap.reload(),
+            });
+            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_offloaded())
+        });
+        log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
+        (progress.running, progress.is_offloaded) = (None, is_offloaded);
+        if !is_offloaded {
+            self.status.withdraw(Note::WaitsToReturn);
+        }
+        self.open_gate_if_idle(progress);
+        outcome
+    }
+}
