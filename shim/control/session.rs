@@ -168,6 +168,7 @@ impl<'a> Session<'a> {
 
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());
+        status.set(Field::OwnCheckpoint, (*step == Step::Checkpoint).into());
         let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match Direct::get() {
             Some(direct) => direct.take(step, self.allows_direct),
@@ -175,6 +176,7 @@ impl<'a> Session<'a> {
         };
         let took = started.elapsed();
         status.set(Field::Restoring, 0);
+        status.set(Field::OwnCheckpoint, 0);
         share_cpus(1);
         log!(Debug, "{}: {result:?} after {took:.1?}", step.word());
 

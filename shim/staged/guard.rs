@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::time::Duration;
 
 use crate::abi::cuda::{self, State};
-use crate::abi::page::{Field, Note, Page};
+use crate::abi::page::{Field, Hazard, Note, Page};
 use crate::shim::sys;
 use crate::shim::sys::log::log;
 
@@ -31,8 +31,8 @@ const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Guard {
     status: &'static Page,
-    /// Two of nvidia-uvm's requests have an entry for each possible GPU, so their size may change with the driver.
-    knows_large_requests: bool,
+    /// A later driver may lay its requests out differently, or bring imported memory back.
+    is_known_driver: bool,
     /// The address of the staging buffer while there is one.
     staging: AtomicUsize,
     /// The request under way found the process checkpointed. A checkpoint must not wait, since the memory that it
@@ -53,11 +53,26 @@ impl Guard {
     pub fn new(status: &'static Page, cuda_version: c_int) -> Self {
         Self {
             status,
-            knows_large_requests: cuda_version <= cuda::TESTED_VERSION,
+            is_known_driver: cuda_version <= cuda::TESTED_VERSION,
             staging: AtomicUsize::new(0),
             is_restoring: AtomicBool::new(false),
             idle_descriptor: AtomicI32::new(-1),
         }
+    }
+
+    /// True if another tool has asked for a checkpoint that the driver would take and then never restore. Failing the
+    /// staging buffer's `mmap` is the one way to decline it. The process then runs on, but takes no later checkpoint.
+    pub fn declines_checkpoint(&self) -> bool {
+        let has_imports =
+            [Hazard::IpcImport, Hazard::VmmImport].into_iter().any(|kind| self.status.has_hazard(kind));
+        let declines = has_imports && self.is_known_driver && self.status.get(Field::OwnCheckpoint) == 0;
+        if declines {
+            log!(
+                Error,
+                "declined a checkpoint, since the driver cannot bring imported memory back; `cuwake status` says more"
+            );
+        }
+        declines
     }
 
     pub fn staging_mapped(&self, address: usize, length: usize) {
@@ -147,12 +162,12 @@ impl Guard {
             (is_plausible && status < words).then_some(Layout { status, overwritten: words })
         };
         match (request, request & 0xff) {
-            (25, _) => uvm(7),                                 // UVM_REGISTER_GPU_VASPACE
-            (27, _) => uvm(12),                                // UVM_REGISTER_CHANNEL
+            (25, _) => uvm(7),                            // UVM_REGISTER_GPU_VASPACE
+            (27, _) => uvm(12),                           // UVM_REGISTER_CHANNEL
             (29 | 65 | 74, _) => uvm(8), // UVM_ENABLE_PEER_ACCESS, _MAP_DYNAMIC_PARALLELISM_REGION, _MAP_EXTERNAL_SPARSE
             (37, _) => uvm(9),           // UVM_REGISTER_GPU
-            (33, _) if self.knows_large_requests => uvm(2315), // UVM_MAP_EXTERNAL_ALLOCATION
-            (68, _) if self.knows_large_requests => uvm(2310), // UVM_ALLOC_SEMAPHORE_POOL
+            (33, _) if self.is_known_driver => uvm(2315), // UVM_MAP_EXTERNAL_ALLOCATION
+            (68, _) if self.is_known_driver => uvm(2310), // UVM_ALLOC_SEMAPHORE_POOL
             (_, RM_ALLOC) => rm(if words == 12 { 10 } else { 7 }),
             (_, 0x2a) => rm(7),                     // NV_ESC_RM_CONTROL
             (_, 0x4a) => rm(5),                     // NV_ESC_RM_VID_HEAP_CONTROL

@@ -125,7 +125,8 @@ unsafe fn serve_staging(address: usize, length: usize, flags: c_int) -> Option<u
     start
 }
 
-/// Passes through unless the restore thread asks for a staging buffer and the pool can serve it. A reservation that
+/// Passes through unless the restore thread asks for a staging buffer and the pool can serve it, or the
+/// guard declines the checkpoint. A reservation that
 /// this thread wants at a low address is moved there afterwards.
 unsafe extern "C" fn mmap(
     address: *mut c_void,
@@ -143,6 +144,11 @@ unsafe extern "C" fn mmap(
         == MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE
         && protection == libc::PROT_READ | libc::PROT_WRITE
         && length >= SMALLEST_STAGING;
+    if looks_like_staging && guard().is_some_and(Guard::declines_checkpoint) {
+        // SAFETY: the location is this thread's own.
+        unsafe { *libc::__errno_location() = libc::ENOMEM };
+        return libc::MAP_FAILED;
+    }
     // SAFETY: the driver's own arguments.
     let serve = || unsafe { serve_staging(address as usize, length, flags) };
     let start = match looks_like_staging.then(|| sys::catch_panic(serve)) {

@@ -25,7 +25,6 @@ pub fn create(settings: &Settings) -> &'static Page {
         status.set(Field::Job, cuda::job_id(file.as_encoded_bytes()));
     }
     status.set_text(Text::Name, settings.name.as_deref().unwrap_or_default());
-    status.set(Field::ServesImages, 1);
     status.set_text(Text::ShimVersion, env!("CARGO_PKG_VERSION"));
     // The pid is written last, since readers ignore a page that has none.
     status.set(Field::Pid, std::process::id().into());

@@ -76,8 +76,7 @@ pub enum Field {
     DirectOutNanos = 31,
     DirectInBytes = 32,
     DirectInNanos = 33,
-    /// 1 if the shim can hand its images to a store.
-    ServesImages = 34,
+    // Word 34 is 1 in the first release's page, and is not read.
     /// 1 while they are there, as this process of the manifest that `Text::Store` and `Text::Manifest` name.
     Stored = 35,
     StoredAs = 36,
@@ -108,6 +107,8 @@ pub enum Field {
     GpuBytes = 50,
     Mig = 51,
     Mps = 52,
+    /// 1 while cuwake itself asks for a checkpoint, having made its checks or been told to skip them.
+    OwnCheckpoint = 53,
 }
 
 #[derive(Clone, Copy)]
@@ -242,8 +243,12 @@ impl Page {
         self.0[hazard as usize].store(is_present.into(), SeqCst);
     }
 
+    pub fn has_hazard(&self, hazard: Hazard) -> bool {
+        self.0[hazard as usize].load(SeqCst) != 0
+    }
+
     pub fn hazards(&self) -> Vec<Hazard> {
-        Hazard::ALL.into_iter().filter(|hazard| self.0[*hazard as usize].load(SeqCst) != 0).collect()
+        Hazard::ALL.into_iter().filter(|hazard| self.has_hazard(*hazard)).collect()
     }
 
     pub fn text(&self, text: Text) -> Option<String> {

@@ -109,3 +109,20 @@ fn the_program_s_own_allocation_still_fails_and_a_checkpoint_never_waits() {
         subject.assert_intact();
     });
 }
+
+#[test]
+fn another_tool_s_checkpoint_of_an_importer_is_declined_and_a_forced_one_is_not() {
+    on_each_driver(|rig| {
+        let [mut exporter, mut importer] = ["exporter", "importer"].map(|name| rig.subject(name));
+        let import = format!("import-ipc {}", exporter.ask("export"));
+        assert_eq!(rig.outside(importer.tell(&import).pid, "lock checkpoint unlock"), "0 2 0");
+        importer.assert_intact();
+        assert!(importer.stderr().contains("declined a checkpoint"));
+
+        let mut forced = rig.subject("forced");
+        let pid = forced.tell(&import).pid;
+        for action in ["lock", "checkpoint"] {
+            rig.cuda_checkpoint(&format!("--action {action} --pid {pid} --force")).success();
+        }
+    });
+}

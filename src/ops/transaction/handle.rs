@@ -188,7 +188,11 @@ impl<'a> Handle<'a> {
     /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
     pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
         let (earlier_spans, began) = (self.member.field(Field::Spans), journal::now());
+        // The shim declines some checkpoints that come from outside, unless it knows that they are ours.
+        let page = (*step == Step::Checkpoint && self.is_outside()).then(|| self.member.page()).flatten();
+        page.inspect(|page| page.set(Field::OwnCheckpoint, 1));
         let result = self.take_with_retries(step, cpu_sharers, limit);
+        page.inspect(|page| page.set(Field::OwnCheckpoint, 0));
         let error = result.err().map(|error| error.to_string());
         self.observer.took_step(
             self.member,
