@@ -1,4 +1,4 @@
-//! One launch of a model: a session of its own, which outlives serve, and all below it.
+//! One launch of a model: its processes and their descendants. They run in their own session, so they outlive serve.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -13,8 +13,8 @@ use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use super::claim::Claim;
 use super::config::{Config, Model};
+use super::lock_file::LockFile;
 use super::plan::Stage;
 use crate::abi::cuda::{State, Uuid};
 use crate::abi::page::Field;
@@ -26,28 +26,31 @@ use crate::target::stats::CycleStats;
 use crate::target::{Member, Target, registry};
 use crate::telemetry::http;
 
-/// How long an awake model gets to exit by itself when serve stops.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long an awake model has between SIGTERM and SIGKILL when serve stops.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Instance {
     pub port: u16,
-    /// Also the root's pid.
+    /// The session id, which is also the root process's pid.
     pub session: i32,
     root: Option<Process>,
-    stock: Mutex<Stock>,
+    known: Mutex<KnownProcesses>,
     up_since: OnceLock<Instant>,
 }
 
-/// Its processes as last counted. Some may be in other sessions, and lose their parent.
+/// The model's processes at the last `refresh_processes`. They are remembered because one that is in another session
+/// cannot be found again once its parent has exited.
 #[derive(Default)]
-struct Stock {
+struct KnownProcesses {
     members: Arc<Vec<Member>>,
     tree: Vec<Process>,
 }
 
-pub enum Sighting {
-    At(Stage),
-    Moving,
+/// The state that a model's processes are in, which may differ from the one in the table.
+pub enum ObservedState {
+    Stable(Stage),
+    InTransition,
+    /// With the reason.
     Dead(String),
 }
 
@@ -58,15 +61,15 @@ fn state_of(member: &Member) -> Option<State> {
 fn is_listening(port: u16) -> bool {
     let connected =
         TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_millis(200));
-    // One that is too busy to accept lives.
+    // Only a refusal means that nothing listens. A timeout may be a server that is too busy to accept.
     !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
 }
 
-/// A stranger on the port would pass the health check, and get the requests.
+/// Picks a port that nothing listens on. Another server there would pass the health check and get the requests.
 fn port_for(model: &Model, config: &Config) -> anyhow::Result<u16> {
     let is_free = |port: &u16| {
-        let is_another_s = |other: &Model| other.port == *port && other.name != model.name;
-        !config.models.iter().any(is_another_s) && !is_listening(*port)
+        let is_configured_for_other = |other: &Model| other.port == *port && other.name != model.name;
+        !config.models.iter().any(is_configured_for_other) && !is_listening(*port)
     };
     let last = if model.takes_any_port { model.port.saturating_add(100) } else { model.port };
     let free = (model.port..=last).find(is_free);
@@ -75,7 +78,7 @@ fn port_for(model: &Model, config: &Config) -> anyhow::Result<u16> {
 
 fn command_for(model: &Model, port: u16, store: Option<&str>) -> anyhow::Result<Command> {
     let fill_in = |text: &String| text.replace("{name}", &model.name).replace("{port}", &port.to_string());
-    // Unlike `current_exe`, this path outlasts an upgrade.
+    // Unlike `current_exe`, this path still works after an upgrade has replaced the binary.
     let mut command = Command::new("/proc/self/exe");
     command.envs(model.env.iter().map(|(variable, value)| (variable, fill_in(value))));
     command.arg0("cuwake").env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
@@ -100,19 +103,20 @@ impl Instance {
             port,
             session,
             root: Process::find(session)?,
-            stock: Mutex::default(),
+            known: Mutex::default(),
             up_since: OnceLock::new(),
         })
     }
 
-    pub fn launch(model: &Model, config: &Config, claim: &Claim) -> anyhow::Result<Self> {
+    pub fn launch(model: &Model, config: &Config, lock_file: &LockFile) -> anyhow::Result<Self> {
         let port = port_for(model, config)?;
         let (mut command, record) =
-            (command_for(model, port, config.store.as_deref())?, claim.recorder(port)?);
+            (command_for(model, port, config.store.as_deref())?, lock_file.recorder(port)?);
         let prepare = move || {
             rustix::process::setsid()?;
             http::restore_descriptor_limit();
-            // The driver's descriptors would keep the GPU open in it, and stop CRIU. Linux before 5.11 refuses this.
+            // Closes serve's descriptors at the exec, because the driver's would keep the GPU open in the child and
+            // make CRIU fail. Linux before 5.11 refuses this call.
             // SAFETY: this takes no pointer, and closes nothing until the exec.
             unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
             record()
@@ -122,7 +126,7 @@ impl Instance {
         Ok(Self::new(port, child.id() as i32)?)
     }
 
-    /// `None` unless something in that session carries the name, since its number may have passed to another.
+    /// Returns `None` unless a process in the session has the model's name, because the session id may have been reused.
     pub fn adopt(name: &str, port: u16, session: i32) -> anyhow::Result<Option<Self>> {
         let instance = Self::new(port, session)?;
         for process in instance.processes()? {
@@ -139,7 +143,7 @@ impl Instance {
         let in_session = Process::all()?
             .into_iter()
             .filter(|process| process.session == self.session && !number_is_reused);
-        let known = self.stock.lock().tree.clone().into_iter().filter(Process::is_alive);
+        let known = self.known.lock().tree.clone().into_iter().filter(Process::is_alive);
         Process::trees(in_session.chain(known).collect())
     }
 
@@ -147,39 +151,39 @@ impl Instance {
         self.root.as_ref().is_some_and(Process::is_alive)
     }
 
-    /// The member that the driver has given up on.
+    /// Names a process that the driver reports as failed, if there is one.
     pub fn lost_member(&self) -> Option<String> {
         let is_lost = |member: &&Member| member.is_alive() && state_of(member) == Some(State::Failed);
         self.members().iter().find(is_lost).map(Member::to_string)
     }
 
-    /// `cuwake snapshot start` becomes another command once it is done.
+    /// Whether the root process is still `cuwake snapshot start`, which execs another command when it is done.
     pub fn is_being_restored(&self) -> bool {
         let line = fs::read(format!("/proc/{}/cmdline", self.session));
         line.is_ok_and(|line| line.starts_with(b"cuwake\0snapshot\0start\0"))
     }
 
-    pub fn take_stock(&self, settings: &Settings) -> anyhow::Result<()> {
+    pub fn refresh_processes(&self, settings: &Settings) -> anyhow::Result<()> {
         let members = Arc::new(Target::find(&self.session.to_string(), settings)?.members);
-        // Only their pages say where they stand.
+        // serve reads each process's state from its status page, which only the shim provides.
         ensure!(
             members.iter().any(|member| member.page().is_some()),
             "it runs without the shim; its command must pass LD_PRELOAD on"
         );
         let tree = self.processes()?;
-        *self.stock.lock() = Stock { members, tree };
+        *self.known.lock() = KnownProcesses { members, tree };
         Ok(())
     }
 
     pub fn members(&self) -> Arc<Vec<Member>> {
-        self.stock.lock().members.clone()
+        self.known.lock().members.clone()
     }
 
-    pub fn is_up_now(&self) {
+    pub fn mark_ready(&self) {
         self.up_since.get_or_init(Instant::now);
     }
 
-    pub fn time_up(&self) -> Option<Duration> {
+    pub fn uptime(&self) -> Option<Duration> {
         self.up_since.get().map(Instant::elapsed)
     }
 
@@ -187,7 +191,7 @@ impl Instance {
         self.members().iter().filter_map(Member::page).flat_map(|page| page.gpus()).collect()
     }
 
-    /// What its images take in host memory, or would if they were fetched.
+    /// The host memory that the model's images take. For a stored model, what they would take once fetched.
     pub fn host_bytes(&self) -> u64 {
         let bytes = |member: &Member| {
             let CycleStats { bytes, zero_bytes, .. } =
@@ -197,52 +201,53 @@ impl Instance {
         self.members().iter().map(|member| bytes(member).unwrap_or(member.field(Field::PoolBytes))).sum()
     }
 
-    /// From `/proc` and the status pages, so it never waits.
-    pub fn sight(&self) -> Sighting {
+    /// Reads only `/proc` and the status pages, so it never waits for the model.
+    pub fn observe(&self) -> ObservedState {
         if !self.has_root() {
-            return Sighting::Dead("its process has exited".to_owned());
+            return ObservedState::Dead("its process has exited".to_owned());
         }
         let members = self.members();
         let (live, dead): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.is_alive());
         let holders: Vec<_> = live.iter().copied().filter(|member| member.may_have_context()).collect();
-        // Helpers come and go. An engine that loses one of several ranks exits by itself.
+        // An exit is fatal only if no process with a CUDA context is left. Helper processes exit in normal use, and an
+        // engine that loses one of several ranks exits by itself.
         if let Some(member) = dead.iter().find(|member| holders.is_empty() && member.may_have_context()) {
-            return Sighting::Dead(format!("{member} has exited"));
+            return ObservedState::Dead(format!("{member} has exited"));
         }
         let all_are = |wanted, members: &[&Member]| {
             members.iter().copied().filter_map(state_of).all(|state| state == wanted)
         };
         if let Some(member) = self.lost_member() {
-            Sighting::Dead(format!("the driver has lost {member}"))
+            ObservedState::Dead(format!("the driver has lost {member}"))
         } else if live.iter().any(|member| stored::is_stored(member)) {
-            Sighting::At(Stage::Stored)
+            ObservedState::Stable(Stage::Stored)
         } else if all_are(State::Running, &live) {
-            Sighting::At(Stage::Awake)
+            ObservedState::Stable(Stage::Awake)
         } else if all_are(State::Checkpointed, &holders) {
-            Sighting::At(Stage::Parked)
+            ObservedState::Stable(Stage::Checkpointed)
         } else {
-            Sighting::Moving
+            ObservedState::InTransition
         }
     }
 
-    /// A closer look, after a request has failed.
-    pub fn examine(&self) -> Sighting {
-        match self.sight() {
-            Sighting::At(_) | Sighting::Moving if !is_listening(self.port) => {
-                Sighting::Dead(format!("it no longer listens on port {}", self.port))
+    /// Like `observe`, but a model that no longer listens on its port is dead too. Used after a request has failed.
+    pub fn observe_with_port_check(&self) -> ObservedState {
+        match self.observe() {
+            ObservedState::Stable(_) | ObservedState::InTransition if !is_listening(self.port) => {
+                ObservedState::Dead(format!("it no longer listens on port {}", self.port))
             }
-            sighting => sighting,
+            observed => observed,
         }
     }
 
-    /// Returns when its ports and its GPU memory are free.
-    pub fn end(&self, is_polite: bool, settings: &Settings) -> anyhow::Result<()> {
-        let (processes, counted) = (self.processes()?, self.members());
+    /// Kills the model's processes, and returns when their ports and GPU memory are free.
+    pub fn end(&self, is_graceful: bool, settings: &Settings) -> anyhow::Result<()> {
+        let (processes, known_members) = (self.processes()?, self.members());
         let members = processes
             .iter()
             .filter_map(|process| Member::with_shim(process).transpose())
             .collect::<io::Result<Vec<_>>>()?;
-        // Killing a process that CRIU restored while it holds the GPU is reported to freeze some hosts.
+        // A process that CRIU restored is checkpointed first. Killing one on the GPU is reported to freeze some hosts.
         let is_restored =
             |member: &&Member| member.process.as_ref().is_some_and(Process::may_be_in_inner_pid_namespace);
         let restored: Vec<_> = members.iter().filter(is_restored).collect();
@@ -252,22 +257,23 @@ impl Instance {
                 tracing::warn!("{member} is ended on the GPU: {error:#}");
             }
         }
-        if is_polite && restored.is_empty() && matches!(self.sight(), Sighting::At(Stage::Awake)) {
+        if is_graceful && restored.is_empty() && matches!(self.observe(), ObservedState::Stable(Stage::Awake))
+        {
             self.root.iter().for_each(|root| root.signal(Signal::TERM));
-            let deadline = Instant::now() + FAREWELL;
+            let deadline = Instant::now() + EXIT_TIMEOUT;
             while processes.iter().any(Process::is_alive) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
-        let mut doomed: Vec<_> = processes.into_iter().chain(self.stock.lock().tree.clone()).collect();
-        // One may have forked meanwhile.
-        while !doomed.is_empty() {
-            Process::kill_all(&doomed)?;
-            doomed = self.processes()?;
+        let mut remaining: Vec<_> = processes.into_iter().chain(self.known.lock().tree.clone()).collect();
+        // Repeats, because a process may fork before it is killed.
+        while !remaining.is_empty() {
+            Process::kill_all(&remaining)?;
+            remaining = self.processes()?;
         }
         ensure!(!self.has_root(), "pid {} cannot be found, yet lives", self.session);
-        members.iter().chain(counted.iter()).for_each(stored::remove_if_dead);
-        // Reading it clears their sockets away.
+        members.iter().chain(known_members.iter()).for_each(stored::remove_if_dead);
+        // Listing the registry removes the sockets of dead processes.
         let _ = registry::members(settings);
         Ok(())
     }

@@ -1,13 +1,13 @@
-//! The slow work: each job on a model, and the question of whether one fits on its GPU.
+//! Runs the jobs that start, checkpoint, wake, store, fetch and end a model, and checks whether one fits on its GPUs.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 
-use super::claim::Claim;
-use super::fleet::Fleet;
 use super::instance::Instance;
+use super::lock_file::LockFile;
+use super::model_table::ModelTable;
 use super::plan::{self, Job, Stage, View};
 use super::upstream::Upstream;
 use crate::abi::cuda::State;
@@ -21,23 +21,23 @@ use crate::store::Store;
 use crate::target::Member;
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
-/// From then on, /health and a 503 say what a start is waiting for.
+/// Once a start has taken this long, /health and each 503 say what it is waiting for.
 const SLOW_START: Duration = Duration::from_secs(1);
 
-pub struct Workshop {
-    pub fleet: Arc<Fleet>,
+pub struct JobRunner {
+    pub table: Arc<ModelTable>,
     /// One for each model.
-    pub claims: Vec<Claim>,
+    pub lock_files: Vec<LockFile>,
     pub settings: Settings,
     pub upstream: Upstream,
     pub runtime: tokio::runtime::Handle,
 }
 
-impl Workshop {
-    /// What an earlier serve started as this model, if any of it lives.
-    pub fn left_behind(&self, model: usize) -> anyhow::Result<Option<Instance>> {
-        let Some((port, session)) = self.claims[model].last_launch()? else { return Ok(None) };
-        Instance::adopt(&self.fleet.config.models[model].name, port, session)
+impl JobRunner {
+    /// Finds the launch that the model's lock file records, if any of its processes is alive.
+    pub fn find_adoptable(&self, model: usize) -> anyhow::Result<Option<Instance>> {
+        let Some((port, session)) = self.lock_files[model].last_launch()? else { return Ok(None) };
+        Instance::adopt(&self.table.config.models[model].name, port, session)
     }
 
     pub fn run(&self, job: Job, model: usize, instance: Option<Arc<Instance>>) -> anyhow::Result<()> {
@@ -47,37 +47,40 @@ impl Workshop {
         let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
         match job {
             Job::Start => self.adopt(model, &instance),
-            Job::Park => {
-                cycle::checkpoint(&label, options, settings).and_then(|_| instance.take_stock(settings))
-            }
+            Job::Checkpoint => cycle::checkpoint(&label, options, settings)
+                .and_then(|_| instance.refresh_processes(settings)),
             Job::Wake => cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop),
             Job::Store => {
-                let store = Store::chosen(self.fleet.config.store.as_deref())?;
+                let store = Store::chosen(self.table.config.store.as_deref())?;
                 cycle::checkpoint_to(&store, &label, options, settings).map(drop)
             }
             Job::Fetch => cycle::on_targets(&[&label], options, settings, |targets| {
-                let _turns = ProcessLocks::take(&targets[0], options)?;
+                let _locks = ProcessLocks::take(&targets[0], options)?;
                 stored::fetch(&targets[0].members, None)
             }),
-            Job::End => instance.end(self.fleet.is_closed(), settings).map(|()| self.claims[model].clear()),
+            Job::End => {
+                instance.end(self.table.is_closed(), settings).map(|()| self.lock_files[model].clear())
+            }
         }
     }
 
     fn start(&self, model: usize) -> anyhow::Result<()> {
-        // An earlier ending may have given up on something.
-        self.left_behind(model)?.map_or(Ok(()), |remains| remains.end(false, &self.settings))?;
-        let config = &self.fleet.config;
-        let instance = Arc::new(Instance::launch(&config.models[model], config, &self.claims[model])?);
-        self.fleet.seats()[model].instance = Some(instance.clone());
+        // Ends any process that an earlier `Job::End` failed to kill.
+        self.find_adoptable(model)?.map_or(Ok(()), |leftover| leftover.end(false, &self.settings))?;
+        let config = &self.table.config;
+        let instance = Arc::new(Instance::launch(&config.models[model], config, &self.lock_files[model])?);
+        self.table.states()[model].instance = Some(instance.clone());
         self.wait_until_ready(model, &instance, || self.check_health(model, &instance))
     }
 
-    /// The last serve may have been killed at any moment: of a start, or between two steps.
+    /// Takes over a model from an earlier serve, which may have been killed during a start, a checkpoint or a wake. A
+    /// running model must pass its health check. Any other is checkpointed fully, so that a wake can restore it.
     fn adopt(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
         let label = instance.session.to_string();
         let mut is_running = false;
-        // So that one that is lost shows as that. One that has no CUDA yet is counted once it is ready.
-        let _ = instance.take_stock(&self.settings);
+        // Lists the processes now, so that one that the driver has lost is noticed. This fails if the model has not
+        // started CUDA yet, and `wait_until_ready` then lists them.
+        let _ = instance.refresh_processes(&self.settings);
         self.wait_until_ready(model, instance, || {
             is_running = is_running
                 || cycle::on_targets(&[&label], Options::default(), &self.settings, |targets| {
@@ -92,7 +95,7 @@ impl Workshop {
 
     fn check_health(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
         self.runtime
-            .block_on(self.upstream.check_health(instance.port, &self.fleet.config.models[model].health))
+            .block_on(self.upstream.check_health(instance.port, &self.table.config.models[model].health))
     }
 
     fn wait_until_ready(
@@ -101,27 +104,28 @@ impl Workshop {
         instance: &Instance,
         mut check: impl FnMut() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let (config, began) = (&self.fleet.config, Instant::now());
+        let (config, began) = (&self.table.config, Instant::now());
         let limit = config.models[model].start_timeout;
         let mut check = || {
-            // vLLM's health check passes while a snapshot's images are still on their way.
+            // vLLM's health check passes before a snapshot's images have been restored, so it is not enough.
             ensure!(!instance.is_being_restored(), "its snapshot is still being restored");
-            check().and_then(|()| instance.take_stock(&self.settings))
+            check().and_then(|()| instance.refresh_processes(&self.settings))
         };
         while let Err(why_not) = check() {
             ensure!(instance.has_root(), "its process has exited; its own output says why");
             ensure!(instance.lost_member().is_none(), "{why_not:#}");
-            ensure!(!self.fleet.is_closed() || config.keep_models, "serve is stopping");
+            ensure!(!self.table.is_closed() || config.keep_models, "serve is stopping");
             ensure!(began.elapsed() < limit, "it was not ready within {limit:?}: {why_not:#}");
             if began.elapsed() > SLOW_START {
-                self.fleet.seats()[model].trouble = Some(format!("{why_not:#}"));
+                self.table.states()[model].last_error = Some(format!("{why_not:#}"));
             }
             std::thread::sleep(HEALTH_PERIOD);
         }
-        instance.is_up_now();
+        instance.mark_ready();
         Ok(())
     }
 
+    /// Says why `model` would not fit on its GPUs if the models in `leaving` were checkpointed. `None` if it would fit.
     pub fn shortage(
         &self,
         model: usize,
@@ -130,25 +134,26 @@ impl Workshop {
         instances: &[Option<Arc<Instance>>],
     ) -> Option<String> {
         if views[model].stage == Stage::Down {
-            // Its size is at best a guess, so with nothing more to park it may try.
+            // The size of a model that is down is only an estimate, so it may start once no other is left to checkpoint.
             let has_neighbour = plan::neighbours(views, model).iter().any(|other| !leaving.contains(other));
-            return (has_neighbour && !self.has_room_to_start(model, &views[model])).then(String::new);
+            return (has_neighbour && !self.has_memory_to_start(model, &views[model])).then(String::new);
         }
         let members_of = |model: &usize| Some(instances[*model].as_ref()?.members());
         let (arriving, leaving) =
             (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
         let checks = Checks::new(None, gpu::BRIEFLY, &self.settings);
-        let is_away = |member: &&Member| member.is_alive() && stored::is_off_gpu(member);
+        let is_off_gpu = |member: &&Member| member.is_alive() && stored::is_off_gpu(member);
         // If the check cannot be made here, the wake makes it again, and refuses with the cause.
-        let room = checks.requirements_of(&arriving.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()?;
+        let required =
+            checks.requirements_of(&arriving.iter().filter(is_off_gpu).collect::<Vec<_>>(), &[]).ok()?;
         let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
-        Some(checks.shortage(&room, &leaving).ok()??.to_string())
+        Some(checks.shortage(&required, &leaving).ok()??.to_string())
     }
 
-    fn has_room_to_start(&self, model: usize, view: &View) -> bool {
+    fn has_memory_to_start(&self, model: usize, view: &View) -> bool {
         let gpus = Gpus::through_nvml(gpu::BRIEFLY).unwrap_or_default();
         let its_gpus = gpus.all().iter().filter(|gpu| view.gpus.is_empty() || view.gpus.contains(&gpu.uuid));
         let free = its_gpus.filter_map(|gpu| Some(gpu.memory().ok()?.free)).min();
-        free.zip(self.fleet.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
+        free.zip(self.table.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
     }
 }

@@ -1,19 +1,20 @@
-//! `cuwake serve`: one OpenAI-compatible front for several servers, which parks them and wakes them on request.
+//! `cuwake serve`: one OpenAI-compatible endpoint for several model servers. It checkpoints a model that is idle or
+//! whose GPU memory is needed, and wakes it for the next request. Its output calls a checkpointed model `parked`.
 //!
-//! The `front` reads a request and takes a ticket from the `fleet`, which holds it until its model is awake. The
-//! `foreman` thread looks at the fleet, asks `plan` what to do, and runs each job on the model's `instance`.
+//! `routes` takes each request and queues it in the `model_table` until its model is awake. The `supervisor` thread
+//! reads that table, asks `plan` what to do next, and has `jobs` do it to the model's `instance`.
 
-mod claim;
 mod config;
-mod fleet;
-mod foreman;
-mod front;
 mod instance;
-mod intake;
 mod jobs;
+mod lock_file;
+mod metrics;
+mod model_table;
 mod plan;
 mod rejection;
-mod series;
+mod request_body;
+mod routes;
+mod supervisor;
 mod upstream;
 
 use std::sync::Arc;
@@ -21,56 +22,58 @@ use std::time::Duration;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use self::claim::Claim;
 pub use self::config::Arguments;
 use self::config::Config;
-use self::fleet::Fleet;
-use self::front::Front;
-use self::jobs::Workshop;
+use self::jobs::JobRunner;
+use self::lock_file::LockFile;
+use self::metrics::ServeMetrics;
+use self::model_table::ModelTable;
+use self::routes::Routes;
 use self::upstream::Upstream;
 use crate::gpu::driver;
 use crate::os::program;
 use crate::telemetry::http;
 use crate::telemetry::metrics::Exporter;
 
-/// How long open requests get once serve is told to stop.
-const GRACE: Duration = Duration::from_secs(20);
+/// How long open requests may go on after serve is told to stop.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let (config, settings) = (Config::of(arguments)?, program::settings()?);
     let exporter = Exporter::new(config.store.as_deref(), settings.clone())?;
-    let claims = config.models.iter().map(|model| Claim::take(&model.name, &settings));
-    let claims = claims.collect::<anyhow::Result<Vec<_>>>()?;
+    let lock_files = config.models.iter().map(|model| LockFile::acquire(&model.name, &settings));
+    let lock_files = lock_files.collect::<anyhow::Result<Vec<_>>>()?;
     let runtime = http::runtime()?;
     let inside = runtime.enter();
-    let (listener, mut stop) = (http::listen(config.listen)?, Stop::new()?);
-    // The driver then has less to set up at each wake.
+    let (listener, mut stop) = (http::listen(config.listen)?, StopSignals::new()?);
+    // Keeps the GPUs open, so that the driver has less to set up at each wake.
     driver::open_gpus()?;
     http::allow_many_connections();
 
-    let (fleet, upstream) = (Arc::new(Fleet::new(config)?), Upstream::new());
-    let workshop = Workshop {
-        fleet: fleet.clone(),
-        claims,
+    let metrics = Arc::new(ServeMetrics::new(&config)?);
+    let (table, upstream) = (Arc::new(ModelTable::new(config)), Upstream::new());
+    let runner = JobRunner {
+        table: table.clone(),
+        lock_files,
         settings,
         upstream: upstream.clone(),
         runtime: runtime.handle().clone(),
     };
-    let foreman = foreman::start(workshop)?;
-    let front = Arc::new(Front::new(fleet.clone(), upstream, exporter));
+    let supervisor = supervisor::start(runner, metrics.clone())?;
+    let routes = Arc::new(Routes::new(table.clone(), upstream, metrics, exporter));
     tracing::info!("serving http://{}/v1", listener.local_addr()?);
 
     let outcome = runtime.block_on(async {
-        let open = http::serve(listener, move |request| front.clone().answer(request), stop.is_asked()).await;
+        let open = http::serve(listener, move |request| routes.clone().answer(request), stop.received()).await;
         tracing::info!("stopping");
         tokio::select! {
-            _ = tokio::time::timeout(GRACE, open.shutdown()) => {}
-            () = stop.is_asked() => {}
+            _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, open.shutdown()) => {}
+            () = stop.received() => {}
         }
-        fleet.close();
+        table.close();
         tokio::select! {
-            Ok(Ok(outcome)) = tokio::task::spawn_blocking(|| foreman.join()) => outcome,
-            () = stop.is_asked() => Err(anyhow::anyhow!("some models may be left, for the next serve to adopt")),
+            Ok(Ok(outcome)) = tokio::task::spawn_blocking(|| supervisor.join()) => outcome,
+            () = stop.received() => Err(anyhow::anyhow!("some models may be left, for the next serve to adopt")),
         }
     });
     drop(inside);
@@ -78,14 +81,14 @@ pub fn serve(arguments: Arguments) -> anyhow::Result<()> {
     outcome
 }
 
-struct Stop([Signal; 2]);
+struct StopSignals([Signal; 2]);
 
-impl Stop {
+impl StopSignals {
     fn new() -> std::io::Result<Self> {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
-    async fn is_asked(&mut self) {
+    async fn received(&mut self) {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => {}

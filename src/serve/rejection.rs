@@ -1,4 +1,4 @@
-//! serve's own errors, in OpenAI's shape.
+//! The errors that serve itself answers with, in OpenAI's JSON format.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ impl Rejection {
         Self { status, code, message, retry_after: None }
     }
 
-    fn for_now(self, retry_after: Duration) -> Self {
+    fn with_retry_after(self, retry_after: Duration) -> Self {
         Self { retry_after: Some(retry_after), ..self }
     }
 
@@ -40,7 +40,7 @@ impl Rejection {
     }
 
     pub fn too_slow() -> Self {
-        let message = format!("the request's body stalled for {:?}", http::PATIENCE);
+        let message = format!("the request's body stalled for {:?}", http::CLIENT_TIMEOUT);
         Self::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
     }
 
@@ -51,12 +51,12 @@ impl Rejection {
 
     pub fn queue_full(name: &str, limit: usize) -> Self {
         let message = format!("{limit} requests wait for {name} already, which is max_queue; try again soon");
-        Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message).for_now(Duration::ZERO)
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message).with_retry_after(Duration::ZERO)
     }
 
     pub fn buffers_full(limit: u64) -> Self {
         let message = format!("the requests that have no answer yet fill {}; try again soon", Bytes(limit));
-        Self::new(StatusCode::TOO_MANY_REQUESTS, "buffers_full", message).for_now(Duration::ZERO)
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "buffers_full", message).with_retry_after(Duration::ZERO)
     }
 
     pub fn failed(message: String) -> Self {
@@ -64,7 +64,7 @@ impl Rejection {
     }
 
     pub fn unavailable(message: String, retry_after: Duration) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "model_unavailable", message).for_now(retry_after)
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "model_unavailable", message).with_retry_after(retry_after)
     }
 
     pub fn into_response(self) -> Response {

@@ -1,4 +1,4 @@
-//! The way to the models' own servers, and their answers' way back.
+//! The HTTP client that sends requests to the model servers, and streams their responses back.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,11 +13,11 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
-use super::fleet::Ticket;
-use super::intake::Whole;
+use super::model_table::RequestGuard;
+use super::request_body::BufferedRequest;
 use crate::telemetry::http::Response;
 
-/// Under uvicorn's 5 s, so that a connection is not reused just as the server closes it.
+/// How long an idle connection is kept. It is below uvicorn's 5 s, so that none is reused just as the server closes it.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 const HOP_BY_HOP: [&str; 9] = [
@@ -35,13 +35,14 @@ const HOP_BY_HOP: [&str; 9] = [
 #[derive(Clone)]
 pub struct Upstream(Client<HttpConnector, Full<Bytes>>);
 
-/// An answer whose first bytes have come. Until then, the request can still go to the model's next life.
-pub struct Begun {
+/// A response whose head and first body frame have arrived. Nothing goes to the client before that, so the request
+/// can still be sent again if the model dies.
+pub struct StartedResponse {
     pub response: hyper::Response<Incoming>,
     first: Option<Frame<Bytes>>,
 }
 
-pub struct Unanswered {
+pub struct NoResponse {
     /// False if the model cannot have seen the request.
     pub was_sent: bool,
     pub cause: anyhow::Error,
@@ -74,46 +75,46 @@ impl Upstream {
         Ok(())
     }
 
-    pub async fn send(&self, port: u16, whole: &Whole) -> Result<Begun, Unanswered> {
-        let unanswered = |was_sent, cause| Unanswered { was_sent, cause };
-        let mut request = Request::new(Full::new(whole.body.clone()));
-        let path = whole.head.uri.path_and_query().map_or("/", |path| path.as_str());
-        *request.uri_mut() = local(port, path).map_err(|error| unanswered(false, error.into()))?;
-        *request.method_mut() = whole.head.method.clone();
-        *request.headers_mut() = whole.head.headers.clone();
+    pub async fn send(&self, port: u16, buffered: &BufferedRequest) -> Result<StartedResponse, NoResponse> {
+        let no_response = |was_sent, cause| NoResponse { was_sent, cause };
+        let mut request = Request::new(Full::new(buffered.body.clone()));
+        let path = buffered.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        *request.uri_mut() = local(port, path).map_err(|error| no_response(false, error.into()))?;
+        *request.method_mut() = buffered.head.method.clone();
+        *request.headers_mut() = buffered.head.headers.clone();
         strip_hop_by_hop(request.headers_mut());
-        // It is counted afresh, since a chunked request may state another.
+        // hyper sets the length from the buffered body. A chunked request may have stated a wrong one.
         request.headers_mut().remove(header::CONTENT_LENGTH);
 
         let mut response =
-            self.0.request(request).await.map_err(|error| unanswered(!error.is_connect(), error.into()))?;
-        let first = response.frame().await.transpose().map_err(|error| unanswered(true, error.into()))?;
-        Ok(Begun { response, first })
+            self.0.request(request).await.map_err(|error| no_response(!error.is_connect(), error.into()))?;
+        let first = response.frame().await.transpose().map_err(|error| no_response(true, error.into()))?;
+        Ok(StartedResponse { response, first })
     }
 }
 
-impl Begun {
-    /// The ticket goes with the body's last byte, or with the client.
-    pub fn relay(self, ticket: Ticket) -> Response {
+impl StartedResponse {
+    /// The request counts as in flight until the body ends or the client disconnects.
+    pub fn relay(self, guard: RequestGuard) -> Response {
         let Self { response, first } = self;
-        let mut response = response.map(|rest| Relay { first, rest, ticket }.boxed_unsync());
+        let mut response = response.map(|rest| RelayedBody { first, rest, guard }.boxed_unsync());
         strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
         response
     }
 }
 
-struct Relay {
+struct RelayedBody {
     first: Option<Frame<Bytes>>,
     rest: Incoming,
-    ticket: Ticket,
+    guard: RequestGuard,
 }
 
-impl Body for Relay {
+impl Body for RelayedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    /// An error cuts the client's connection, so that half an answer cannot pass for a whole one.
+    /// An error cuts the client's connection, so that the client cannot take a partial response for a complete one.
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -123,7 +124,7 @@ impl Body for Relay {
             None => ready!(Pin::new(&mut self.rest).poll_frame(context)),
         };
         if matches!(frame, Some(Err(_))) {
-            self.ticket.suspect();
+            self.guard.report_failure();
         }
         Poll::Ready(frame)
     }

@@ -19,13 +19,13 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 
-/// How long a client may take over a request's head, or leave an answer unread.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a client may take to send a request's headers, pause in its body, or leave a response unread.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 pub type Response = hyper::Response<Body>;
 
-/// A bare port is on loopback.
+/// Parses `ADDRESS:PORT`, or a port alone, which means that port on loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim();
     let on_loopback = text.parse().ok().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
@@ -41,18 +41,18 @@ pub fn runtime() -> std::io::Result<Runtime> {
 
 static DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();
 
-/// Each request takes two descriptors, and the usual limit is 1,024.
+/// Raises the limit on open files to its maximum. Each proxied request takes two, and the usual limit is 1,024.
 pub fn allow_many_connections() {
     let limit = DESCRIPTOR_LIMIT.get_or_init(|| getrlimit(Resource::Nofile));
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..*limit });
 }
 
-/// For a child, between fork and exec.
+/// Undoes `allow_many_connections`. A child calls it between fork and exec.
 pub fn restore_descriptor_limit() {
     DESCRIPTOR_LIMIT.get().inspect(|limit| _ = setrlimit(Resource::Nofile, **limit));
 }
 
-/// Inside the runtime.
+/// Must be called inside a tokio runtime.
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -70,21 +70,21 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     stop: impl Future<Output = ()>,
 ) -> GracefulShutdown {
     let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
-    // The rest of the descriptors are for the way onward, and for the checkpoints.
-    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) / 4;
-    let places = Arc::new(Semaphore::new(most as usize));
+    // Clients get a quarter of the descriptors. The rest are for connections to the models, and for checkpoints.
+    let max_connections = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) / 4;
+    let permits = Arc::new(Semaphore::new(max_connections as usize));
     loop {
-        let (place, accepted) = tokio::select! {
-            accepted = async { (places.clone().acquire_owned().await, listener.accept().await) } => accepted,
+        let (permit, accepted) = tokio::select! {
+            accepted = async { (permits.clone().acquire_owned().await, listener.accept().await) } => accepted,
             () = &mut stop => return open,
         };
         let Ok((stream, _)) = accepted else {
-            // Most likely there is no descriptor to spare for now.
+            // The likely cause is that no descriptor is free, so wait for one to close.
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, PATIENCE.as_millis() as u32);
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32);
         let answer = answer.clone();
         let service = hyper::service::service_fn(move |request| {
             let response = answer(request);
@@ -92,10 +92,10 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
+            .header_read_timeout(CLIENT_TIMEOUT)
             .serve_connection(TokioIo::new(stream), service);
         let connection = open.watch(connection);
-        tokio::spawn(async move { (connection.await, drop(place)) });
+        tokio::spawn(async move { (connection.await, drop(permit)) });
     }
 }
 

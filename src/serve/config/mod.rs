@@ -2,7 +2,7 @@
 
 #[cfg(test)]
 mod tests;
-mod typed;
+mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ use clap::Args;
 use serde::Deserialize;
 use toml::Spanned;
 
-use self::typed::{
+use self::values::{
     Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SizeLimit, SnapshotName, Text, Time,
     TimeLimit, Words,
 };
@@ -135,9 +135,9 @@ pub struct Model {
     pub name: String,
     pub aliases: Vec<String>,
     pub port: u16,
-    /// The port is a default, so a later one will do.
+    /// The user gave no port, so a higher one may be used if `port` is taken.
     pub takes_any_port: bool,
-    /// These and the variables may hold `{name}` and `{port}`.
+    /// The command's words and the values in `env` may hold `{name}` and `{port}`.
     pub command: Vec<String>,
     pub snapshot: Option<String>,
     pub env: BTreeMap<String, String>,
@@ -149,8 +149,8 @@ pub struct Model {
     pub min_stay: Duration,
 }
 
-/// What is wrong, and the offset in the file that it is about.
-type Flaw = (Option<usize>, String);
+/// The offset in the file that an error is about, and its message.
+type ConfigError = (Option<usize>, String);
 
 impl Config {
     pub fn of(Arguments { config, keys: mut flags, model }: Arguments) -> anyhow::Result<Self> {
@@ -167,9 +167,9 @@ impl Config {
         Ok(made.map_err(Failure::Usage)?)
     }
 
-    /// An error reads on from the file's name.
+    /// An error starts with a colon, so that the caller can put the file's name before it.
     fn parse(bytes: &[u8], flags: Keys) -> Result<Self, String> {
-        let text = typed::tidy(bytes)?;
+        let text = values::tidy(bytes)?;
         let file = toml::from_str(&text)
             .map_err(|error| (error.span().map(|span| span.start), error.message().to_owned()));
         file.and_then(|file| Self::merge(flags, file)).map_err(|(offset, why)| match offset {
@@ -181,7 +181,7 @@ impl Config {
         })
     }
 
-    fn merge(flags: Keys, file: Keys) -> Result<Self, Flaw> {
+    fn merge(flags: Keys, file: Keys) -> Result<Self, ConfigError> {
         let store = flags.store.or(file.store).map(|store| store.0);
         let store = Store::if_named(store.as_deref()).map_err(|error| (None, format!("store: {error:#}")))?;
         let mut config = Self {
@@ -212,15 +212,20 @@ impl Config {
         }
     }
 
-    fn model_of(&self, keys: ModelKeys, idle: Option<Duration>, min_stay: Duration) -> Result<Model, Flaw> {
-        let flaw = |why: String| (None, why);
-        let name = keys.name.ok_or_else(|| flaw("this model needs a name".to_owned()))?.0;
+    fn model_of(
+        &self,
+        keys: ModelKeys,
+        idle: Option<Duration>,
+        min_stay: Duration,
+    ) -> Result<Model, ConfigError> {
+        let invalid = |why: String| (None, why);
+        let name = keys.name.ok_or_else(|| invalid("this model needs a name".to_owned()))?.0;
         let words = keys.command.map_or(keys.words, |words| words.0);
         if words.is_empty() && keys.snapshot.is_none() {
-            return Err(flaw(format!("{name} needs a command, a snapshot or both")));
+            return Err(invalid(format!("{name} needs a command, a snapshot or both")));
         }
         if keys.snapshot.is_some() && self.store.is_none() {
-            return Err(flaw(format!("the snapshot of {name} needs a store; set `store`")));
+            return Err(invalid(format!("the snapshot of {name} needs a store; set `store`")));
         }
         let takes_any_port = keys.port.is_none()
             && keys.snapshot.is_none()
@@ -229,15 +234,15 @@ impl Config {
         let port =
             keys.port.map(u16::from).or(next_port.filter(|_| takes_any_port && self.listen.port() != 0));
         let port = port.ok_or_else(|| {
-            flaw(format!("{name} needs the port that its server listens on, or {{port}} in its command"))
+            invalid(format!("{name} needs the port that its server listens on, or {{port}} in its command"))
         })?;
         if port == self.listen.port() || self.models.iter().any(|other| other.port == port) {
-            return Err(flaw(format!(
+            return Err(invalid(format!(
                 "port {port} is taken by serve or an earlier model; give {name} another"
             )));
         }
         if let Some(twice) = keys.aliases.iter().chain([&name]).find(|name| self.index_of(name).is_some()) {
-            return Err(flaw(format!("an earlier model is called {twice} too")));
+            return Err(invalid(format!("an earlier model is called {twice} too")));
         }
         let mut env = default_variables();
         let settings = [
@@ -275,7 +280,7 @@ impl Config {
         self.models.iter().position(|model| model.names().any(|own| own == name))
     }
 
-    /// For the bodies of all requests that have no answer yet.
+    /// The limit on the total size of all buffered request bodies.
     pub fn max_buffered(&self) -> u64 {
         GIB.max(4 * self.max_body)
     }
@@ -287,9 +292,11 @@ impl Model {
     }
 }
 
-/// For those that serve's own environment leaves unset, and the cache as an absolute path.
+/// The variables that every model gets: defaults for those that serve's environment leaves unset, and the cache
+/// directory as an absolute path.
 fn default_variables() -> BTreeMap<String, String> {
-    // SGLang's health check would otherwise run a generation, which fails while it is parked and arms a watchdog.
+    // By default SGLang's health check runs a generation. While the model is checkpointed, that fails and starts
+    // SGLang's watchdog.
     let defaults = [("CUWAKE_ENGINE", "direct"), ("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0")];
     let is_unset =
         |(variable, _): &(&str, &str)| std::env::var_os(variable).is_none_or(|value| value.is_empty());

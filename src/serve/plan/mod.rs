@@ -1,4 +1,4 @@
-//! Decides what to do next. It only looks, so the policy can be tested without a process.
+//! Decides which jobs to run next. It has no side effects, so the policy can be tested without processes.
 
 #[cfg(test)]
 mod tests;
@@ -11,7 +11,7 @@ use crate::abi::cuda::Uuid;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
     Start,
-    Park,
+    Checkpoint,
     Wake,
     Store,
     Fetch,
@@ -22,7 +22,7 @@ pub enum Job {
 pub enum Stage {
     Down,
     Awake,
-    Parked,
+    Checkpointed,
     Stored,
     Busy(Job),
 }
@@ -32,8 +32,8 @@ impl Stage {
         (Self::Down, "down"),
         (Self::Busy(Job::Start), "starting"),
         (Self::Awake, "awake"),
-        (Self::Busy(Job::Park), "parking"),
-        (Self::Parked, "parked"),
+        (Self::Busy(Job::Checkpoint), "parking"),
+        (Self::Checkpointed, "parked"),
         (Self::Busy(Job::Wake), "waking"),
         (Self::Busy(Job::Store), "storing"),
         (Self::Stored, "stored"),
@@ -41,6 +41,7 @@ impl Stage {
         (Self::Busy(Job::End), "ending"),
     ];
 
+    /// The state as users see it, in /health, the metrics and the log.
     pub fn word(self) -> &'static str {
         Self::ALL.into_iter().find(|(stage, _)| *stage == self).map_or("", |(_, word)| word)
     }
@@ -54,19 +55,20 @@ impl Stage {
 #[derive(Clone, Debug)]
 pub struct View {
     pub stage: Stage,
-    /// When it reached that stage.
+    /// When the model reached that stage.
     pub since: Instant,
-    /// When the oldest request that it cannot serve yet came.
-    pub wanted_since: Option<Instant>,
+    /// When the oldest request that waits for the model arrived.
+    pub waiting_since: Option<Instant>,
     pub in_flight: usize,
     pub last_used: Instant,
     pub is_draining: bool,
-    /// The back-off after a failure: towards the GPU, and away from it.
-    pub arrives_after: Instant,
-    pub leaves_after: Instant,
-    /// Empty until it has run.
+    /// The earliest time for a start, a wake or a fetch. A failure moves it into the future.
+    pub load_after: Instant,
+    /// The same for a checkpoint or a move to the store.
+    pub unload_after: Instant,
+    /// Empty until the model has run.
     pub gpus: BTreeSet<Uuid>,
-    /// What its images take in host memory, or would if it were fetched.
+    /// The host memory that the model's images take. For a stored model, what they would take once fetched.
     pub host_bytes: u64,
     pub idle: Option<Duration>,
     pub min_stay: Duration,
@@ -75,89 +77,98 @@ pub struct View {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub jobs: Vec<(usize, Job)>,
-    /// Awake models that get no new request, since they are parked once their open ones have ended.
+    /// Awake models that get no new requests, and are checkpointed once their open ones have ended.
     pub draining: Vec<usize>,
-    /// Models that would not fit even with every other one parked, and why.
+    /// Models that would not fit even with every other one checkpointed, and why.
     pub blocked: Vec<(usize, String)>,
 }
 
-/// Says why a model does not fit on its GPUs, if those listed were parked.
+/// Says why a model would not fit on its GPUs if the listed models were checkpointed. `None` if it would fit.
 pub trait Shortage: Fn(usize, &[usize]) -> Option<String> {}
 impl<F: Fn(usize, &[usize]) -> Option<String>> Shortage for F {}
 
 pub fn plan(views: &[View], now: Instant, host_memory: Option<u64>, shortage: impl Shortage) -> Plan {
     let mut plan = Plan { jobs: moves_in_host_memory(views, now, host_memory), ..Plan::default() };
-    // One at a time, since vLLM fails if free GPU memory changes while it starts.
+    // Only one job uses the GPUs at a time, because vLLM fails if free GPU memory changes while it starts.
     let uses_gpu =
-        |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Park | Job::Wake | Job::End));
+        |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End));
     if !views.iter().any(uses_gpu) {
-        let job =
-            make_way(views, now, shortage, &mut plan).or_else(|| Some((idle_one(views, now)?, Job::Park)));
+        let job = next_gpu_job(views, now, shortage, &mut plan)
+            .or_else(|| Some((first_idle(views, now)?, Job::Checkpoint)));
         plan.jobs.extend(job);
     }
-    // A drain outlasts a short job on another GPU, or a busy model would never run dry.
+    // A model keeps draining during a short job on another GPU. Otherwise a busy one would admit new requests during
+    // each such job, and never reach zero.
     let mut running =
         views.iter().map(|view| view.stage).chain(plan.jobs.iter().map(|(_, job)| Stage::Busy(*job)));
-    if running.any(|stage| matches!(stage, Stage::Busy(Job::Park | Job::Wake | Job::End))) {
+    if running.any(|stage| matches!(stage, Stage::Busy(Job::Checkpoint | Job::Wake | Job::End))) {
         let is_awaited = |view: &View| {
             let waits = |other: &&View| {
-                matches!(other.stage, Stage::Parked | Stage::Down) && other.wanted_since.is_some()
+                matches!(other.stage, Stage::Checkpointed | Stage::Down) && other.waiting_since.is_some()
             };
             view.is_draining && views.iter().filter(waits).any(|other| may_share_a_gpu(view, other))
         };
-        plan.draining.extend(those(views, is_awaited));
+        plan.draining.extend(models_where(views, is_awaited));
     }
     plan
 }
 
-fn those(views: &[View], is_meant: impl Fn(&View) -> bool) -> Vec<usize> {
-    (0..views.len()).filter(|model| is_meant(&views[*model])).collect()
+fn models_where(views: &[View], matches: impl Fn(&View) -> bool) -> Vec<usize> {
+    (0..views.len()).filter(|model| matches(&views[*model])).collect()
 }
 
 /// The awake models on a model's GPUs.
 pub fn neighbours(views: &[View], model: usize) -> Vec<usize> {
-    those(views, |other| other.stage == Stage::Awake && may_share_a_gpu(other, &views[model]))
+    models_where(views, |other| other.stage == Stage::Awake && may_share_a_gpu(other, &views[model]))
 }
 
 fn may_share_a_gpu(a: &View, b: &View) -> bool {
     a.gpus.is_empty() || b.gpus.is_empty() || !a.gpus.is_disjoint(&b.gpus)
 }
 
-/// An image is fetched only once all that can make room for it has gone to the store.
+/// Plans the moves to and from the store. Over the budget, a fetch waits until no more models can be stored.
 fn moves_in_host_memory(views: &[View], now: Instant, budget: Option<u64>) -> Vec<(usize, Job)> {
-    let needs_memory = |view: &&View| view.stage != Stage::Stored || view.wanted_since.is_some();
+    let needs_memory = |view: &&View| view.stage != Stage::Stored || view.waiting_since.is_some();
     let needed: u64 = views.iter().filter(needs_memory).map(|view| view.host_bytes).sum();
     if budget.is_some_and(|budget| needed > budget) {
         if views.iter().any(|view| view.stage == Stage::Busy(Job::Store)) {
             return Vec::new();
         }
-        let can_go = |view: &View| {
-            view.stage == Stage::Parked && view.wanted_since.is_none() && view.leaves_after <= now
+        let can_store = |view: &View| {
+            view.stage == Stage::Checkpointed && view.waiting_since.is_none() && view.unload_after <= now
         };
-        if let Some(model) = those(views, can_go).into_iter().min_by_key(|model| views[*model].last_used) {
+        if let Some(model) =
+            models_where(views, can_store).into_iter().min_by_key(|model| views[*model].last_used)
+        {
             return vec![(model, Job::Store)];
         }
     }
     let is_due =
-        |view: &View| view.stage == Stage::Stored && view.wanted_since.is_some() && view.arrives_after <= now;
-    those(views, is_due).into_iter().map(|model| (model, Job::Fetch)).collect()
+        |view: &View| view.stage == Stage::Stored && view.waiting_since.is_some() && view.load_after <= now;
+    models_where(views, is_due).into_iter().map(|model| (model, Job::Fetch)).collect()
 }
 
-/// The next job towards giving the GPU to the model that has been wanted for longest.
-fn make_way(views: &[View], now: Instant, shortage: impl Shortage, plan: &mut Plan) -> Option<(usize, Job)> {
-    // A start holds every wake up, so one that no request asks for waits for a quiet moment.
-    let is_quiet = views.iter().all(|view| view.wanted_since.is_none() || view.stage == Stage::Down);
-    let mut claimants = those(views, |view| {
-        view.arrives_after <= now
+/// Picks the next job for the model that has waited longest: its start or wake if it fits, or else the checkpoint of
+/// another model on its GPUs.
+fn next_gpu_job(
+    views: &[View],
+    now: Instant,
+    shortage: impl Shortage,
+    plan: &mut Plan,
+) -> Option<(usize, Job)> {
+    // A start delays every wake. So a model with no queued request starts only when no request waits for a wake.
+    let is_quiet = views.iter().all(|view| view.waiting_since.is_none() || view.stage == Stage::Down);
+    let mut candidates = models_where(views, |view| {
+        view.load_after <= now
             && match view.stage {
-                Stage::Parked => view.wanted_since.is_some(),
-                Stage::Down => view.wanted_since.is_some() || is_quiet,
+                Stage::Checkpointed => view.waiting_since.is_some(),
+                Stage::Down => view.waiting_since.is_some() || is_quiet,
                 _ => false,
             }
     });
-    claimants.sort_by_key(|model| (views[*model].wanted_since.is_none(), views[*model].wanted_since));
+    candidates.sort_by_key(|model| (views[*model].waiting_since.is_none(), views[*model].waiting_since));
     let mut ahead: Vec<&View> = Vec::new();
-    for model in claimants {
+    for model in candidates {
         let view = &views[model];
         if ahead.iter().any(|earlier| may_share_a_gpu(earlier, view)) {
             continue;
@@ -170,31 +181,31 @@ fn make_way(views: &[View], now: Instant, shortage: impl Shortage, plan: &mut Pl
             plan.blocked.push((model, why));
             continue;
         }
-        let may_leave = |other: &usize| {
+        let can_evict = |other: &usize| {
             let other = &views[*other];
             let is_unused = other.in_flight == 0 && other.last_used + other.min_stay <= now;
             other.since + other.min_stay <= now
-                && other.leaves_after <= now
-                && (view.wanted_since.is_some() || is_unused)
+                && other.unload_after <= now
+                && (view.waiting_since.is_some() || is_unused)
         };
-        let use_of = |other: &usize| {
+        let eviction_order = |other: &usize| {
             (!views[*other].is_draining, views[*other].in_flight > 0, views[*other].last_used)
         };
-        match neighbours.into_iter().filter(may_leave).min_by_key(use_of) {
-            Some(victim) if views[victim].in_flight == 0 => return Some((victim, Job::Park)),
-            victim => plan.draining.extend(victim),
+        match neighbours.into_iter().filter(can_evict).min_by_key(eviction_order) {
+            Some(evicted) if views[evicted].in_flight == 0 => return Some((evicted, Job::Checkpoint)),
+            evicted => plan.draining.extend(evicted),
         }
         ahead.push(view);
     }
     None
 }
 
-fn idle_one(views: &[View], now: Instant) -> Option<usize> {
+fn first_idle(views: &[View], now: Instant) -> Option<usize> {
     views.iter().position(|view| {
         view.stage == Stage::Awake
             && view.in_flight == 0
-            && view.wanted_since.is_none()
-            && view.leaves_after <= now
+            && view.waiting_since.is_none()
+            && view.unload_after <= now
             && view.idle.is_some_and(|idle| view.last_used.max(view.since) + idle <= now)
     })
 }

@@ -4,32 +4,32 @@ use proptest::test_runner::RngSeed;
 use super::Stage::*;
 use super::*;
 
-/// Models of one size, of which `room` fit on a GPU. Times are seconds after `zero`.
+/// Models of one size, of which `capacity` fit on a GPU. Times are seconds after `zero`.
 struct Host {
     zero: Instant,
     views: Vec<View>,
-    room: usize,
+    capacity: usize,
     budget: Option<u64>,
 }
 
 impl Host {
-    fn new(stages: &[Stage], room: usize) -> Self {
+    fn new(stages: &[Stage], capacity: usize) -> Self {
         let zero = Instant::now();
         let view = |stage: &Stage| View {
             stage: *stage,
             since: zero,
-            wanted_since: None,
+            waiting_since: None,
             in_flight: 0,
             last_used: zero,
             is_draining: false,
-            arrives_after: zero,
-            leaves_after: zero,
+            load_after: zero,
+            unload_after: zero,
             gpus: [Uuid([1; 16])].into(),
             host_bytes: 10,
             idle: Some(Duration::from_secs(300)),
             min_stay: Duration::from_secs(5),
         };
-        Self { zero, views: stages.iter().map(view).collect(), room, budget: None }
+        Self { zero, views: stages.iter().map(view).collect(), capacity, budget: None }
     }
 
     fn at(&self, second: u64) -> Instant {
@@ -37,12 +37,12 @@ impl Host {
     }
 
     fn want(&mut self, model: usize, second: u64) {
-        self.views[model].wanted_since = self.views[model].wanted_since.or(Some(self.at(second)));
+        self.views[model].waiting_since = self.views[model].waiting_since.or(Some(self.at(second)));
     }
 
     fn plan(&self, second: u64) -> Plan {
         let shortage = |model, leaving: &[usize]| {
-            (neighbours(&self.views, model).len() - leaving.len() >= self.room).then(|| "full".to_owned())
+            (neighbours(&self.views, model).len() - leaving.len() >= self.capacity).then(|| "full".to_owned())
         };
         plan(&self.views, self.at(second), self.budget, shortage)
     }
@@ -50,37 +50,37 @@ impl Host {
 
 #[test]
 fn the_least_recently_used_model_leaves_once_its_stay_is_over() {
-    let mut host = Host::new(&[Awake, Awake, Parked], 2);
+    let mut host = Host::new(&[Awake, Awake, Checkpointed], 2);
     host.views[0].last_used = host.at(1);
     host.want(2, 2);
     assert_eq!(host.plan(4), Plan::default());
-    assert_eq!(host.plan(5).jobs, [(1, Job::Park)]);
+    assert_eq!(host.plan(5).jobs, [(1, Job::Checkpoint)]);
     host.views[1].in_flight = 1;
-    assert_eq!(host.plan(5).jobs, [(0, Job::Park)]);
+    assert_eq!(host.plan(5).jobs, [(0, Job::Checkpoint)]);
     host.views[0].in_flight = 1;
     assert_eq!(host.plan(5), Plan { draining: vec![1], ..Plan::default() });
 }
 
 #[test]
-fn an_idle_model_is_parked_but_not_during_a_request_or_a_start() {
-    let mut host = Host::new(&[Awake, Parked], 2);
-    assert_eq!((host.plan(299).jobs, host.plan(300).jobs), (vec![], vec![(0, Job::Park)]));
+fn an_idle_model_is_checkpointed_but_not_during_a_request_or_a_start() {
+    let mut host = Host::new(&[Awake, Checkpointed], 2);
+    assert_eq!((host.plan(299).jobs, host.plan(300).jobs), (vec![], vec![(0, Job::Checkpoint)]));
     host.views[1].stage = Busy(Job::Start);
     assert_eq!(host.plan(300), Plan::default());
-    (host.views[1].stage, host.views[0].in_flight) = (Parked, 1);
+    (host.views[1].stage, host.views[0].in_flight) = (Checkpointed, 1);
     assert_eq!(host.plan(300), Plan::default());
 }
 
 #[test]
-fn no_one_is_parked_for_a_model_that_would_still_not_fit() {
-    let mut host = Host::new(&[Awake, Parked], 0);
+fn no_model_is_checkpointed_for_a_model_that_would_still_not_fit() {
+    let mut host = Host::new(&[Awake, Checkpointed], 0);
     host.want(1, 0);
     assert_eq!(host.plan(9), Plan { blocked: vec![(1, "full".to_owned())], ..Plan::default() });
 }
 
 #[test]
 fn a_wait_on_one_gpu_holds_up_no_wake_on_another() {
-    let mut host = Host::new(&[Awake, Parked, Parked], 1);
+    let mut host = Host::new(&[Awake, Checkpointed, Checkpointed], 1);
     host.views[2].gpus = [Uuid([2; 16])].into();
     host.want(1, 0);
     host.want(2, 1);
@@ -89,7 +89,7 @@ fn a_wait_on_one_gpu_holds_up_no_wake_on_another() {
 
 #[test]
 fn a_drain_outlasts_a_wake_on_another_gpu_but_not_a_start() {
-    let mut host = Host::new(&[Awake, Parked, Busy(Job::Wake)], 1);
+    let mut host = Host::new(&[Awake, Checkpointed, Busy(Job::Wake)], 1);
     (host.views[0].is_draining, host.views[2].gpus) = (true, [Uuid([2; 16])].into());
     host.want(1, 0);
     assert_eq!(host.plan(9).draining, [0]);
@@ -101,16 +101,16 @@ fn a_drain_outlasts_a_wake_on_another_gpu_but_not_a_start() {
 fn a_start_that_no_one_waits_for_displaces_only_an_unused_model() {
     let mut host = Host::new(&[Awake, Down], 1);
     host.views[0].last_used = host.at(8);
-    assert_eq!((host.plan(10), host.plan(13).jobs), (Plan::default(), vec![(0, Job::Park)]));
+    assert_eq!((host.plan(10), host.plan(13).jobs), (Plan::default(), vec![(0, Job::Checkpoint)]));
     host.want(1, 9);
-    assert_eq!(host.plan(10).jobs, [(0, Job::Park)]);
-    host.views[1].arrives_after = host.at(11);
+    assert_eq!(host.plan(10).jobs, [(0, Job::Checkpoint)]);
+    host.views[1].load_after = host.at(11);
     assert_eq!(host.plan(10), Plan::default());
 }
 
 #[test]
 fn images_go_to_the_store_oldest_first_and_before_another_is_fetched() {
-    let mut host = Host::new(&[Awake, Parked, Parked, Stored], 1);
+    let mut host = Host::new(&[Awake, Checkpointed, Checkpointed, Stored], 1);
     (host.budget, host.views[1].last_used) = (Some(30), host.at(1));
     assert_eq!(host.plan(2), Plan::default());
     host.want(3, 2);
@@ -128,30 +128,30 @@ proptest! {
     #[test]
     fn under_any_load_no_model_starves_or_loses_its_stay(
         load in prop::collection::vec(prop::bits::u8::masked(15), 200),
-        room in 1..3usize,
+        capacity in 1..3usize,
         budget in prop::option::of(0..50u64),
     ) {
-        let mut host = Host { budget, ..Host::new(&[Down; 4], room) };
+        let mut host = Host { budget, ..Host::new(&[Down; 4], capacity) };
         for (second, arrivals) in (0..).zip(load) {
             let now = host.at(second);
             (0..4).filter(|model| arrivals >> model & 1 == 1).for_each(|model| host.want(model, second));
             for view in &mut host.views {
                 if let Busy(job) = view.stage {
-                    let next = match job { Job::Start | Job::Wake => Awake, Job::Store => Stored, _ => Parked };
+                    let next = match job { Job::Start | Job::Wake => Awake, Job::Store => Stored, _ => Checkpointed };
                     (view.stage, view.since) = (next, now);
                 }
-                let is_served = view.stage == Awake && !view.is_draining && view.wanted_since.take().is_some();
+                let is_served = view.stage == Awake && !view.is_draining && view.waiting_since.take().is_some();
                 (view.in_flight, view.last_used) = if is_served { (1, now) } else { (0, view.last_used) };
-                prop_assert!(view.wanted_since.is_none_or(|since| now - since < Duration::from_secs(40)));
+                prop_assert!(view.waiting_since.is_none_or(|since| now - since < Duration::from_secs(40)));
             }
             let plan = host.plan(second);
             for (model, job) in plan.jobs {
                 let view = &mut host.views[model];
-                prop_assert!(job != Job::Park || (view.in_flight == 0 && now - view.since >= view.min_stay));
+                prop_assert!(job != Job::Checkpoint || (view.in_flight == 0 && now - view.since >= view.min_stay));
                 view.stage = Busy(job);
             }
             (0..4).for_each(|model| host.views[model].is_draining = plan.draining.contains(&model));
-            prop_assert!(those(&host.views, |view| view.stage == Awake).len() <= room);
+            prop_assert!(models_where(&host.views, |view| view.stage == Awake).len() <= capacity);
         }
     }
 }

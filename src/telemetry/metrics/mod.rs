@@ -18,13 +18,13 @@ use crate::store::Store;
 use crate::target::listing;
 
 pub struct Exporter {
-    /// Locked, so that many scrapers at once cost the targets no more than one.
+    /// The lock lets one scrape run at a time, so that many scrapers cost the targets no more than one does.
     settings: Mutex<Settings>,
     snapshots: Option<Arc<Snapshots>>,
 }
 
 impl Exporter {
-    /// With the store at `location`, or else the one in `CUWAKE_STORE`, if any.
+    /// Also reports the store at `location`, or else the one in `CUWAKE_STORE`, if any.
     pub fn new(location: Option<&str>, settings: Settings) -> anyhow::Result<Self> {
         let store = Store::if_named(location)?;
         Ok(Self {
@@ -40,7 +40,7 @@ impl Exporter {
         Ok(())
     }
 
-    /// Adds its series to those of `sheet`.
+    /// Answers a scrape with the series in `sheet` and the exporter's own.
     pub async fn answer(self: Arc<Self>, mut sheet: Sheet) -> Response {
         let render = move || {
             self.fill(&mut sheet)?;

@@ -1,9 +1,9 @@
 //! `cuwake serve`, in front of `tests/programs/model.c` on the simulated driver.
 
 mod chaos;
-mod front;
-mod lives;
+mod failures;
 mod parking;
+mod routes;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

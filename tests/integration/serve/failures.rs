@@ -99,10 +99,10 @@ fn a_model_that_cannot_start_says_why_and_holds_no_other_up() {
 fn the_next_serve_adopts_its_models_after_a_cleaner_has_emptied_the_runtime_directory() {
     on_site(1, "", |mut site| {
         let serve = site.model("a", "").serve();
-        let (pid, claim) = (site.pid("a"), site.rig.runtime_dir().join("serve-a"));
-        let text = fs::read(&claim).unwrap();
-        fs::remove_file(&claim).unwrap();
-        wait_until("it is made again", || fs::read(&claim).is_ok_and(|found| found == text));
+        let (pid, lock_file) = (site.pid("a"), site.rig.runtime_dir().join("serve-a"));
+        let text = fs::read(&lock_file).unwrap();
+        fs::remove_file(&lock_file).unwrap();
+        wait_until("it is made again", || fs::read(&lock_file).is_ok_and(|found| found == text));
         drop(serve);
         let _serve = site.serve();
         assert_eq!(site.pid("a"), pid);

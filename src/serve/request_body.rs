@@ -14,12 +14,12 @@ use tokio::time::timeout;
 
 use super::config::Config;
 use super::rejection::Rejection;
-use crate::telemetry::http::PATIENCE;
+use crate::telemetry::http::CLIENT_TIMEOUT;
 
 /// How long the rest of a rejected body is read and dropped. A client that is cut off may never see the answer.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub struct Intake {
+pub struct BodyReader {
     max_body: u64,
     max_buffered: u64,
     /// A permit for each byte.
@@ -27,13 +27,13 @@ pub struct Intake {
 }
 
 /// It is kept until the answer begins, so that it can be sent again.
-pub struct Whole {
+pub struct BufferedRequest {
     pub head: Parts,
     pub body: Bytes,
     _room: Option<OwnedSemaphorePermit>,
 }
 
-impl Intake {
+impl BodyReader {
     pub fn new(config: &Config) -> Self {
         let max_buffered = config.max_buffered();
         Self {
@@ -43,7 +43,7 @@ impl Intake {
         }
     }
 
-    pub async fn read(&self, request: hyper::Request<Incoming>) -> Result<Whole, Rejection> {
+    pub async fn read(&self, request: hyper::Request<Incoming>) -> Result<BufferedRequest, Rejection> {
         let (head, mut rest) = request.into_parts();
         let is_too_large = rest.size_hint().lower() > self.max_body;
         let read = if is_too_large {
@@ -55,12 +55,14 @@ impl Intake {
         if read.is_err() && !(is_too_large && head.headers.contains_key(EXPECT)) {
             tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = rest.frame().await {} }));
         }
-        read.map(|(body, _room)| Whole { head, body, _room })
+        read.map(|(body, _room)| BufferedRequest { head, body, _room })
     }
 
     async fn collect(&self, rest: &mut Incoming) -> Result<(Bytes, Option<OwnedSemaphorePermit>), Rejection> {
         let (mut body, mut room) = (Vec::new(), None::<OwnedSemaphorePermit>);
-        while let Some(frame) = timeout(PATIENCE, rest.frame()).await.map_err(|_| Rejection::too_slow())? {
+        while let Some(frame) =
+            timeout(CLIENT_TIMEOUT, rest.frame()).await.map_err(|_| Rejection::too_slow())?
+        {
             let frame =
                 frame.map_err(|error| Rejection::malformed(format!("cannot read the request: {error}")))?;
             let Some(bytes) = frame.data_ref() else { continue };
@@ -79,7 +81,7 @@ impl Intake {
     }
 }
 
-impl Whole {
+impl BufferedRequest {
     /// From a JSON body, a form's field or the query.
     pub async fn model(&self) -> Result<Option<String>, Rejection> {
         #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! What serve adds to the metrics.
+//! The `cuwake_serve_*` metrics.
 
 use std::time::Duration;
 
@@ -6,20 +6,20 @@ use hyper::StatusCode;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
 
 use super::config::Config;
-use super::fleet::Fleet;
+use super::model_table::ModelTable;
 use super::plan::{Job, Stage};
 use crate::telemetry::metrics::Sheet;
 
 const WAKE_BUCKETS: [f64; 14] = [0.1, 0.25, 0.5, 0.65, 0.8, 1.0, 1.3, 2.0, 3.0, 5.0, 10.0, 30.0, 60.0, 120.0];
 
-pub struct Series {
+pub struct ServeMetrics {
     names: Vec<String>,
     requests: IntCounterVec,
     jobs: IntCounterVec,
     wakes: HistogramVec,
 }
 
-impl Series {
+impl ServeMetrics {
     pub fn new(config: &Config) -> prometheus::Result<Self> {
         let requests =
             Opts::new("cuwake_serve_requests_total", "Requests for a model, by the status that they got.");
@@ -29,23 +29,23 @@ impl Series {
             "cuwake_serve_wake_seconds",
             "From a parked model's first request until it is awake.",
         );
-        let series = Self {
+        let metrics = Self {
             names: config.models.iter().map(|model| model.name.clone()).collect(),
             requests: IntCounterVec::new(requests, &["model", "code"])?,
             jobs: IntCounterVec::new(jobs, &["model", "job_kind", "outcome"])?,
             wakes: HistogramVec::new(wakes.buckets(WAKE_BUCKETS.into()), &["model"])?,
         };
-        // A series that starts at 1 shows no increase.
-        for name in &series.names {
-            series.wakes.with_label_values(&[name]);
+        // Creates these series at 0, because Prometheus shows no increase for one that first appears at 1.
+        for name in &metrics.names {
+            metrics.wakes.with_label_values(&[name]);
             for code in ["200", "429", "502", "503"] {
-                series.requests.with_label_values(&[name.as_str(), code]);
+                metrics.requests.with_label_values(&[name.as_str(), code]);
             }
         }
-        Ok(series)
+        Ok(metrics)
     }
 
-    /// Only configured names become labels, so a client cannot make series.
+    /// Only configured names become labels, so a client cannot create new series.
     pub fn count_request(&self, model: Option<usize>, status: StatusCode) {
         self.requests
             .with_label_values(&[model.map_or("", |model| &self.names[model]), status.as_str()])
@@ -61,24 +61,24 @@ impl Series {
         self.wakes.with_label_values(&[&self.names[model]]).observe(time.as_secs_f64());
     }
 
-    pub fn sheet(&self, fleet: &Fleet) -> Sheet {
+    pub fn sheet(&self, table: &ModelTable) -> Sheet {
         let mut sheet = Sheet::default();
         sheet.include(&self.requests);
         sheet.include(&self.jobs);
         sheet.include(&self.wakes);
-        for (name, seat) in self.names.iter().zip(&*fleet.seats()) {
+        for (name, state) in self.names.iter().zip(&*table.states()) {
             let model = ("model", &**name);
             sheet.add(
                 "serve_queue_depth",
                 "Requests that wait for the model.",
                 &[model],
-                seat.queue_depth() as f64,
+                state.queue_depth() as f64,
             );
             sheet.add(
                 "serve_in_flight",
                 "Requests that the model is answering.",
                 &[model],
-                seat.view.in_flight as f64,
+                state.view.in_flight as f64,
             );
             for (stage, word) in Stage::ALL {
                 let help = "1 for the state that the model is in.";
@@ -86,7 +86,7 @@ impl Series {
                     "serve_model_state",
                     help,
                     &[model, ("state", word)],
-                    (stage == seat.view.stage).into(),
+                    (stage == state.view.stage).into(),
                 );
             }
         }

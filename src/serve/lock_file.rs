@@ -1,5 +1,5 @@
-//! A file in the runtime directory for each model. Its lock keeps a second serve off the model, and its text tells
-//! the next one what to adopt: `PORT SESSION`, to which later releases may add words.
+//! Each model's lock file in the runtime directory. The lock stops a second serve from running the same model. The
+//! text, `PORT SESSION`, tells the next serve which processes to adopt. Later releases may add words to it.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Cursor, Write};
@@ -13,14 +13,14 @@ use crate::abi::settings::Settings;
 use crate::os::failure::refused;
 use crate::os::runtime_dir;
 
-pub struct Claim {
+pub struct LockFile {
     name: String,
     file: File,
-    /// Made if a cleaner removes `file`, whose text it then follows.
+    /// A new file at the same path, made if something deletes `file`. `renew` copies the text of `file` to it.
     replacement: Mutex<Option<File>>,
 }
 
-fn open_locked(name: &str, patience: Duration, settings: &Settings) -> anyhow::Result<File> {
+fn open_locked(name: &str, timeout: Duration, settings: &Settings) -> anyhow::Result<File> {
     let path = runtime_dir::prepare(settings)?.join(format!("serve-{}", name.replace('/', "%")));
     let file = File::options()
         .read(true)
@@ -30,7 +30,7 @@ fn open_locked(name: &str, patience: Duration, settings: &Settings) -> anyhow::R
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
         .open(&path);
     let file = file.with_context(|| format!("cannot open {}", path.display()))?;
-    // It names processes that we may end.
+    // serve kills the processes that this file names, so no other user may control its text.
     let about = file.metadata()?;
     if about.uid() != runtime_dir::user_id() || !about.is_file() || about.nlink() > 1 {
         bail!(refused(format!(
@@ -38,7 +38,7 @@ fn open_locked(name: &str, patience: Duration, settings: &Settings) -> anyhow::R
             path.display()
         )));
     }
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     while let Err(error) = file.try_lock() {
         if let TryLockError::Error(error) = error {
             return Err(error).with_context(|| format!("cannot lock {}", path.display()));
@@ -58,14 +58,14 @@ fn text_of(file: &File) -> io::Result<Vec<u8>> {
     file.read_at(&mut text, 0).map(|length| text[..length].to_vec())
 }
 
-impl Claim {
-    pub fn take(name: &str, settings: &Settings) -> anyhow::Result<Self> {
-        // A serve that was killed, or a child that it had just forked, holds it a moment longer.
+impl LockFile {
+    pub fn acquire(name: &str, settings: &Settings) -> anyhow::Result<Self> {
+        // Waits, because a killed serve, or a child that it had just forked, may hold the lock a moment longer.
         let file = open_locked(name, Duration::from_secs(3), settings)?;
         Ok(Self { name: name.to_owned(), file, replacement: Mutex::default() })
     }
 
-    /// Makes the file again if it has been removed.
+    /// Creates the file again if it has been deleted, as a cleaner of temporary files may do.
     pub fn renew(&self, settings: &Settings) -> anyhow::Result<()> {
         let mut replacement = self.replacement.lock();
         if replacement.as_ref().unwrap_or(&self.file).metadata()?.nlink() == 0 {
@@ -80,7 +80,7 @@ impl Claim {
         Ok(())
     }
 
-    /// The port and the session.
+    /// Returns the port and the session id of the model's last launch.
     pub fn last_launch(&self) -> io::Result<Option<(u16, i32)>> {
         let parse = |text: &[u8]| {
             let mut words = str::from_utf8(text).ok()?.split_whitespace();
@@ -89,7 +89,8 @@ impl Claim {
         Ok(parse(&text_of(&self.file)?))
     }
 
-    /// For the child to call between fork and exec, so that no launch goes unrecorded. It does not allocate.
+    /// Returns a function that records a launch. The child calls it between fork and exec, so that the launch is
+    /// recorded even if serve is killed just then. The function does not allocate.
     pub fn recorder(&self, port: u16) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
         self.file.set_len(0)?;
         let file = self.file.try_clone()?;
@@ -112,12 +113,15 @@ mod tests {
     /// A serve may adopt the models of an older one.
     #[test]
     fn the_first_release_s_record_still_reads() {
-        let claim =
-            Claim { name: String::new(), file: tempfile::tempfile().unwrap(), replacement: Mutex::default() };
-        assert_eq!(claim.last_launch().unwrap(), None);
-        claim.file.write_all_at(b"8001 4242\n", 0).unwrap();
-        assert_eq!(claim.last_launch().unwrap(), Some((8001, 4242)));
-        claim.recorder(9).unwrap()().unwrap();
-        assert_eq!(claim.last_launch().unwrap(), Some((9, std::process::id() as i32)));
+        let lock_file = LockFile {
+            name: String::new(),
+            file: tempfile::tempfile().unwrap(),
+            replacement: Mutex::default(),
+        };
+        assert_eq!(lock_file.last_launch().unwrap(), None);
+        lock_file.file.write_all_at(b"8001 4242\n", 0).unwrap();
+        assert_eq!(lock_file.last_launch().unwrap(), Some((8001, 4242)));
+        lock_file.recorder(9).unwrap()().unwrap();
+        assert_eq!(lock_file.last_launch().unwrap(), Some((9, std::process::id() as i32)));
     }
 }

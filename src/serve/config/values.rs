@@ -1,4 +1,4 @@
-//! Values as people type them, in a file or a flag.
+//! The types of serve's settings. Each parses the same text from the file and from a flag.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use crate::abi::units::{parse_duration, parse_size};
 use crate::store::{Store, manifest};
 use crate::telemetry::http::parse_address;
 
-/// Their values may go without quotes, as in `idle = 5m`.
+/// The keys whose values need no quotes, as in `idle = 5m`.
 const QUANTITIES: [&str; 9] = [
     "listen",
     "idle",
@@ -25,7 +25,8 @@ const QUANTITIES: [&str; 9] = [
     "gpu_memory",
 ];
 
-/// Strict TOML with the same lines. An error reads on from the file's name.
+/// Quotes the unquoted values, so that the text is valid TOML with the same line numbers. An error starts with a
+/// colon, so that the caller can put the file's name before it.
 pub fn tidy(bytes: &[u8]) -> Result<String, String> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let line = 1 + bytes[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
@@ -38,7 +39,7 @@ pub fn tidy(bytes: &[u8]) -> Result<String, String> {
         (!value.is_empty() && value.chars().all(is_plain)).then(|| format!("{key}= \"{value}\""))
     };
     let text = text.trim_start_matches('\u{feff}');
-    // Only a multi-line string has a line's start inside one token.
+    // A line that does not start at a token is inside a multi-line string, and is left as it is.
     let tokens: Vec<_> = toml_parser::Source::new(text).lex().map(|token| token.span()).collect();
     let (mut strict, mut start) = (String::new(), 0);
     for (line, whole) in text.lines().zip(text.split_inclusive('\n')) {
@@ -49,7 +50,7 @@ pub fn tidy(bytes: &[u8]) -> Result<String, String> {
     Ok(strict)
 }
 
-/// Takes a number or a truth value for the text that it is written as.
+/// Parses a TOML string. A number or a boolean is converted to a string first.
 struct Scalar<T>(fn(&str) -> Result<T, String>);
 
 impl<T> Visitor<'_> for Scalar<T> {
