@@ -75,7 +75,7 @@ pub enum Command {
     /// Save a whole target in a store, and start it from there
     Snapshot(super::snapshot::Arguments),
     /// Put one OpenAI-compatible front before several servers, park idle ones and wake them on request
-    Serve(Box<crate::serve::Arguments>),
+    Serve(Box<super::serve::Arguments>),
     /// Print Prometheus metrics for every target on this host
     Metrics {
         /// Serve them at /metrics instead: a port on loopback, or ADDRESS:PORT

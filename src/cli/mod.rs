@@ -12,6 +12,7 @@ mod manual;
 mod metrics;
 mod output;
 mod run;
+mod serve;
 mod snapshot;
 mod status;
 
@@ -23,7 +24,6 @@ use self::args::{Arguments, Command};
 use crate::abi::settings::COMMAND_PID;
 use crate::ops::embedded;
 use crate::os::failure::Failure;
-use crate::serve;
 use crate::snapshot::{reaper, shared_memory, start};
 
 pub fn main() -> ExitCode {

@@ -4,7 +4,7 @@
 //! `routes` takes each request and queues it in the `model_table` until its model is awake. The `supervisor` thread
 //! reads that table, asks `plan` what to do next, and has `jobs` do it to the model's `instance`.
 
-mod config;
+pub mod config;
 mod instance;
 mod jobs;
 mod lock_file;
@@ -22,8 +22,7 @@ use std::time::Duration;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub use self::config::Arguments;
-use self::config::Config;
+use self::config::{Config, ServeOptions};
 use self::jobs::JobRunner;
 use self::lock_file::LockFile;
 use self::metrics::ServeMetrics;
@@ -38,8 +37,8 @@ use crate::telemetry::metrics::Exporter;
 /// How long open requests may go on after serve is told to stop.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub fn serve(arguments: Arguments) -> anyhow::Result<()> {
-    let (config, settings) = (Config::of(arguments)?, program::settings()?);
+pub fn serve(options: ServeOptions) -> anyhow::Result<()> {
+    let (config, settings) = (Config::of(options)?, program::settings()?);
     let exporter = Exporter::new(config.store.as_deref(), settings.clone())?;
     let lock_files = config.models.iter().map(|model| LockFile::acquire(&model.name, &settings));
     let lock_files = lock_files.collect::<anyhow::Result<Vec<_>>>()?;

@@ -1,15 +1,16 @@
-//! What to serve, from a file and from flags. `docs/serve.md` lists the keys.
+//! serve's settings: reads the file, applies the overrides and the defaults, and checks the result.
+//! `docs/serve.md` lists the keys.
 
 #[cfg(test)]
 mod tests;
-mod values;
+pub mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::Args;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -22,102 +23,59 @@ use crate::abi::units::{GIB, MIB};
 use crate::os::failure::Failure;
 use crate::store::{self, Store};
 
-#[derive(Args)]
-pub struct Arguments {
-    /// A TOML file that lists the models. The flags below override its keys of the same name
-    #[arg(required_unless_present = "name", conflicts_with = "ModelKeys")]
-    config: Option<PathBuf>,
-    #[command(flatten)]
-    keys: Keys,
-    #[command(flatten, next_help_heading = "One model, in place of a file")]
-    model: ModelKeys,
+/// What a caller asks serve to run.
+pub struct ServeOptions {
+    pub models: ModelSource,
+    /// Each key that is set here overrides the file's.
+    pub overrides: Keys,
 }
 
-#[derive(Args, Deserialize, Default)]
+pub enum ModelSource {
+    File(PathBuf),
+    One(Box<ModelKeys>),
+}
+
+/// The file's top-level keys, before defaults are applied.
+#[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
-struct Keys {
-    /// A port on loopback, or ADDRESS:PORT [default: 8000]
-    #[arg(long, value_name = "ADDRESS")]
-    listen: Option<Address>,
-    /// Park a model that has had no request for this long, or `never` [default: 5m]
-    #[arg(long, value_name = "TIME")]
-    idle: Option<Idle>,
-    /// How long a model keeps the GPU before another may take it [default: 5s]
-    #[arg(long, value_name = "TIME")]
-    min_stay: Option<Time>,
-    /// A directory or s3://BUCKET/PREFIX, for snapshots and images [env: CUWAKE_STORE]
-    #[arg(long)]
-    store: Option<Location>,
-    /// Past this much in images, move parked ones to the store
-    #[arg(long, value_name = "SIZE")]
-    host_memory: Option<Size>,
-    /// Requests that may wait for each model [default: 1024]
-    #[arg(long, value_name = "COUNT")]
-    max_queue: Option<std::num::NonZeroUsize>,
-    /// How long a request may wait for its model [default: 2m]
-    #[arg(long, value_name = "TIME")]
-    max_wait: Option<TimeLimit>,
-    /// The largest request [default: 32MiB]
-    #[arg(long, value_name = "SIZE")]
-    max_body: Option<SizeLimit>,
-    /// Leave the models as they are at exit, for the next serve to adopt
-    #[arg(long)]
+pub struct Keys {
+    pub listen: Option<Address>,
+    pub idle: Option<Idle>,
+    pub min_stay: Option<Time>,
+    pub store: Option<Location>,
+    pub host_memory: Option<Size>,
+    pub max_queue: Option<NonZeroUsize>,
+    pub max_wait: Option<TimeLimit>,
+    pub max_body: Option<SizeLimit>,
     #[serde(default)]
-    keep_models: bool,
-    #[arg(skip)]
+    pub keep_models: bool,
     #[serde(default, alias = "models")]
-    model: Vec<Spanned<ModelKeys>>,
+    pub model: Vec<Spanned<ModelKeys>>,
 }
 
-#[derive(Args, Deserialize, Clone)]
+/// The keys of one `[[model]]`, before defaults are applied.
+#[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields)]
-struct ModelKeys {
-    /// What requests call the model
-    #[arg(long)]
-    name: Option<Name>,
-    /// Where its server listens on 127.0.0.1 [default: the one after --listen's]
-    #[arg(long)]
-    port: Option<std::num::NonZeroU16>,
-    /// Start it from this snapshot, and with the command only if that fails
-    #[arg(long, value_name = "NAME")]
-    snapshot: Option<SnapshotName>,
-    /// direct, staged or off [default: CUWAKE_ENGINE, or else direct]
-    #[arg(long)]
-    engine: Option<EngineName>,
-    /// Host memory to preallocate, which speeds up the first parking
-    #[arg(long, value_name = "SIZE")]
-    pool: Option<PoolSize>,
-    /// The path that answers 200 once it is ready [default: /health]
-    #[arg(long, value_name = "PATH")]
-    health: Option<Health>,
-    /// How long a start may take [default: 15m]
-    #[arg(long, value_name = "TIME")]
-    start_timeout: Option<TimeLimit>,
-    /// Append its output to this file
-    #[arg(long, value_name = "FILE")]
-    log: Option<PathBuf>,
-    /// Its server, in which {name} and {port} are filled in
-    #[arg(last = true, value_name = "COMMAND")]
-    #[serde(skip)]
-    words: Vec<String>,
-    #[arg(skip)]
-    command: Option<Words>,
-    #[arg(skip)]
+pub struct ModelKeys {
+    pub name: Option<Name>,
+    pub port: Option<NonZeroU16>,
+    pub snapshot: Option<SnapshotName>,
+    pub engine: Option<EngineName>,
+    pub pool: Option<PoolSize>,
+    pub health: Option<Health>,
+    pub start_timeout: Option<TimeLimit>,
+    pub log: Option<PathBuf>,
+    pub command: Option<Words>,
     #[serde(default)]
-    aliases: Vec<String>,
-    #[arg(skip)]
+    pub aliases: Vec<String>,
     #[serde(default)]
-    env: BTreeMap<String, Spanned<Text>>,
-    #[arg(skip)]
-    gpu_memory: Option<Size>,
-    #[arg(skip)]
-    #[serde(rename = "idle")]
-    own_idle: Option<Idle>,
-    #[arg(skip)]
-    #[serde(rename = "min_stay")]
-    own_min_stay: Option<Time>,
+    pub env: BTreeMap<String, Spanned<Text>>,
+    pub gpu_memory: Option<Size>,
+    pub idle: Option<Idle>,
+    pub min_stay: Option<Time>,
 }
 
+/// The checked settings, with every default filled in.
 #[derive(Debug)]
 pub struct Config {
     pub listen: SocketAddr,
@@ -153,26 +111,26 @@ pub struct Model {
 type ConfigError = (Option<usize>, String);
 
 impl Config {
-    pub fn of(Arguments { config, keys: mut flags, model }: Arguments) -> anyhow::Result<Self> {
-        let made = match config {
-            Some(path) => match std::fs::read(&path) {
-                Ok(bytes) => Self::parse(&bytes, flags).map_err(|why| format!("{}{why}", path.display())),
+    pub fn of(ServeOptions { models, mut overrides }: ServeOptions) -> anyhow::Result<Self> {
+        let made = match models {
+            ModelSource::File(path) => match std::fs::read(&path) {
+                Ok(bytes) => Self::parse(&bytes, overrides).map_err(|why| format!("{}{why}", path.display())),
                 Err(error) => Err(format!("cannot read {}: {error}", path.display())),
             },
-            None => {
-                flags.model.push(Spanned::new(0..0, model));
-                Self::merge(flags, Keys::default()).map_err(|(_, why)| why)
+            ModelSource::One(model) => {
+                overrides.model.push(Spanned::new(0..0, *model));
+                Self::merge(overrides, Keys::default()).map_err(|(_, why)| why)
             }
         };
         Ok(made.map_err(Failure::Usage)?)
     }
 
     /// An error starts with a colon, so that the caller can put the file's name before it.
-    fn parse(bytes: &[u8], flags: Keys) -> Result<Self, String> {
+    fn parse(bytes: &[u8], overrides: Keys) -> Result<Self, String> {
         let text = values::tidy(bytes)?;
         let file = toml::from_str(&text)
             .map_err(|error| (error.span().map(|span| span.start), error.message().to_owned()));
-        file.and_then(|file| Self::merge(flags, file)).map_err(|(offset, why)| match offset {
+        file.and_then(|file| Self::merge(overrides, file)).map_err(|(offset, why)| match offset {
             Some(offset) => {
                 let number = text.as_bytes().iter().take(offset).filter(|byte| **byte == b'\n').count();
                 format!(":{}: {why}\n    {}", number + 1, text.lines().nth(number).unwrap_or_default().trim())
@@ -181,25 +139,28 @@ impl Config {
         })
     }
 
-    fn merge(flags: Keys, file: Keys) -> Result<Self, ConfigError> {
-        let store = flags.store.or(file.store).map(|store| store.0);
+    fn merge(overrides: Keys, file: Keys) -> Result<Self, ConfigError> {
+        let store = overrides.store.or(file.store).map(|store| store.0);
         let store = Store::if_named(store.as_deref()).map_err(|error| (None, format!("store: {error:#}")))?;
         let mut config = Self {
-            listen: flags.listen.or(file.listen).map_or(([127, 0, 0, 1], 8000).into(), |address| address.0),
+            listen: overrides
+                .listen
+                .or(file.listen)
+                .map_or(([127, 0, 0, 1], 8000).into(), |address| address.0),
             store: store.map(|store| store.location),
-            host_memory: flags.host_memory.or(file.host_memory).map(|size| size.0),
-            max_queue: flags.max_queue.or(file.max_queue).map_or(1024, usize::from),
-            max_wait: flags.max_wait.or(file.max_wait).map_or(Duration::from_secs(120), |time| time.0),
-            max_body: flags.max_body.or(file.max_body).map_or(32 * MIB, |size| size.0),
-            keep_models: flags.keep_models || file.keep_models,
+            host_memory: overrides.host_memory.or(file.host_memory).map(|size| size.0),
+            max_queue: overrides.max_queue.or(file.max_queue).map_or(1024, usize::from),
+            max_wait: overrides.max_wait.or(file.max_wait).map_or(Duration::from_secs(120), |time| time.0),
+            max_body: overrides.max_body.or(file.max_body).map_or(32 * MIB, |size| size.0),
+            keep_models: overrides.keep_models || file.keep_models,
             models: Vec::new(),
         };
         if config.host_memory.is_some() && config.store.is_none() {
             return Err((None, "host_memory needs a store to move images to; set `store`".to_owned()));
         }
-        let idle = flags.idle.or(file.idle).map_or(Some(Duration::from_secs(300)), |idle| idle.0);
-        let min_stay = flags.min_stay.or(file.min_stay).map_or(Duration::from_secs(5), |time| time.0);
-        for keys in flags.model.into_iter().chain(file.model) {
+        let idle = overrides.idle.or(file.idle).map_or(Some(Duration::from_secs(300)), |idle| idle.0);
+        let min_stay = overrides.min_stay.or(file.min_stay).map_or(Duration::from_secs(5), |time| time.0);
+        for keys in overrides.model.into_iter().chain(file.model) {
             let place = Some(keys.span().start);
             let model = config
                 .model_of(keys.into_inner(), idle, min_stay)
@@ -220,7 +181,7 @@ impl Config {
     ) -> Result<Model, ConfigError> {
         let invalid = |why: String| (None, why);
         let name = keys.name.ok_or_else(|| invalid("this model needs a name".to_owned()))?.0;
-        let words = keys.command.map_or(keys.words, |words| words.0);
+        let words = keys.command.map_or(Vec::new(), |words| words.0);
         if words.is_empty() && keys.snapshot.is_none() {
             return Err(invalid(format!("{name} needs a command, a snapshot or both")));
         }
@@ -270,8 +231,8 @@ impl Config {
             log: keys.log,
             start_timeout: keys.start_timeout.map_or(Duration::from_secs(900), |time| time.0),
             gpu_memory: keys.gpu_memory.map(|size| size.0),
-            idle: keys.own_idle.map_or(idle, |idle| idle.0),
-            min_stay: keys.own_min_stay.map_or(min_stay, |time| time.0),
+            idle: keys.idle.map_or(idle, |idle| idle.0),
+            min_stay: keys.min_stay.map_or(min_stay, |time| time.0),
             name,
         })
     }
