@@ -126,7 +126,7 @@ impl Instance {
         Ok(Self::new(port, child.id() as i32)?)
     }
 
-    /// Returns `None` unless a process in the session has the model's name, because the session id may have been reused.
+    /// Returns `None` unless a process in the session has the model's name, because session ids get reused.
     pub fn adopt(name: &str, port: u16, session: i32) -> anyhow::Result<Option<Self>> {
         let instance = Self::new(port, session)?;
         for process in instance.processes()? {

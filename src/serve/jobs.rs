@@ -125,7 +125,7 @@ impl JobRunner {
         Ok(())
     }
 
-    /// Says why `model` would not fit on its GPUs if the models in `leaving` were checkpointed. `None` if it would fit.
+    /// Says why `model` would not fit on its GPUs if the models in `leaving` were checkpointed, or `None`.
     pub fn shortage(
         &self,
         model: usize,

@@ -1,8 +1,9 @@
 //! `cuwake serve`: one OpenAI-compatible endpoint for several model servers. It checkpoints a model that is idle or
 //! whose GPU memory is needed, and wakes it for the next request. Its output calls a checkpointed model `parked`.
 //!
-//! `routes` takes each request and queues it in the `model_table` until its model is awake. The `supervisor` thread
-//! reads that table, asks `plan` what to do next, and has `jobs` do it to the model's `instance`.
+//! `routes` passes each request for a model to the `proxy`, which queues it in the `model_table` until the model is
+//! awake. The `supervisor` thread reads that table, asks `plan` what to do next, and has `jobs` do it to the model's
+//! `instance`.
 
 pub mod config;
 mod instance;
@@ -11,6 +12,7 @@ mod lock_file;
 mod metrics;
 mod model_table;
 mod plan;
+mod proxy;
 mod rejection;
 mod request_body;
 mod routes;
@@ -27,7 +29,6 @@ use self::jobs::JobRunner;
 use self::lock_file::LockFile;
 use self::metrics::ServeMetrics;
 use self::model_table::ModelTable;
-use self::routes::Routes;
 use self::upstream::Upstream;
 use crate::gpu::driver;
 use crate::os::program;
@@ -59,11 +60,11 @@ pub fn serve(options: ServeOptions) -> anyhow::Result<()> {
         runtime: runtime.handle().clone(),
     };
     let supervisor = supervisor::start(runner, metrics.clone())?;
-    let routes = Arc::new(Routes::new(table.clone(), upstream, metrics, exporter));
+    let router = routes::router(table.clone(), upstream, metrics, exporter);
     tracing::info!("serving http://{}/v1", listener.local_addr()?);
 
     let outcome = runtime.block_on(async {
-        let open = http::serve(listener, move |request| routes.clone().answer(request), stop.received()).await;
+        let open = http::serve(listener, router, stop.received()).await;
         tracing::info!("stopping");
         tokio::select! {
             _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, open.shutdown()) => {}

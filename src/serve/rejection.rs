@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use hyper::StatusCode;
-use hyper::header::RETRY_AFTER;
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
+use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use crate::abi::units::Bytes;
-use crate::telemetry::http::{self, Response};
+use crate::telemetry::http;
 
 #[derive(Debug)]
 pub struct Rejection {
@@ -66,8 +68,10 @@ impl Rejection {
     pub fn unavailable(message: String, retry_after: Duration) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "model_unavailable", message).with_retry_after(retry_after)
     }
+}
 
-    pub fn into_response(self) -> Response {
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
@@ -75,7 +79,7 @@ impl Rejection {
         };
         let parameter = (self.status == StatusCode::NOT_FOUND).then_some("model");
         let error = json!({ "message": self.message, "type": kind, "param": parameter, "code": self.code });
-        let mut response = http::json(self.status, &json!({ "error": error }));
+        let mut response = (self.status, Json(json!({ "error": error }))).into_response();
         if let Some(time) = self.retry_after {
             response.headers_mut().insert(RETRY_AFTER, (time.as_secs() + 1).into());
         }

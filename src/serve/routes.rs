@@ -1,86 +1,141 @@
-//! The routes: those that serve answers itself, and the way of every other request to its model.
+//! serve's HTTP routes: those that it answers itself, and a fallback that passes all others to the proxy.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
-use hyper::body::Incoming;
-use hyper::{Method, Request, StatusCode};
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::any;
+use axum::{Json, Router};
 use serde_json::{Value, json};
+use tower_http::limit::RequestBodyLimitLayer;
+use tower_http::timeout::RequestBodyTimeoutLayer;
 
-use super::instance::{Instance, ObservedState};
 use super::metrics::ServeMetrics;
-use super::model_table::{ModelTable, RequestGuard, RequestKind};
+use super::model_table::ModelTable;
+use super::proxy::Proxy;
 use super::rejection::Rejection;
-use super::request_body::{BodyReader, BufferedRequest};
-use super::upstream::{NoResponse, Upstream};
-use crate::telemetry::http::{self, Response};
+use super::request_body;
+use super::upstream::Upstream;
+use crate::telemetry::http::CLIENT_TIMEOUT;
 use crate::telemetry::metrics::Exporter;
 
-/// A request may be what kills its model, so it is sent only this often.
-const MAX_SENDS: u32 = 3;
-const MAX_TRIES: u32 = 10;
-/// A model that is dying may close its connections this long before it is seen to be dead.
-const TIME_TO_DIE: Duration = Duration::from_secs(1);
-
-pub struct Routes {
+/// What the handlers share.
+struct Shared {
     table: Arc<ModelTable>,
-    upstream: Upstream,
+    proxy: Proxy,
     metrics: Arc<ServeMetrics>,
     exporter: Arc<Exporter>,
-    body_reader: BodyReader,
+    /// When serve started, in seconds since 1970.
     started: u64,
 }
 
-impl Routes {
-    pub fn new(
-        table: Arc<ModelTable>,
-        upstream: Upstream,
-        metrics: Arc<ServeMetrics>,
-        exporter: Exporter,
-    ) -> Self {
-        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Self {
-            body_reader: BodyReader::new(&table.config),
-            table,
-            upstream,
-            metrics,
-            exporter: Arc::new(exporter),
-            started,
-        }
-    }
+/// A request extension: the URI as the client sent it, if `trim_trailing_slashes` has changed it.
+#[derive(Clone)]
+struct UntrimmedUri(Uri);
 
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response {
-        match request.uri().path().trim_end_matches('/') {
-            "/health" | "/health_generate" | "/healthz" | "/ping" => self.health(false),
-            "/ready" => self.health(true),
-            "/metrics" => self.exporter.clone().answer(self.metrics.sheet(&self.table)).await,
-            "/v1/models" => {
-                let names = self.table.config.models.iter().flat_map(|model| model.names());
-                let entries: Vec<_> = names.filter_map(|name| self.entry(name)).collect();
-                http::json(StatusCode::OK, &json!({ "object": "list", "data": entries }))
-            }
-            path if path.starts_with("/v1/models/") => {
-                let name =
-                    percent_encoding::percent_decode_str(&path["/v1/models/".len()..]).decode_utf8_lossy();
-                match self.entry(&name) {
-                    Some(entry) => http::json(StatusCode::OK, &entry),
-                    None => Rejection::no_such_model(&name).into_response(),
-                }
-            }
-            _ => {
-                let (model, answered) = match self.route(request).await {
-                    Ok((model, buffered)) => (Some(model), self.forward(model, buffered).await),
-                    Err(rejection) => (None, Err(rejection)),
-                };
-                let response = answered.unwrap_or_else(Rejection::into_response);
-                self.metrics.count_request(model, response.status());
-                response
-            }
-        }
-    }
+/// A response extension that marks each response from the proxy, with the request's model if that is known.
+#[derive(Clone)]
+struct Proxied(Option<usize>);
 
-    /// Ready is when each model has had its first start, and one can be served.
-    fn health(&self, asks_if_ready: bool) -> Response {
+pub fn router(
+    table: Arc<ModelTable>,
+    upstream: Upstream,
+    metrics: Arc<ServeMetrics>,
+    exporter: Exporter,
+) -> Router {
+    let max_body = usize::try_from(table.config.max_body).unwrap_or(usize::MAX);
+    let shared = Arc::new(Shared {
+        proxy: Proxy::new(table.clone(), upstream),
+        table,
+        metrics,
+        exporter: Arc::new(exporter),
+        started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+    });
+    // A layer wraps only what was added before it, so these apply to proxied requests alone. The last runs first.
+    let routes = Router::new()
+        .fallback(proxy)
+        .layer(RequestBodyTimeoutLayer::new(CLIENT_TIMEOUT))
+        .layer(RequestBodyLimitLayer::new(max_body))
+        .layer(middleware::map_request(request_body::prepare))
+        .layer(middleware::from_fn_with_state(shared.clone(), finish_proxied))
+        .route("/health", any(health))
+        .route("/healthz", any(health))
+        .route("/health_generate", any(health))
+        .route("/ping", any(health))
+        .route("/ready", any(ready))
+        .route("/metrics", any(scrape))
+        .route("/v1/models", any(list_models))
+        // A wildcard, because a model's name may hold slashes.
+        .route("/v1/models/{*name}", any(show_model))
+        .with_state(shared);
+    // A router's layers run after it has matched the path, so changing the path takes a second router.
+    Router::new().fallback_service(routes).layer(middleware::map_request(trim_trailing_slashes))
+}
+
+/// Lets `/health/` match `/health`. tower-http's `NormalizePath` would also change the paths that the models get.
+async fn trim_trailing_slashes(mut request: Request) -> Request {
+    let path = request.uri().path();
+    if path.ends_with('/')
+        && let Ok(trimmed) = path.trim_end_matches('/').parse()
+    {
+        let untrimmed = std::mem::replace(request.uri_mut(), trimmed);
+        request.extensions_mut().insert(UntrimmedUri(untrimmed));
+    }
+    request
+}
+
+async fn proxy(State(shared): State<Arc<Shared>>, mut request: Request) -> Response {
+    if let Some(UntrimmedUri(uri)) = request.extensions_mut().remove() {
+        *request.uri_mut() = uri;
+    }
+    let (model, mut response) = shared.proxy.answer(request).await;
+    response.extensions_mut().insert(Proxied(model));
+    response
+}
+
+/// Counts each request for a model, and replaces the body limit's plain-text 413 with an OpenAI error.
+async fn finish_proxied(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+    let mut response = next.run(request).await;
+    let (model, response) = match response.extensions_mut().remove() {
+        Some(Proxied(model)) => (model, response),
+        // Only the body limit answers without calling the proxy. It does so if Content-Length is too large.
+        None => (None, Rejection::too_large(shared.table.config.max_body).into_response()),
+    };
+    shared.metrics.count_request(model, response.status());
+    response
+}
+
+async fn health(State(shared): State<Arc<Shared>>) -> Json<Value> {
+    Json(shared.health())
+}
+
+async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, Json<Value>) {
+    let health = shared.health();
+    (if health["ready"] == true { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(health))
+}
+
+async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
+    shared.exporter.clone().answer(shared.metrics.sheet(&shared.table)).await
+}
+
+async fn list_models(State(shared): State<Arc<Shared>>) -> Json<Value> {
+    let names = shared.table.config.models.iter().flat_map(|model| model.names());
+    let entries: Vec<_> = names.filter_map(|name| shared.model_entry(name)).collect();
+    Json(json!({ "object": "list", "data": entries }))
+}
+
+async fn show_model(State(shared): State<Arc<Shared>>, uri: Uri) -> Result<Json<Value>, Rejection> {
+    // axum's `Path` would answer a name that is not UTF-8 with a plain-text 400, where clients expect OpenAI's 404.
+    let name = percent_encoding::percent_decode_str(&uri.path()["/v1/models/".len()..]).decode_utf8_lossy();
+    shared.model_entry(&name).map(Json).ok_or_else(|| Rejection::no_such_model(&name))
+}
+
+impl Shared {
+    /// serve is ready once every model's first start has ended, and at least one model is up.
+    fn health(&self) -> Value {
         let states = self.table.states();
         let is_ready = states.iter().all(|state| state.first_start_ended)
             && states.iter().any(|state| state.view.stage.is_up());
@@ -94,84 +149,13 @@ impl Routes {
                 "error": state.last_error,
             })
         });
-        let status =
-            if asks_if_ready && !is_ready { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
-        http::json(status, &json!({ "ready": is_ready, "models": models.collect::<Vec<_>>() }))
+        json!({ "ready": is_ready, "models": models.collect::<Vec<_>>() })
     }
 
-    fn entry(&self, name: &str) -> Option<Value> {
+    fn model_entry(&self, name: &str) -> Option<Value> {
         let state = self.table.states()[self.table.config.index_of(name)?].view.stage.word();
         Some(
             json!({ "id": name, "object": "model", "created": self.started, "owned_by": "cuwake", "state": state }),
         )
-    }
-
-    async fn route(&self, request: Request<Incoming>) -> Result<(usize, BufferedRequest), Rejection> {
-        let (buffered, config) = (self.body_reader.read(request).await?, &self.table.config);
-        let model = match buffered.model().await {
-            Ok(Some(name)) => config.index_of(&name).ok_or_else(|| Rejection::no_such_model(&name))?,
-            _ if config.models.len() == 1 => 0,
-            Err(rejection) => return Err(rejection),
-            Ok(None) => {
-                return Err(Rejection::malformed("name a `model`, in the body or the query".to_owned()));
-            }
-        };
-        Ok((model, buffered))
-    }
-
-    async fn forward(&self, model: usize, buffered: BufferedRequest) -> Result<Response, Rejection> {
-        let is_probe = match buffered.head.method {
-            Method::GET => !buffered.head.uri.path().starts_with("/v1/"),
-            Method::HEAD => true,
-            _ => false,
-        };
-        let (mut kind, mut sends, mut tries) =
-            (if is_probe { RequestKind::Probe } else { RequestKind::Normal }, 0, 0);
-        loop {
-            let (guard, instance) = self.table.admit(model, kind).await?;
-            let NoResponse { was_sent, cause } = match self.upstream.send(instance.port, &buffered).await {
-                // vLLM answers so for a moment after its engine has died.
-                Ok(started)
-                    if started.response.status().is_server_error()
-                        && matches!(instance.observe(), ObservedState::Dead(_)) =>
-                {
-                    NoResponse {
-                        was_sent: true,
-                        cause: anyhow::anyhow!("it died, and answered {}", started.response.status()),
-                    }
-                }
-                Ok(started) => return Ok(started.relay(guard)),
-                Err(no_response) => no_response,
-            };
-            guard.report_failure();
-            (kind, sends, tries) = (RequestKind::Retry, sends + u32::from(was_sent), tries + 1);
-            let name = &self.table.config.models[model].name;
-            if is_probe || sends == MAX_SENDS || tries == MAX_TRIES {
-                return Err(Rejection::failed(format!("{name} gave no answer in {tries} tries: {cause:#}")));
-            }
-            if was_sent && !dies(&instance, &guard).await {
-                return Err(Rejection::failed(format!(
-                    "{name} gave no answer, but lives and may have acted on the request, so it is not sent again: {cause:#}"
-                )));
-            }
-        }
-    }
-}
-
-/// Whether the model is dead within `TIME_TO_DIE`. It then starts afresh, so a request cannot take effect twice.
-async fn dies(instance: &Arc<Instance>, guard: &RequestGuard) -> bool {
-    let since = Instant::now();
-    loop {
-        let (instance, is_last_look) = (instance.clone(), since.elapsed() > TIME_TO_DIE);
-        if let Ok(ObservedState::Dead(_)) =
-            tokio::task::spawn_blocking(move || instance.observe_with_port_check()).await
-        {
-            // The foreman may have looked too early.
-            guard.report_failure();
-            return true;
-        } else if is_last_look {
-            return false;
-        }
-        tokio::time::sleep(TIME_TO_DIE / 10).await;
     }
 }

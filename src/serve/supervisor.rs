@@ -71,11 +71,11 @@ impl Supervisor {
         tracing::info!("{}: {text}", self.runner.table.config.models[model].name);
     }
 
-    fn record_error(&self, state: &mut ModelState, model: usize, last_error: String) {
-        if state.last_error.as_ref() != Some(&last_error) {
-            self.log(model, &last_error);
+    fn record_error(&self, state: &mut ModelState, model: usize, error: String) {
+        if state.last_error.as_ref() != Some(&error) {
+            self.log(model, &error);
         }
-        state.last_error = Some(last_error);
+        state.last_error = Some(error);
     }
 
     /// Reaps every child that has exited. That includes orphans, which serve inherits as pid 1 of a container.

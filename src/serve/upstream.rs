@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use anyhow::ensure;
+use axum::response::Response;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderName};
@@ -15,7 +16,6 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 
 use super::model_table::RequestGuard;
 use super::request_body::BufferedRequest;
-use crate::telemetry::http::Response;
 
 /// How long an idle connection is kept. It is below uvicorn's 5 s, so that none is reused just as the server closes it.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -97,7 +97,7 @@ impl StartedResponse {
     /// The request counts as in flight until the body ends or the client disconnects.
     pub fn relay(self, guard: RequestGuard) -> Response {
         let Self { response, first } = self;
-        let mut response = response.map(|rest| RelayedBody { first, rest, guard }.boxed_unsync());
+        let mut response = response.map(|rest| axum::body::Body::new(RelayedBody { first, rest, guard }));
         strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
         response

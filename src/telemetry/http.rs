@@ -1,19 +1,15 @@
 //! The HTTP/1.1 server under `cuwake metrics` and `cuwake serve`.
 
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use axum::Router;
 use hyper::server::conn::http1;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
@@ -21,9 +17,6 @@ use tokio::sync::Semaphore;
 
 /// How long a client may take to send a request's headers, pause in its body, or leave a response unread.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
-pub type Response = hyper::Response<Body>;
 
 /// Parses `ADDRESS:PORT`, or a port alone, which means that port on loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
@@ -63,10 +56,11 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} (give another with --listen)"))
 }
 
-/// Answers requests until `stop`. Returns the connections that are still open.
-pub async fn serve<F: Future<Output = Response> + Send + 'static>(
+/// Answers requests until `stop`, and returns the connections that are still open. It replaces `axum::serve`, which
+/// has no cap on connections and no setting for the header timeout.
+pub async fn serve(
     listener: TcpListener,
-    answer: impl Fn(Request<Incoming>) -> F + Clone + Send + 'static,
+    router: Router,
     stop: impl Future<Output = ()>,
 ) -> GracefulShutdown {
     let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
@@ -85,27 +79,11 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         };
         let _ = stream.set_nodelay(true);
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32);
-        let answer = answer.clone();
-        let service = hyper::service::service_fn(move |request| {
-            let response = answer(request);
-            async move { Ok::<_, Infallible>(response.await) }
-        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(CLIENT_TIMEOUT)
-            .serve_connection(TokioIo::new(stream), service);
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
         let connection = open.watch(connection);
         tokio::spawn(async move { (connection.await, drop(permit)) });
     }
-}
-
-pub fn response(status: StatusCode, content_type: &'static str, text: String) -> Response {
-    let mut response = Response::new(Full::from(text).map_err(|never| match never {}).boxed_unsync());
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-}
-
-pub fn json(status: StatusCode, value: &serde_json::Value) -> Response {
-    response(status, "application/json", value.to_string())
 }

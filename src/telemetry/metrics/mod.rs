@@ -7,12 +7,16 @@ mod snapshots;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use hyper::StatusCode;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::routing::any;
 use parking_lot::Mutex;
 
 pub use self::sheet::Sheet;
 use self::snapshots::Snapshots;
-use super::http::{self, Response};
+use super::http;
 use crate::abi::settings::Settings;
 use crate::store::Store;
 use crate::target::listing;
@@ -47,12 +51,14 @@ impl Exporter {
             sheet.into_text()
         };
         match tokio::task::spawn_blocking(render).await.unwrap_or_else(|panic| Err(panic.into())) {
-            Ok(text) => http::response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
-            Err(error) => {
-                http::response(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", format!("{error:#}\n"))
-            }
+            Ok(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
+            Err(error) => plain_error(StatusCode::INTERNAL_SERVER_ERROR, &format!("{error:#}")),
         }
     }
+}
+
+fn plain_error(status: StatusCode, message: &str) -> Response {
+    (status, [(CONTENT_TYPE, "text/plain")], format!("{message}\n")).into_response()
 }
 
 /// One scrape, which waits for the store's listing.
@@ -67,23 +73,13 @@ pub fn once(exporter: &Exporter) -> anyhow::Result<String> {
 pub fn serve(exporter: Exporter, address: SocketAddr) -> anyhow::Result<()> {
     let exporter = Arc::new(exporter);
     exporter.snapshots.iter().for_each(|snapshots| snapshots.read_again_if_old());
-    let answer = move |request: hyper::Request<_>| {
-        let (exporter, is_scrape) = (exporter.clone(), request.uri().path() == "/metrics");
-        async move {
-            match is_scrape {
-                true => exporter.answer(Sheet::default()).await,
-                false => http::response(
-                    StatusCode::NOT_FOUND,
-                    "text/plain",
-                    "the metrics are at /metrics\n".into(),
-                ),
-            }
-        }
-    };
+    let router = Router::new()
+        .route("/metrics", any(move || exporter.answer(Sheet::default())))
+        .fallback(async || plain_error(StatusCode::NOT_FOUND, "the metrics are at /metrics"));
     http::runtime()?.block_on(async {
         let listener = http::listen(address)?;
         tracing::info!("serving http://{}/metrics", listener.local_addr()?);
-        http::serve(listener, answer, std::future::pending()).await;
+        http::serve(listener, router, std::future::pending()).await;
         Ok(())
     })
 }

@@ -54,6 +54,39 @@ fn requests_go_to_their_model_with_their_headers_and_path() {
     });
 }
 
+/// Each case here is one in which a router's default would differ.
+#[test]
+fn own_routes_take_any_method_and_trailing_slashes_and_other_requests_pass_unchanged() {
+    on_site(1, "", |mut site| {
+        site.model("team/a", "");
+        let _serve = site.serve();
+        let send = |line: &str, headers, body: &str| {
+            http::send(site.address, line, headers, body.as_bytes()).and_then(Answer::on).unwrap()
+        };
+        for method in ["GET", "HEAD", "POST", "DELETE"] {
+            for path in
+                ["/health/", "/ready//?x=1", "/v1/models/", "/v1/models/team/a", "/v1/models/team%2Fa/"]
+            {
+                let Answer { status, head, .. } = send(&format!("{method} {path}"), "", "");
+                assert!(status == 200 && head.contains("content-type: application/json"), "{path}: {head}");
+            }
+        }
+        assert_rejected(http::send(site.address, "GET /v1/models/%FF", "", b""), 404, "there is no model");
+        assert_eq!(site.count("team/a asked"), 0);
+
+        for path in ["/", "/v1/chat//?x=1", "//health", "/%68ealth", "/v1/%ff"] {
+            let head = send(&format!("POST {path}"), "", "{}").head;
+            assert!(head.contains(&format!("x-path: post {path} ")), "{head}");
+        }
+        let wrong_length = "Content-Length: 1\r\nTransfer-Encoding: chunked\r\n";
+        let head = send("POST /v1/chat", wrong_length, "2\r\n{}\r\n0\r\n\r\n").head;
+        assert!(head.contains("x-length: 2\r"), "{head}");
+        // Over axum's own default limit of 2 MB.
+        let head = send("POST /v1/chat", "", &" ".repeat(3_000_000)).head;
+        assert!(head.contains("x-length: 3000000\r"), "{head}");
+    });
+}
+
 #[test]
 fn a_client_that_hangs_up_ends_its_request_wherever_it_is() {
     on_site(1, "", |mut site| {
@@ -90,6 +123,8 @@ fn past_each_limit_the_answer_is_an_openai_error() {
             413,
             "max_body",
         );
+
+        assert_eq!(site.scrape().find("serve_requests_total", &[r#"model="""#, "413"]), Some(3.0));
 
         let waiting = [site.post("a", ""), site.post("a", "")];
         site.wait_for("a", "waiting", 2);
