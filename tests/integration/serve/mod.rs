@@ -4,6 +4,7 @@ mod chaos;
 mod failures;
 mod parking;
 mod routes;
+mod walkthrough;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
