@@ -63,9 +63,9 @@ fn models_start_one_at_a_time_and_beside_each_other_if_their_size_is_known() {
     on_site(2, "", |mut site| {
         site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "gpu_memory = 40M");
         let _serve = site.launch();
+        wait_until("a has started", || site.count("a started") == 1);
         let for_b = site.post("b", "").unwrap();
         site.wait_for("b", "waiting", 1);
-        wait_until("a has started", || site.count("a started") == 1);
         assert_eq!(site.health("b")["state"], "down");
         fs::write(site.path("go"), "").unwrap();
         assert_completes(for_b, "b", 1);
