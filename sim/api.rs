@@ -59,8 +59,14 @@ gated_calls! {
     }
 
     cuDeviceGetAttribute(out: Out<c_int>, attribute: c_int, device: c_int) {
-        // The VMM API, RDMA with it, and MPS.
-        ordinal(device).and_then(|_| put(out, (matches!(attribute, 102 | 110) || (attribute == 133 && CONFIG.mps)).into()))
+        let has = match attribute {
+            // The VMM API, its descriptors, and RDMA with it.
+            102 | 103 | 110 => true,
+            128 | 132 => CONFIG.nvswitch,
+            133 => CONFIG.mps,
+            _ => false,
+        };
+        ordinal(device).and_then(|_| put(out, has.into()))
     }
 
     cuModuleLoadData(out: Out<usize>, image: *const c_char) {

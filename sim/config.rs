@@ -30,6 +30,10 @@ pub struct Config {
     pub narrow_link: bool,
     /// NVML lists no process, as in a container with a pid namespace of its own.
     pub unlisted: bool,
+    /// Offers multicast and fabric handles.
+    pub nvswitch: bool,
+    /// Bytes a second that a stream's copies take, if they are slowed down.
+    pub link_rate: Option<u64>,
     pub mig: bool,
     pub mps: bool,
 }
@@ -56,6 +60,8 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         low_buffers: quirk("low-buffers"),
         narrow_link: quirk("narrow-link"),
         unlisted: quirk("unlisted"),
+        nvswitch: quirk("nvswitch"),
+        link_rate: size("LINK").filter(|rate| *rate > 0),
         mig: quirk("mig"),
         mps: quirk("mps"),
     }

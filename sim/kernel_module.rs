@@ -1,7 +1,7 @@
 //! Stands for `nvidia.ko` and `nvidia-uvm.ko`. The driver reaches it through its import of `ioctl`, and maps memory as
 //! it would from `/dev/nvidia-uvm`, so the shim's hooks see what they see on a real host. Nothing here allocates.
 
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::{CStr, c_int, c_ulong, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::AtomicBool;
@@ -100,15 +100,28 @@ pub fn map_semaphore_pool() -> Outcome<usize> {
     map_uvm(address, SEMAPHORE_POOL_BYTES, libc::MAP_POPULATE).map(|()| address)
 }
 
+pub fn memfd(name: &CStr) -> Outcome<File> {
+    // SAFETY: the name is a C string.
+    match unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) } {
+        -1 => Err(CudaError::OPERATING_SYSTEM),
+        // SAFETY: the descriptor is new and ours.
+        descriptor => Ok(unsafe { File::from_raw_fd(descriptor as c_int) }),
+    }
+}
+
+/// Over a range of the caller's own, or anywhere if `address` is 0.
+pub fn map_shared(address: usize, length: usize, protection: c_int, descriptor: c_int) -> Outcome<usize> {
+    let flags = libc::MAP_SHARED | if address == 0 { 0 } else { libc::MAP_FIXED };
+    // SAFETY: the range is the caller's.
+    match unsafe { libc::mmap(address as _, length, protection, flags, descriptor, 0) } {
+        libc::MAP_FAILED => Err(CudaError::OUT_OF_MEMORY),
+        mapped => Ok(mapped as usize),
+    }
+}
+
 /// Over a range of the caller's own.
 pub fn map_uvm(address: usize, length: usize, flags: c_int) -> Outcome {
-    // SAFETY: the name is a C string.
-    let file =
-        match unsafe { libc::syscall(libc::SYS_memfd_create, c"nvidia-uvm".as_ptr(), libc::MFD_CLOEXEC) } {
-            -1 => return Err(CudaError::OPERATING_SYSTEM),
-            // SAFETY: the descriptor is new and ours.
-            descriptor => unsafe { File::from_raw_fd(descriptor as c_int) },
-        };
+    let file = memfd(c"nvidia-uvm")?;
     file.set_len((address + length) as u64).map_err(|_| CudaError::OPERATING_SYSTEM)?;
     let (protection, flags) =
         (libc::PROT_READ | libc::PROT_WRITE, flags | libc::MAP_SHARED | libc::MAP_FIXED);

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::outcome::Outcome;
-use super::process::device_bytes;
+use super::process::{Use, device_bytes};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 
@@ -21,7 +21,7 @@ static KERNELS: [Kernel; 5] = [
     Kernel { name: c"fill", arguments: 3, body: fill },
     Kernel { name: c"count_wrong", arguments: 4, body: count_wrong },
     Kernel { name: c"increment", arguments: 1, body: |launch| launch.add(launch.arguments[0], 1) },
-    Kernel { name: c"spin", arguments: 1, body: spin },
+    Kernel { name: c"spin", arguments: 1, body: |_| Ok(()) },
     Kernel { name: c"digest", arguments: 4, body: digest },
 ];
 
@@ -56,17 +56,17 @@ impl Launch {
     }
 
     fn add(&self, address: u64, amount: u64) -> Outcome {
-        self.words(address, 1)?[0].fetch_add(amount, Relaxed);
+        self.words(address, 1, Use::Write)?[0].fetch_add(amount, Relaxed);
         Ok(())
     }
 
-    fn words<'a>(&self, address: u64, count: u64) -> Outcome<&'a [AtomicU64]> {
+    fn words<'a>(&self, address: u64, count: u64, how: Use) -> Outcome<&'a [AtomicU64]> {
         if !address.is_multiple_of(8) {
             return Err(CudaError::ILLEGAL_ADDRESS);
         }
         // SAFETY: kernels run inside the gate, and share this aligned memory only through atomics.
         unsafe {
-            let bytes = device_bytes(address as usize, count as usize * 8, self.device)?;
+            let bytes = device_bytes(address as usize, count as usize * 8, self.device, how)?;
             Ok(std::slice::from_raw_parts(bytes.as_ptr().cast(), count as usize))
         }
     }
@@ -75,28 +75,24 @@ impl Launch {
 fn fill(launch: &Launch) -> Outcome {
     let [address, count, seed, _] = launch.arguments;
     (0..)
-        .zip(launch.words(address, count)?)
+        .zip(launch.words(address, count, Use::Write)?)
         .for_each(|(index, word)| word.store(pattern(seed, index), Relaxed));
     Ok(())
 }
 
 fn count_wrong(launch: &Launch) -> Outcome {
     let [address, count, seed, total] = launch.arguments;
-    let words = (0..).zip(launch.words(address, count)?);
+    let words = (0..).zip(launch.words(address, count, Use::Read)?);
     launch
         .add(total, words.filter(|(index, word)| word.load(Relaxed) != pattern(seed, *index)).count() as u64)
-}
-
-fn spin(launch: &Launch) -> Outcome {
-    std::thread::sleep(launch.end_of_spin().saturating_duration_since(Instant::now()));
-    Ok(())
 }
 
 fn digest(launch: &Launch) -> Outcome {
     let [blocks, count, key, findings] = launch.arguments;
     // SAFETY: the engine digests only while nothing else runs, and writes the findings apart from what it reads.
-    let bytes = |address: u64, length| unsafe { device_bytes(address as usize, length, launch.device) };
-    for (index, block) in (0..).zip(launch.words(blocks, count)?) {
+    let bytes =
+        |address: u64, length| unsafe { device_bytes(address as usize, length, launch.device, Use::Read) };
+    for (index, block) in (0..).zip(launch.words(blocks, count, Use::Read)?) {
         let finding = Finding::of(bytes(block.load(Relaxed), BLOCK)?, bytes(key, KEY_BYTES)?);
         let place = bytes(findings + index * size_of::<Finding>() as u64, size_of::<Finding>())?;
         // SAFETY: the place has that size.

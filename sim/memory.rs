@@ -1,22 +1,16 @@
-//! Allocations, the VMM API, and questions about pointers. The answers are those of driver 580.
+//! Allocations, legacy IPC, and questions about pointers. The answers are those of driver 580.
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use super::config::{CONFIG, ordinal};
+use super::config::CONFIG;
 use super::context_stack::current_device;
-use super::kernel_module::map_anonymous;
 use super::ledger::Ledger;
 use super::outcome::{Out, Outcome, put};
 use super::process::{Kind, Object, Process};
 use super::{faults, streams};
-use crate::abi::cuda::{Access, CudaError, MemoryProperties};
+use crate::abi::cuda::{CudaError, IpcHandle};
 
-const GRANULE: usize = 2 << 20;
 const MANAGED_POOL: usize = 2;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct IpcHandle([usize; 8]);
 
 fn create(out: Out<usize>, kind: Kind, length: usize) -> Outcome {
     let device = current_device()?;
@@ -36,42 +30,6 @@ fn is_mapping(address: usize) -> bool {
     object_at(address).is_some_and(|object| object.kind == Kind::Mapping)
 }
 
-fn map(address: usize, length: usize, handle: usize) -> Outcome {
-    let mut process = Process::get();
-    if process.holding(address, 1).is_some() {
-        return Err(CudaError::INVALID_VALUE);
-    }
-    let source =
-        process.objects.iter_mut().find(|object| object.address == handle).ok_or(CudaError::INVALID_VALUE)?;
-    let mut mapping = Object { address, length, ..*source };
-    if source.kind == Kind::Physical {
-        // The mapping now counts for the memory, and the handle only needs releasing.
-        (mapping.kind, source.kind) = (Kind::Mapping, Kind::BareHandle);
-        map_anonymous(
-            address,
-            length,
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_FIXED | libc::MAP_NORESERVE,
-        )?;
-        // SAFETY: the range was just mapped. New memory need not be zeros, so none may be taken for granted.
-        unsafe {
-            libc::madvise(address as _, length, libc::MADV_HUGEPAGE);
-            (address..address + length).step_by(GRANULE).for_each(|block| *(block as *mut u8) = 0xDD);
-        }
-    }
-    process.objects.push(mapping);
-    Ok(())
-}
-
-/// It does not wait for the GPU.
-fn unmap(address: usize, length: usize) -> Outcome {
-    let mut process = Process::get();
-    let is_inside = |object: &mut Object| (address..address + length).contains(&object.address);
-    process.objects.extract_if(.., is_inside).last().ok_or(CudaError::INVALID_VALUE)?;
-    map_anonymous(address, length, libc::PROT_NONE, libc::MAP_FIXED | libc::MAP_NORESERVE)?;
-    process.claim_gpus()
-}
-
 /// Writes one attribute. An unknown address has no object.
 ///
 /// # Safety
@@ -82,7 +40,7 @@ unsafe fn write_attribute(
     address: usize,
     object: Option<Object>,
 ) -> Outcome {
-    let Object { kind, address: start, length, device, id, .. } = object.unwrap_or(Object::NONE);
+    let Object { kind, address: start, length, device, id, properties, .. } = object.unwrap_or(Object::NONE);
     // SAFETY: the caller's promise.
     unsafe {
         match attribute {
@@ -93,6 +51,7 @@ unsafe fn write_attribute(
             7 | 20 => *out = id,
             9 => *out.cast() = object.map_or(-2, |_| device as c_int),
             10 | 21 => *out.cast() = c_int::from(kind == Kind::Device),
+            14 => *out = if kind == Kind::Mapping { properties.handle_kinds as u64 } else { 0 },
             11 | 12 if object.is_none() => {}
             11 => *out = start as u64,
             12 => *out = length as u64,
@@ -128,46 +87,6 @@ gated_calls! {
     cuMemHostRegister_v2(_host: usize, _length: usize, _flags: c_uint) { faults::call("register") }
     cuMemHostUnregister(host: usize) { if host == 0 { Err(CudaError::INVALID_VALUE) } else { Ok(()) } }
 
-    cuMemGetAllocationGranularity(out: Out<usize>, _properties: &MemoryProperties, _option: c_int) { put(out, GRANULE) }
-    cuMemAddressReserve(out: Out<usize>, length: usize, _alignment: usize, address: usize, _flags: u64) {
-        faults::call("reserve")?;
-        let at = |address, flags| map_anonymous(address, length, libc::PROT_NONE, flags | libc::MAP_NORESERVE);
-        let wished = (address != 0).then(|| at(address, libc::MAP_FIXED_NOREPLACE).ok()).flatten();
-        put(out, wished.map_or_else(|| at(0, 0), Ok)?)
-    }
-    cuMemAddressFree(address: usize, length: usize) {
-        // SAFETY: the caller reserved this range, and has nothing mapped there.
-        let is_freed = !is_mapping(address) && unsafe { libc::munmap(address as _, length) } == 0;
-        if is_freed { Ok(()) } else { Err(CudaError::INVALID_VALUE) }
-    }
-    cuMemCreate(out: Out<usize>, length: usize, properties: &MemoryProperties, _flags: u64) {
-        faults::call("create")?;
-        let length = Some(length).filter(|length| length.is_multiple_of(GRANULE)).ok_or(CudaError::INVALID_VALUE)?;
-        put(out, Process::get().create(Kind::Physical, length, ordinal(properties.location.device)?)?)
-    }
-    cuMemMap(address: usize, length: usize, _offset: usize, handle: usize, _flags: u64) {
-        faults::call("map").and_then(|()| map(address, length, handle))
-    }
-    cuMemSetAccess(address: usize, _length: usize, rights: *const Access, count: usize) {
-        faults::call("access")?;
-        let mut process = Process::get();
-        let mapping = process.objects.iter_mut().find(|object| object.address == address).ok_or(CudaError::INVALID_VALUE)?;
-        // SAFETY: the caller passes as many as it says.
-        for Access { location, rights } in unsafe { std::slice::from_raw_parts(rights, count) } {
-            mapping.access[ordinal(location.device)?] = *rights == Access::READ_WRITE;
-        }
-        Ok(())
-    }
-    cuMemUnmap(address: usize, length: usize) { faults::call("unmap").and_then(|()| unmap(address, length)) }
-    cuMemRelease(handle: usize) {
-        // A second release is a bug that the real driver may not catch.
-        let released = Process::get().destroy(handle);
-        released.inspect_err(|_| faults::record("bad-release"))
-    }
-    cuMemRetainAllocationHandle(out: Out<usize>, address: usize) {
-        if is_mapping(address) { create(out, Kind::BareHandle, 4096) } else { Err(CudaError::INVALID_VALUE) }
-    }
-
     cuMemGetAddressRange_v2(start: Out<usize>, length: Out<usize>, address: usize) {
         let object = object_at(address).ok_or(CudaError::NOT_FOUND)?;
         let _ = (put(start, object.address), put(length, object.length));
@@ -189,18 +108,19 @@ gated_calls! {
         object_at(address).ok_or(CudaError::INVALID_VALUE).and_then(|_| put(out, -1))
     }
 
-    // Imports share no bytes with their exporter. They exist to make a checkpoint fail as the real one does.
+    // The driver's own legacy imports share no bytes with their exporter. They exist to make a checkpoint fail as the real one does.
     cuIpcGetMemHandle(out: Out<IpcHandle>, address: usize) {
-        if is_mapping(address) { Err(CudaError::INVALID_VALUE) } else { put(out, IpcHandle([address; 8])) }
+        if is_mapping(address) { Err(CudaError::INVALID_VALUE) } else { put(out, IpcHandle::from_words([address as u64; 8])) }
     }
     cuIpcOpenMemHandle_v2(out: Out<usize>, handle: IpcHandle, _flags: c_uint) {
-        if handle.0 != [handle.0[0]; 8] { Err(CudaError::INVALID_VALUE) } else { create(out, Kind::IpcImport, 4096) }
+        if Process::get().restores > 0 && CONFIG.driver_version < 610 {
+            return Err(CudaError::NOT_PERMITTED);
+        }
+        if handle.words() != [handle.words()[0]; 8] { Err(CudaError::INVALID_VALUE) } else { create(out, Kind::IpcImport, 4096) }
     }
     cuIpcCloseMemHandle(address: usize) { current_device().and_then(|_| Process::get().destroy(address)) }
-    cuMemImportFromShareableHandle(out: Out<usize>, _handle: usize, _kind: c_uint) { create(out, Kind::VmmImport, 4096) }
     cuImportExternalMemory(out: Out<usize>, _description: *const c_void) { create(out, Kind::GraphicsImport, 4096) }
     cuDestroyExternalMemory(memory: usize) { Process::get().destroy(memory) }
     cuGraphicsGLRegisterBuffer(out: Out<usize>, _buffer: c_uint, _flags: c_uint) { create(out, Kind::GraphicsImport, 4096) }
     cuGraphicsUnregisterResource(resource: usize) { current_device().and_then(|_| Process::get().destroy(resource)) }
-    cuMulticastCreate(out: Out<usize>, _properties: *const c_void) { create(out, Kind::Multicast, 4096) }
 }

@@ -6,11 +6,12 @@ use super::config::{CONFIG, MOST_GPUS};
 use super::kernel_module;
 use super::ledger::{Ledger, Usage};
 use super::outcome::Outcome;
-use crate::abi::cuda::CudaError;
+use crate::abi::cuda::{CudaError, MemoryProperties};
 
 static PROCESS: Mutex<Process> = Mutex::new(Process {
     contexts: [Context::NONE; MOST_GPUS],
     last_id: 0,
+    restores: 0,
     gpu_of: [0, 1, 2, 3, 4, 5, 6, 7],
     objects: Vec::new(),
     ledger: None,
@@ -19,16 +20,29 @@ static PROCESS: Mutex<Process> = Mutex::new(Process {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Device,
-    /// From the VMM API: memory that is not mapped yet, its mapping, and its handle after that.
+    /// From the VMM API: memory on a GPU or the host, and a mapping of either.
     Physical,
+    HostPhysical,
     Mapping,
-    BareHandle,
     Pinned,
     Managed,
     IpcImport,
     VmmImport,
     Multicast,
     GraphicsImport,
+}
+
+impl Kind {
+    /// True if its address is a handle of the VMM API's, and no pointer.
+    pub fn has_handle(self) -> bool {
+        matches!(self, Self::Physical | Self::HostPhysical | Self::VmmImport | Self::Multicast)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    Read = 1,
+    Write = 3,
 }
 
 /// An allocation or a handle. Its address is host memory that stands for the device's.
@@ -39,13 +53,35 @@ pub struct Object {
     pub length: usize,
     pub device: usize,
     pub id: u64,
-    /// The devices that may use a mapping.
-    pub access: [bool; MOST_GPUS],
+    /// Where its bytes are. For a mapping, that is its handle.
+    pub bytes: usize,
+    /// What each device may do with a mapping.
+    pub rights: [u8; MOST_GPUS],
+    /// A handle's references and mappings.
+    pub users: usize,
+    pub properties: MemoryProperties,
+    /// The memfd behind memory that is shared.
+    pub descriptor: Option<i32>,
 }
 
 impl Object {
-    pub const NONE: Self =
-        Self { kind: Kind::BareHandle, address: 0, length: 0, device: 0, id: 0, access: [false; MOST_GPUS] };
+    pub const NONE: Self = Self {
+        kind: Kind::Pinned,
+        address: 0,
+        length: 0,
+        device: 0,
+        id: 0,
+        bytes: 0,
+        rights: [0; MOST_GPUS],
+        users: 1,
+        properties: MemoryProperties::on(0),
+        descriptor: None,
+    };
+
+    fn close(&mut self) {
+        // SAFETY: the descriptor is this object's.
+        self.descriptor.take().map(|descriptor| unsafe { libc::close(descriptor) });
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +116,7 @@ impl Context {
 pub struct Process {
     pub contexts: [Context; MOST_GPUS],
     last_id: u64,
+    pub restores: u64,
     /// The physical GPU behind each ordinal, which a device map changes.
     pub gpu_of: [usize; MOST_GPUS],
     pub objects: Vec<Object>,
@@ -98,14 +135,13 @@ impl Process {
 
     /// What a checkpoint saves.
     pub fn on_gpu(&self) -> impl Iterator<Item = &Object> {
-        self.objects
-            .iter()
-            .filter(|object| matches!(object.kind, Kind::Device | Kind::Physical | Kind::Mapping))
+        self.objects.iter().filter(|object| matches!(object.kind, Kind::Device | Kind::Physical))
     }
 
     pub fn holding(&self, address: usize, length: usize) -> Option<&Object> {
         self.objects
             .iter()
+            .filter(|object| !object.kind.has_handle())
             .find(|object| address >= object.address && address + length <= object.address + object.length)
     }
 
@@ -130,6 +166,15 @@ impl Process {
 
     pub fn leave_gpus(&mut self) {
         self.ledger = None;
+        // An export comes back as memory of its own, and its importers keep the old bytes.
+        for object in
+            self.objects.iter_mut().filter(|it| it.kind == Kind::Physical && it.descriptor.is_some())
+        {
+            let (protection, flags) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_FIXED | libc::MAP_NORESERVE);
+            let _ = kernel_module::map_anonymous(object.address, object.length, protection, flags);
+            object.close();
+        }
         self.contexts.iter_mut().for_each(Context::leave_gpu);
     }
 
@@ -145,7 +190,15 @@ impl Process {
             unsafe { libc::madvise(address as _, length, libc::MADV_HUGEPAGE) };
         }
         self.last_id += 1;
-        self.objects.push(Object { kind, address, length, device, id: self.last_id, ..Object::NONE });
+        self.objects.push(Object {
+            kind,
+            address,
+            length,
+            device,
+            id: self.last_id,
+            bytes: address,
+            ..Object::NONE
+        });
         self.claim_gpus().inspect_err(|_| _ = self.destroy(address)).map(|()| address)
     }
 
@@ -155,8 +208,10 @@ impl Process {
             .iter()
             .position(|object| object.address == address && object.kind != Kind::Mapping)
             .ok_or(CudaError::INVALID_VALUE)?;
+        let mut object = self.objects.remove(index);
         // SAFETY: we mapped this, and the program has given it up.
-        unsafe { libc::munmap(address as _, self.objects.remove(index).length) };
+        unsafe { libc::munmap(address as _, object.length) };
+        object.close();
         self.claim_gpus()
     }
 }
@@ -165,16 +220,21 @@ impl Process {
 ///
 /// # Safety
 /// The caller must be inside the gate, and the program must not free or race on this range meanwhile.
-pub unsafe fn device_bytes<'a>(address: usize, length: usize, device: usize) -> Outcome<&'a mut [u8]> {
+pub unsafe fn device_bytes<'a>(
+    address: usize,
+    length: usize,
+    device: usize,
+    how: Use,
+) -> Outcome<&'a mut [u8]> {
     let process = Process::get();
-    let may_use = |object: &Object| match object.kind {
+    let may_use = |object: &&Object| match object.kind {
         Kind::Device => object.device == device || process.contexts[object.device].peers[device],
-        Kind::Mapping => object.access[device],
+        Kind::Mapping => object.rights[device] >= how as u8,
         _ => true,
     };
-    if !process.holding(address, length).is_some_and(may_use) {
-        return Err(CudaError::ILLEGAL_ADDRESS);
-    }
+    let object = process.holding(address, length).filter(may_use).ok_or(CudaError::ILLEGAL_ADDRESS)?;
     // SAFETY: the range is mapped, and the rest is the caller's promise.
-    Ok(unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) })
+    Ok(unsafe {
+        std::slice::from_raw_parts_mut((object.bytes + address - object.address) as *mut u8, length)
+    })
 }

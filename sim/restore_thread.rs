@@ -165,6 +165,7 @@ impl RestoreThread {
             // The real driver never answers again. An error lets a test fail without a time-out.
             return Err(Fault::Lose(CudaError::ILLEGAL_ADDRESS));
         }
+        process.restores += 1;
         // The real driver makes its channels after it has unmapped the staging buffer.
         kernel_module::allocate_channel_group().map_err(Fault::Lose)
     }

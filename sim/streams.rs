@@ -1,35 +1,22 @@
-//! Streams, events and graphs.
+//! Streams and graphs.
 //!
 //! Work on a stream runs as late as it may: only when something waits for it. So a caller that forgets to wait
 //! sees old bytes, and one that unmaps too soon gets the sticky error. Work on the null stream runs at once.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::context_stack::current_device;
+use super::context_stack::{current_device, live_device_of};
 use super::faults;
 use super::kernels::{Kernel, Launch};
 use super::outcome::{Out, Outcome, put};
-use super::process::device_bytes;
-use crate::abi::cuda::{CudaError, check};
+use super::process::{Kind, Process};
+use super::work::{POLL, Task, Word, Work, sticky_error};
+use crate::abi::cuda::CudaError;
 
 static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
-static STICKY_ERROR: AtomicI32 = AtomicI32::new(0);
-
-#[derive(Clone, Copy)]
-pub enum Task {
-    Run(Launch),
-    Upload { to: usize, from: usize, length: usize },
-    Download { to: usize, from: usize, length: usize },
-    Set { to: usize, value: u8, length: usize },
-}
-
-/// A task, and the device that does it.
-type Work = (Task, usize);
 
 #[derive(Default)]
 pub struct Queue {
@@ -41,33 +28,21 @@ pub struct Queue {
 
 pub type Stream = Mutex<Queue>;
 /// A stream, and how much of its work comes first.
-type Event = Mutex<Option<(&'static Stream, usize)>>;
+pub type Position = (&'static Stream, usize);
 type Graph = Vec<Work>;
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn run((task, device): Work) -> Outcome {
-    // SAFETY: the caller lends its host memory until the work is done, and orders its own uses of the device's.
-    let outcome = check(STICKY_ERROR.load(SeqCst)).and_then(|()| unsafe {
-        match task {
-            Task::Run(launch) => launch.run(),
-            Task::Upload { to, from, length } => {
-                device_bytes(to, length, device).map(|to| to.as_mut_ptr().copy_from(from as _, length))
-            }
-            Task::Download { to, from, length } => {
-                device_bytes(from, length, device).map(|from| from.as_ptr().copy_to(to as _, length))
-            }
-            Task::Set { to, value, length } => device_bytes(to, length, device).map(|to| to.fill(value)),
+pub fn submit(stream: Option<&Stream>, task: Task) -> Outcome {
+    let work = Work { task, device: current_device()? };
+    let Some(mut queue) = stream.map(locked) else {
+        while !work.can_finish() {
+            std::thread::sleep(POLL);
         }
-    });
-    outcome.inspect_err(|error| STICKY_ERROR.store(error.code(), SeqCst))
-}
-
-fn submit(stream: Option<&Stream>, task: Task) -> Outcome {
-    let work = (task, current_device()?);
-    let Some(mut queue) = stream.map(locked) else { return run(work) };
+        return work.finish();
+    };
     match &mut queue.capture {
         Some(captured) => captured.as_mut().ok_or(CudaError::STREAM_CAPTURE_INVALIDATED)?.push(work),
         None => queue.waiting.push_back(work),
@@ -75,19 +50,31 @@ fn submit(stream: Option<&Stream>, task: Task) -> Outcome {
     Ok(())
 }
 
-/// Runs the stream's first `count` tasks, unless one would outlast the deadline. This allocates nothing.
-fn finish(stream: &Stream, count: usize, deadline: Option<Instant>) -> Outcome {
+/// Runs as many of the stream's first `count` tasks as can finish now. Returns the one that keeps the GPU busy.
+fn advance(stream: &Stream, count: usize) -> Option<Work> {
     let mut queue = locked(stream);
     while let Some(work) = queue.waiting.front().copied().filter(|_| queue.done < count) {
-        if let (Task::Run(launch), Some(deadline)) = (work.0, deadline)
-            && launch.ends_after(deadline)
-        {
-            std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
-            return Err(CudaError::NOT_READY);
+        if !work.can_finish() {
+            return Some(work);
         }
         queue.waiting.pop_front();
         queue.done += 1;
-        let _ = run(work);
+        let _ = work.finish();
+    }
+    None
+}
+
+/// Runs the stream's first `count` tasks, unless they outlast the deadline. This allocates nothing.
+fn finish(stream: &Stream, count: usize, deadline: Option<Instant>) -> Outcome {
+    while let Some(work) = advance(stream, count) {
+        // It may be waiting for another stream of this process.
+        if matches!(work.task, Task::Wait(..)) {
+            each_stream().for_each(|other| _ = advance(other, usize::MAX));
+        }
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return advance(stream, count).map_or(Ok(()), |_| Err(CudaError::NOT_READY));
+        }
+        std::thread::sleep(POLL);
     }
     Ok(())
 }
@@ -101,13 +88,28 @@ pub fn drain(deadline: Option<Instant>) -> Outcome {
 }
 
 pub fn finish_all() -> Outcome {
-    drain(None).and_then(|()| check(STICKY_ERROR.load(SeqCst)))
+    drain(None).and_then(|()| sticky_error())
 }
 
-fn wait_for(stream: &Stream, count: usize) -> Outcome {
-    faults::call("wait")
-        .and_then(|()| finish(stream, count, None))
-        .and_then(|()| check(STICKY_ERROR.load(SeqCst)))
+pub fn end_of(stream: &'static Stream) -> Position {
+    let queue = locked(stream);
+    (stream, queue.done + queue.waiting.len())
+}
+
+/// The end of each stream that has work for this device.
+pub fn ends_on(device: usize) -> Vec<Position> {
+    each_stream()
+        .filter(|stream| locked(stream).waiting.iter().any(|work| work.device == device))
+        .map(end_of)
+        .collect()
+}
+
+pub fn query((stream, count): Position) -> Outcome {
+    finish(stream, count, Some(Instant::now())).and_then(|()| sticky_error())
+}
+
+pub fn wait_for((stream, count): Position) -> Outcome {
+    faults::call("wait").and_then(|()| finish(stream, count, None)).and_then(|()| sticky_error())
 }
 
 /// Drops every open capture, as the end of its context does.
@@ -126,7 +128,7 @@ pub fn launch(stream: Option<&Stream>, kernel: &'static Kernel, arguments: &[u64
     submit(stream, Task::Run(Launch::new(kernel, arguments, current_device()?)))
 }
 
-fn leaked<T>(out: Out<Option<&'static T>>, value: T) -> Outcome<&'static T> {
+pub fn leaked<T>(out: Out<Option<&'static T>>, value: T) -> Outcome<&'static T> {
     let value = &*Box::leak(Box::new(value));
     put(out, Some(value)).map(|()| value)
 }
@@ -135,24 +137,17 @@ gated_calls! {
     cuStreamCreate(out: Out<Option<&'static Stream>>, _flags: c_uint) {
         faults::call("stream").and_then(|()| leaked(out, Stream::default())).map(|stream| locked(&STREAMS).push(stream))
     }
-    cuStreamSynchronize(stream: &Stream) { wait_for(stream, usize::MAX) }
+    cuStreamSynchronize(stream: &'static Stream) { wait_for((stream, usize::MAX)) }
+    cuStreamQuery(stream: &'static Stream) { query((stream, usize::MAX)) }
     cuStreamDestroy_v2(stream: &Stream) {
         locked(stream).capture = None;
         Ok(())
     }
-    cuEventCreate(out: Out<Option<&'static Event>>, _flags: c_uint) { leaked(out, Event::default()).map(drop) }
-    cuEventRecord(event: &Event, stream: &'static Stream) {
-        let queue = locked(stream);
-        *locked(event) = Some((stream, queue.done + queue.waiting.len()));
-        Ok(())
+    cuStreamWriteValue64_v2(stream: Option<&Stream>, address: usize, value: u64, _flags: c_uint) {
+        submit(stream, Task::Write(Word::OnDevice(address), value))
     }
-    cuEventSynchronize(event: &Event) {
-        let recorded = *locked(event);
-        recorded.map_or(Ok(()), |(stream, count)| wait_for(stream, count))
-    }
-    cuEventDestroy_v2(event: &Event) {
-        *locked(event) = None;
-        Ok(())
+    cuStreamWaitValue64_v2(stream: Option<&Stream>, address: usize, least: u64, _flags: c_uint) {
+        submit(stream, Task::Wait(Word::OnDevice(address), least))
     }
 
     cuMemcpyHtoD_v2(to: usize, from: usize, length: usize) { submit(None, Task::Upload { to, from, length }) }
@@ -162,6 +157,15 @@ gated_calls! {
     }
     cuMemcpyDtoHAsync_v2(to: usize, from: usize, length: usize, stream: Option<&Stream>) {
         faults::call("download").and_then(|()| submit(stream, Task::Download { to, from, length }))
+    }
+    cuMemcpyAsync(to: usize, from: usize, length: usize, stream: Option<&Stream>) {
+        // The driver finds its own allocations on any GPU, but not the VMM API's.
+        let device = current_device()?;
+        let holder = |address| Process::get().holding(address, 1).filter(|it| it.kind == Kind::Device).map_or(device, |it| it.device);
+        submit(stream, Task::Copy { to, receiver: holder(to), from, sender: holder(from), length })
+    }
+    cuMemcpyPeerAsync(to: usize, receiver: usize, from: usize, sender: usize, length: usize, stream: Option<&Stream>) {
+        submit(stream, Task::Copy { to, receiver: live_device_of(receiver)?, from, sender: live_device_of(sender)?, length })
     }
     cuMemsetD8Async(to: usize, value: u8, length: usize, stream: Option<&Stream>) {
         faults::call("clear").and_then(|()| submit(stream, Task::Set { to, value, length }))
@@ -189,5 +193,5 @@ gated_calls! {
         leaked(out, captured.ok_or(CudaError::STREAM_CAPTURE_INVALIDATED)?).map(drop)
     }
     cuGraphInstantiateWithFlags(out: Out<Option<&'static Graph>>, graph: &'static Graph, _flags: u64) { put(out, Some(graph)) }
-    cuGraphLaunch(graph: &Graph, stream: Option<&Stream>) { graph.iter().try_for_each(|(task, _)| submit(stream, *task)) }
+    cuGraphLaunch(graph: &Graph, stream: Option<&Stream>) { graph.iter().try_for_each(|work| submit(stream, work.task)) }
 }

@@ -85,11 +85,31 @@ impl<'a> Session<'a> {
         let reply = match request {
             Request::Page => Reply::Page(status.to_bytes()),
             Request::State => Reply::State(self.state()),
-            Request::Step { .. } if self.lease.is_none() => Reply::Busy,
-            Request::Step { step, cpu_sharers } => match self.take(&step, cpu_sharers as usize) {
-                Ok(()) => Reply::State(Ok(step.leads_to())),
-                Err(StepError::Driver(error)) => Reply::State(Err(error)),
-                Err(StepError::Engine(error)) => Reply::DirectFailed(error),
+            Request::Step { .. }
+            | Request::Pause { .. }
+            | Request::Resume
+            | Request::Detach
+            | Request::Attach
+                if self.lease.is_none() =>
+            {
+                Reply::Busy
+            }
+            Request::Step { step, cpu_sharers } => {
+                reply_to(self.take(&step, cpu_sharers as usize), step.leads_to())
+            }
+            Request::Pause { admit, wait_us } => {
+                let wait = Duration::from_micros(wait_us.into());
+                Reply::Paused { is_idle: Direct::get().is_none_or(|direct| direct.pause(admit, wait)) }
+            }
+            Request::Resume => {
+                Direct::get().inspect(|direct| direct.transfer_thread.release_hold());
+                Reply::Done
+            }
+            Request::Detach => reply_to(Direct::get().map_or(Ok(()), Direct::detach), State::Locked),
+            Request::Attach => reply_to(Direct::get().map_or(Ok(()), Direct::attach), State::Locked),
+            Request::Peers => match Direct::get().map_or(Ok(Vec::new()), |direct| direct.sharing().peers()) {
+                Ok(peers) if peers.len() <= protocol::MOST_PEERS => Reply::Peers(peers),
+                _ => Reply::Declined,
             },
             Request::Begin { wait_ms, lease_ms } => self.begin(wait_ms, lease_ms),
             Request::KeepLock => {
@@ -129,16 +149,19 @@ impl<'a> Session<'a> {
             return Reply::Busy;
         }
         self.connection.took_lease();
-        self.look_for_registrations();
+        self.look_for_hazards();
         self.timeout = Duration::from_millis(lease_ms.into());
         Reply::Done
     }
 
-    fn look_for_registrations(&self) {
+    fn look_for_hazards(&self) {
         let status = self.status;
         if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectOffloaded) == 0 {
             registrations::publish(status);
         }
+        Direct::get()
+            .and_then(|direct| direct.sharing().exports())
+            .inspect(|exports| exports.count_importers());
     }
 
     /// The stream, with longer timeouts and larger buffers. A client that moves pieces waits for a store between its
@@ -168,7 +191,8 @@ impl<'a> Session<'a> {
 
         share_cpus(cpu_sharers);
         status.set(Field::Restoring, matches!(step, Step::Restore { .. }).into());
-        status.set(Field::OwnCheckpoint, (*step == Step::Checkpoint).into());
+        // A restore that fails in the direct engine checkpoints the process again.
+        status.set(Field::OwnCheckpoint, copies.into());
         let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match Direct::get() {
             Some(direct) => direct.take(step, self.allows_direct),
@@ -214,7 +238,7 @@ impl<'a> Session<'a> {
                 status.add(Field::RestoreFaults, sys::page_faults() - faults);
                 status.set(Field::RestoreNanos, took.as_nanos() as u64);
             }
-            Step::Lock { .. } => self.look_for_registrations(),
+            Step::Lock { .. } => self.look_for_hazards(),
             Step::Unlock => {}
         }
         status.set_state(step.leads_to());
@@ -230,6 +254,14 @@ impl<'a> Session<'a> {
         if !status.gpus().is_empty() && !status.notes().any(Note::bypasses_pool) {
             note(status, Note::StagingNotSeen);
         }
+    }
+}
+
+fn reply_to(result: Result<(), StepError>, goal: State) -> Reply {
+    match result {
+        Ok(()) => Reply::State(Ok(goal)),
+        Err(StepError::Driver(error)) => Reply::State(Err(error)),
+        Err(StepError::Engine(error)) => Reply::DirectFailed(error),
     }
 }
 

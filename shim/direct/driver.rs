@@ -2,14 +2,21 @@
 
 #![allow(non_snake_case, reason = "the names are the driver's")]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 
-use crate::abi::cuda::{Access, Code, CudaError, MemoryProperties, check};
+use crate::abi::cuda::{Access, Code, CudaError, IpcHandle, MemoryProperties, check};
 use crate::shim::intercept::gate::originals;
 
 pub type Outcome<T = ()> = Result<T, CudaError>;
 /// A context, stream, event, module or function.
 pub type Handle = usize;
+
+/// A context. A reset gives a primary one a new id, and leaves its handle.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub handle: Handle,
+    pub id: u64,
+}
 
 /// Declares calls by their types in `cuda.h`. A `safe` one reads and writes host memory only through references.
 macro_rules! driver {
@@ -57,6 +64,7 @@ driver! {
     safe cuCtxPushCurrent_v2(context: Handle);
     safe cuCtxPopCurrent_v2(context: &mut Handle);
     safe cuCtxSynchronize();
+    safe cuCtxRecordEvent(context: Handle, event: Handle);
     safe cuThreadExchangeStreamCaptureMode(mode: &mut c_int);
 
     safe cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
@@ -70,7 +78,10 @@ driver! {
     unsafe cuMemSetAccess(address: u64, length: usize, rights: *const Access, count: usize);
     safe cuMemRelease(handle: u64);
     safe cuMemUnmap(address: u64, length: usize);
-    unsafe cuPointerGetAttribute(value: *mut c_void, attribute: c_int, address: u64);
+    safe cuMemExportToShareableHandle(descriptor: &mut c_int, handle: u64, kind: c_int, flags: u64);
+    safe cuMemImportFromShareableHandle(handle: &mut u64, descriptor: usize, kind: c_int);
+    safe cuIpcGetEventHandle(handle: &mut IpcHandle, event: Handle);
+    safe cuIpcOpenEventHandle(event: &mut Handle, handle: IpcHandle);
 
     unsafe cuMemHostRegister_v2(host: usize, length: usize, flags: c_uint);
     safe cuMemHostUnregister(host: usize);
@@ -79,10 +90,12 @@ driver! {
     safe cuStreamDestroy_v2(stream: Handle);
     safe cuEventCreate(event: &mut Handle, flags: c_uint);
     safe cuEventRecord(event: Handle, stream: Handle);
+    safe cuEventQuery(event: Handle);
     safe cuEventSynchronize(event: Handle);
     safe cuEventDestroy_v2(event: Handle);
     unsafe cuMemcpyDtoHAsync_v2(host: usize, device: u64, length: usize, stream: Handle);
     unsafe cuMemcpyHtoDAsync_v2(device: u64, host: usize, length: usize, stream: Handle);
+    safe cuMemcpyPeerAsync(to: u64, receiver: Handle, from: u64, sender: Handle, length: usize, stream: Handle);
     safe cuMemsetD8Async(device: u64, value: u8, length: usize, stream: Handle);
 
     unsafe cuModuleLoadData(module: &mut Handle, image: *const c_char);

@@ -1,4 +1,4 @@
-//! Which addresses are the engine's, and what the driver would say of them had it made the allocation itself.
+//! Which pointers are the engine's, and what the driver would say of them had it made the allocation itself.
 //!
 //! This is apart from the heap so that a question about a pointer never waits for an allocation.
 
@@ -7,31 +7,39 @@ use std::ffi::c_int;
 
 use parking_lot::RwLock;
 
-use super::driver::{Driver, Handle};
-use crate::abi::digest::BLOCK;
+use super::driver::Owner;
+use super::sharing::IpcTicket;
 
 /// `CUpointer_attribute`.
 const CONTEXT: c_int = 1;
 pub const HOST_POINTER: c_int = 4;
 pub const SYNC_MEMOPS: c_int = 6;
 const BUFFER_ID: c_int = 7;
+const HAS_LEGACY_IPC: c_int = 10;
+const RANGE_START: c_int = 11;
 const RANGE_SIZE: c_int = 12;
+const HANDLE_KINDS: c_int = 14;
 const MEMORY_BLOCK_ID: c_int = 20;
 const CAN_DECOMPRESS: c_int = 21;
+
+/// The driver's ids change with every restore, so the program gets the engine's, which start where those never reach.
+const FIRST_ID: u64 = 1 << 62;
 
 #[derive(Clone, Copy)]
 pub struct Facts {
     pub start: u64,
-    /// As the program asked for it.
+    /// As the program asked for it, and with the rest of its slot or last block.
     pub size: usize,
-    context: Handle,
-    /// The two ids are those of the first mapping, since every restore makes a new one.
-    buffer_id: u64,
-    memory_block_id: u64,
+    pub room: usize,
+    pub owner: Owner,
+    /// Of its allocation, which small pointers share, and of the pointer itself.
+    pub serial: u64,
+    pub id: u64,
+    pub imported: Option<IpcTicket>,
 }
 
 impl Facts {
-    /// False in the rest of the last block, which is mapped but not the program's.
+    /// False in the rest of its room, which is mapped but not the program's.
     pub fn holds(&self, address: u64) -> bool {
         address - self.start < self.size as u64
     }
@@ -40,12 +48,15 @@ impl Facts {
     /// The driver must just have written that attribute to `value`.
     pub unsafe fn correct(&self, attribute: c_int, value: *mut u8) {
         let word = match attribute {
-            CONTEXT => self.context as u64,
-            BUFFER_ID => self.buffer_id,
+            CONTEXT => self.owner.handle as u64,
+            BUFFER_ID => FIRST_ID + self.id,
+            RANGE_START => self.start,
             RANGE_SIZE => self.size as u64,
-            MEMORY_BLOCK_ID => self.memory_block_id,
-            // SAFETY: a boolean's first byte is its lowest.
-            CAN_DECOMPRESS => return unsafe { value.write(1) },
+            MEMORY_BLOCK_ID => FIRST_ID + self.serial,
+            CAN_DECOMPRESS | HAS_LEGACY_IPC | HANDLE_KINDS => {
+                // SAFETY: the value fits in its first byte, which is its lowest.
+                return unsafe { value.write((attribute != HANDLE_KINDS).into()) };
+            }
             _ => return,
         };
         // SAFETY: each of these is 64 bits wide.
@@ -57,23 +68,21 @@ impl Facts {
 pub struct Index(RwLock<BTreeMap<u64, Facts>>);
 
 impl Index {
-    pub fn insert(&self, driver: &Driver, start: u64, size: usize, context: Handle) {
-        let [buffer_id, memory_block_id] = [BUFFER_ID, MEMORY_BLOCK_ID].map(|attribute| {
-            let mut id = 0u64;
-            // SAFETY: both are 64 bits wide.
-            let _ = unsafe { driver.cuPointerGetAttribute((&raw mut id).cast(), attribute, start) };
-            id
-        });
-        self.0.write().insert(start, Facts { start, size, context, buffer_id, memory_block_id });
+    pub fn insert(&self, facts: Facts) {
+        self.0.write().insert(facts.start, facts);
     }
 
     pub fn remove(&self, start: u64) {
         self.0.write().remove(&start);
     }
 
-    /// The allocation whose blocks include `address`.
+    pub fn remove_context(&self, id: u64) -> Vec<Facts> {
+        self.0.write().extract_if(.., |_, facts| facts.owner.id == id).map(|(_, facts)| facts).collect()
+    }
+
+    /// The pointer whose room includes `address`.
     pub fn find(&self, address: u64) -> Option<Facts> {
         let facts = *self.0.read().range(..=address).next_back()?.1;
-        (address - facts.start < facts.size.next_multiple_of(BLOCK) as u64).then_some(facts)
+        (address - facts.start < facts.room as u64).then_some(facts)
     }
 }

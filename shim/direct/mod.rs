@@ -1,36 +1,39 @@
-//! The direct engine: it owns the large allocations, so that it can move only the blocks that it must.
+//! The direct engine: it owns the program's GPU memory, so that it can move only the blocks that it must.
 //!
-//! `calls` puts the program's large allocations on the `heap`, where the VMM API backs them. For a checkpoint,
-//! `steps` shuts the gate. The `transfer_thread` then digests every block, copies the changed ones through the `ring`
-//! and unmaps them all, as `transfer` defines. The driver checkpoints the little that is left, through the staged
-//! engine.
+//! `calls` puts the allocations on the `heap`, where the VMM API backs them, and `sharing` lets other processes use
+//! them. For a checkpoint, `steps` shuts the gate, after a `pause` if there are several ranks. The `transfer_thread`
+//! then digests every block, copies the changed ones through the `ring` and unmaps them all. The driver checkpoints
+//! the little that is left, through the staged engine.
 
-mod allocation;
 mod calls;
 mod driver;
+mod events;
 mod heap;
+mod host_access;
 mod index;
+mod pause;
 pub mod registrations;
 mod resources;
 mod ring;
+pub mod sharing;
 mod steps;
 mod stored;
-mod transfer;
 mod transfer_thread;
 
 use parking_lot::Mutex;
 
 pub use self::calls::{must_see, wrap};
 use self::driver::{Driver, Outcome};
-use self::heap::{Freed, Heap};
-use self::index::Index;
+use self::heap::{Freed, Heap, Tables};
+use self::pause::Pause;
+use self::sharing::Sharing;
 pub use self::steps::StepError;
 use self::transfer_thread::TransferThread;
 use super::intercept::gate::{self, captures, routes};
 use super::sys::log::{log, note};
 use super::sys::process::{Process, Published};
 use super::{staged, sys};
-use crate::abi::cuda::CheckpointApi;
+use crate::abi::cuda::{CheckpointApi, CudaError};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::settings::{Engine, Settings};
 
@@ -40,9 +43,10 @@ pub struct Direct {
     driver: &'static Driver,
     api: CheckpointApi,
     status: &'static Page,
-    index: &'static Index,
+    tables: &'static Tables,
     /// The program's threads take it only inside the gate, and the transfer thread only while the gate is shut.
     heap: &'static Mutex<Heap>,
+    pause: Pause,
     pub transfer_thread: TransferThread,
 }
 
@@ -72,10 +76,15 @@ impl Direct {
         };
         let driver =
             Driver::find().inspect_err(|name| give_up(&format_args!("the driver lacks {name}"))).ok()?;
-        let (driver, index): (&_, &Index) = (Box::leak(Box::new(driver)), Box::leak(Box::default()));
-        let heap: &_ = Box::leak(Box::new(Mutex::new(Heap::new(driver, &engine.pool, status, index))));
-        let transfer_thread = TransferThread::new(driver, api, status, heap);
-        let direct: &Self = Box::leak(Box::new(Self { driver, api, status, index, heap, transfer_thread }));
+        let driver: &_ = Box::leak(Box::new(driver));
+        let sharing = Sharing::new(driver, status, Self::sweep);
+        let tables: &_ =
+            Box::leak(Box::new(Tables { index: Default::default(), events: Default::default(), sharing }));
+        let heap: &_ = Box::leak(Box::new(Mutex::new(Heap::new(driver, engine, tables))));
+        let (pause, transfer_thread) =
+            (Pause::new(driver, heap), TransferThread::new(driver, api, status, heap));
+        let direct: &Self =
+            Box::leak(Box::new(Self { driver, api, status, tables, heap, pause, transfer_thread }));
         gate::exempt_restore_thread(engine.restore_thread);
         sys::spawn("cuwake-transfer", || direct.transfer_thread.serve())
             .inspect_err(|error| give_up(error))
@@ -84,13 +93,44 @@ impl Direct {
         Some(direct)
     }
 
+    pub fn sharing(&self) -> &'static Sharing {
+        &self.tables.sharing
+    }
+
+    /// Only for a child that has just been forked.
+    pub fn reset_in_child() {
+        Self::publish(None);
+        host_access::release();
+    }
+
+    fn sweep() {
+        gate::if_open(|| {
+            _ = Self::get().and_then(|direct| direct.heap.try_lock()).map(|mut heap| heap.sweep())
+        });
+    }
+
+    /// If the GPU is full, frees what is waiting to be freed and tries again. That may wait for the GPU, which an
+    /// allocation otherwise must not.
+    fn making_room<T>(&self, allocate: impl Fn() -> Outcome<T>) -> Outcome<T> {
+        allocate().or_else(|error| {
+            if error != CudaError::OUT_OF_MEMORY || !self.heap.lock().may_have_more_to_free() {
+                return Err(error);
+            }
+            let _ = self.release(None);
+            self.heap.lock().sweep();
+            allocate()
+        })
+    }
+
     /// Gives `freed` back to the driver, with any frees that were deferred. While a graph is being captured, it
     /// defers this one too.
     fn release(&self, mut freed: Option<Freed>) -> Outcome {
+        let finish =
+            |freed: Freed| freed.wait_until_unused(self.driver).and(self.heap.lock().finish_free(freed));
         let released = captures::if_none(|| {
             let earlier = std::mem::take(&mut self.heap.lock().deferred_frees);
-            earlier.into_iter().for_each(|earlier| _ = earlier.release(self.driver));
-            freed.take().map_or(Ok(()), |freed| freed.release(self.driver))
+            earlier.into_iter().for_each(|earlier| _ = finish(earlier));
+            freed.take().map_or(Ok(()), finish)
         });
         self.heap.lock().deferred_frees.extend(freed);
         released.unwrap_or(Ok(()))

@@ -1,6 +1,6 @@
 //! What the engine needs in each context: the digest kernel, two streams and the pinned ring.
 //!
-//! These are made with the context's first large allocation. A checkpoint would be too late: the GPU may be full by
+//! These are made with the context's first allocation. A checkpoint would be too late: the GPU may be full by
 //! then, and a thread at the gate may hold the loader's lock, which compiling the kernel needs.
 
 use std::ffi::c_int;
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::driver::{Driver, Handle, Outcome, made};
 use crate::abi::cuda::{CudaError, MemoryProperties};
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
+use crate::shim::intercept::gpus;
 use crate::shim::memory::copy::Filling;
 use crate::shim::memory::pool::{Pool, Region};
 
@@ -29,6 +30,7 @@ const SCRATCH_BYTES: usize = FINDINGS_AT as usize + BATCH * size_of::<Finding>()
 const NON_BLOCKING: u32 = 1;
 const NO_TIMING: u32 = 2;
 const RELAXED_CAPTURE: c_int = 2;
+const HAS_DESCRIPTORS: c_int = 103;
 const HAS_RDMA_WITH_VMM: c_int = 110;
 const DECOMPRESSION_ALGORITHMS: c_int = 136;
 const USED_FOR_DECOMPRESSION: u16 = 2;
@@ -41,6 +43,9 @@ pub struct ContextResources {
     pub side_stream: Handle,
     /// One for each page of the ring.
     pub events: Vec<Handle>,
+    /// Recorded behind all the context's work, to learn when that has finished.
+    pub drained: Handle,
+    pub numa_node: Option<usize>,
     /// What was fastest in the last transfer.
     pub filling: Mutex<Filling>,
     ring: Region,
@@ -52,13 +57,19 @@ pub struct ContextResources {
 impl ContextResources {
     /// For the current context.
     pub fn new(driver: &Driver, pool: &Pool, key: &[u8]) -> Outcome<Self> {
+        let properties = properties(driver)?;
+        let numa_node = gpus::numa_node(properties.location.device);
         let mut resources = Self {
-            properties: properties(driver)?,
+            properties,
+            drained: 0,
+            numa_node,
             copy_stream: 0,
             side_stream: 0,
             events: Vec::new(),
             filling: Mutex::new(Filling::Streamed),
-            ring: pool.map_apart(SLOTS_A_LANE * pool.workers().size()).ok_or(CudaError::OUT_OF_MEMORY)?,
+            ring: pool
+                .map_apart(SLOTS_A_LANE * pool.workers().size(), numa_node)
+                .ok_or(CudaError::OUT_OF_MEMORY)?,
             module: 0,
             kernel: 0,
             scratch: 0,
@@ -85,6 +96,7 @@ impl ContextResources {
         self.scratch = made(|address| driver.cuMemAlloc_v2(address, SCRATCH_BYTES))?;
         self.copy_stream = made(|stream| driver.cuStreamCreate(stream, NON_BLOCKING))?;
         self.side_stream = made(|stream| driver.cuStreamCreate(stream, NON_BLOCKING))?;
+        self.drained = made(|event| driver.cuEventCreate(event, NO_TIMING))?;
         for _ in 0..self.ring.pages() {
             self.events.push(made(|event| driver.cuEventCreate(event, NO_TIMING))?);
         }
@@ -105,7 +117,8 @@ impl ContextResources {
             let _ = driver.cuStreamSynchronize(stream);
             let _ = driver.cuStreamDestroy_v2(stream);
         }
-        self.events.iter().for_each(|event| _ = driver.cuEventDestroy_v2(*event));
+        let events = self.events.iter().copied().chain([self.drained]);
+        events.filter(exists).for_each(|event| _ = driver.cuEventDestroy_v2(event));
         Some(self.module).filter(exists).map(|module| driver.cuModuleUnload(module));
         let _ = driver.cuMemFree_v2(self.scratch);
         let _ = driver.cuMemHostUnregister(self.ring.addresses().start);
@@ -178,6 +191,7 @@ fn properties(driver: &Driver) -> Outcome<MemoryProperties> {
         made(|value| driver.cuDeviceGetAttribute(value, attribute, device)).is_ok_and(|value| value != 0)
     };
     let mut properties = MemoryProperties::on(device);
+    properties.handle_kinds = if has(HAS_DESCRIPTORS) { MemoryProperties::DESCRIPTOR } else { 0 };
     properties.is_rdma_capable = has(HAS_RDMA_WITH_VMM).into();
     properties.usage = if has(DECOMPRESSION_ALGORITHMS) { USED_FOR_DECOMPRESSION } else { 0 };
     let granule = made(|granule| driver.cuMemGetAllocationGranularity(granule, &properties, 0))?;

@@ -14,6 +14,7 @@ use crate::abi::cuda::{CudaError, check};
 use crate::abi::digest::BLOCK;
 use crate::abi::journal::{self, Phase};
 use crate::abi::page::{Field, Page};
+use crate::os::cpus;
 use crate::shim::intercept::gate;
 use crate::shim::memory::copy::{CopyWorkers, Filling, Trial};
 use crate::shim::sys;
@@ -41,6 +42,8 @@ pub struct Ring<'a> {
     pub context: Handle,
     pub resources: &'a ContextResources,
     pub workers: &'a CopyWorkers,
+    /// At most this many.
+    pub lanes: usize,
     pub status: &'a Page,
 }
 
@@ -81,14 +84,19 @@ impl Ring<'_> {
             trial: Trial::new(&FILLINGS, *self.resources.filling.lock()),
             copied_at: AtomicU64::new(began),
         };
-        let lanes = self.workers.size().min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
+        let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
+        let near_cpus = &self.resources.numa_node.and_then(|node| cpus::on_node(node, lanes));
         let synchronize = || self.resources.wait_until_idle(self.driver);
         self.driver.within(self.context, || {
             synchronize()?;
             thread::scope(|scope| {
                 let start = |lane: &usize| {
                     let (lane, builder) = (*lane, thread::Builder::new().name("cuwake-lane".to_owned()));
-                    builder.spawn_scoped(scope, move || transfer.run_lane(lane)).is_ok()
+                    let run = move || {
+                        near_cpus.iter().for_each(cpus::run_this_thread_on);
+                        transfer.run_lane(lane)
+                    };
+                    builder.spawn_scoped(scope, run).is_ok()
                 };
                 let has_no_lane = (0..lanes).take_while(start).count() == 0 && lanes > 0;
                 transfer.attempt(|| {

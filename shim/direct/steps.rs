@@ -1,13 +1,16 @@
 //! The four steps of a checkpoint, with the direct engine's work added to each.
 //!
 //! The driver's lock would hold our own calls too, so it is lifted for that work, while the gate stays shut.
-//! Between two steps the driver's state is always the one that the command sees.
+//! A process whose lock is lifted between two requests still counts as locked.
 //!
-//! | Step | In order |
+//! | Request | In order |
 //! |---|---|
+//! | pause, for several ranks | shut the gate, admit what others wait for |
 //! | lock | shut the gate, **lock** (which drains the GPU), **unlock**, scan, **lock** |
+//! | detach, if it shares | **unlock**, detach |
 //! | checkpoint | **unlock**, offload, **lock**, **checkpoint** |
 //! | restore | **restore**, **unlock**, reload, **lock** |
+//! | attach, if it shares | **unlock**, attach |
 //! | unlock | **unlock**, open the gate |
 
 use std::time::{Duration, Instant};
@@ -17,13 +20,18 @@ use super::driver::Outcome;
 use super::transfer_thread::Job;
 use crate::abi::cuda::{CudaError, GpuPair, State, Step};
 use crate::abi::journal::Phase;
-use crate::abi::page::{Field, Note};
-use crate::shim::intercept::gate::routes;
+use crate::abi::page::{Field, Hazard, Note};
+use crate::abi::protocol::Admit;
+use crate::shim::intercept::gate::{self, routes};
 use crate::shim::sys::log::{log, note};
 use crate::shim::sys::timing;
 
 /// The timeout is short, since only the engine's own work can be on the GPU by then.
 const LOCK_AGAIN: Step = Step::Lock { timeout_ms: 10_000 };
+
+/// Exporters that are restored by the same command are back well within this. For any other, the transfer thread goes
+/// on trying by itself.
+const EXPORTERS_RETURN: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub enum StepError {
@@ -36,11 +44,16 @@ impl Direct {
     /// `may_offload`.
     pub fn take(&self, step: &Step, may_offload: bool) -> Result<(), StepError> {
         let result = match step {
-            &Step::Lock { timeout_ms } if may_offload && self.has_anything_to_move() => self.lock(timeout_ms),
-            Step::Checkpoint if self.transfer_thread.is_held() => self.checkpoint(),
-            Step::Restore { device_map } if self.transfer_thread.hold_if_offloaded() => {
-                self.restore(device_map)
+            Step::Lock { .. } if self.transfer_thread.is_lifted() => {
+                return Err(StepError::Driver(CudaError::ILLEGAL_STATE));
             }
+            &Step::Lock { timeout_ms } if may_offload && self.has_anything_to_move() => self.lock(timeout_ms),
+            Step::Checkpoint if self.transfer_thread.may_offload() => self.checkpoint(),
+            // The driver would part it from its peers, or lose it.
+            Step::Checkpoint if self.status.has_hazard(Hazard::Shared) => {
+                Err(StepError::Engine(CudaError::NOT_SUPPORTED))
+            }
+            Step::Restore { device_map } if self.transfer_thread.hold_if_away() => self.restore(device_map),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(StepError::Driver),
         };
@@ -51,7 +64,7 @@ impl Direct {
     }
 
     fn has_anything_to_move(&self) -> bool {
-        self.status.get(Field::DirectBytes) > 0
+        (self.status.get(Field::DirectBytes) > 0 || self.sharing().is_in_use())
             && self.api.state(std::process::id() as i32) == Ok(State::Running)
     }
 
@@ -59,13 +72,69 @@ impl Direct {
         timing::drive(self.api, self.status, step)
     }
 
+    /// Shuts the gate, and holds it until the lock that follows or the end of the lease. Returns true if the process is
+    /// idle, or has nothing that this engine could stop.
+    pub fn pause(&'static self, admit: Admit, wait: Duration) -> bool {
+        let is_first = !self.transfer_thread.is_held();
+        if is_first
+            && !(self.has_anything_to_move() && self.transfer_thread.shut_and_hold(Instant::now() + wait))
+            || self.transfer_thread.has_stopped()
+        {
+            return true;
+        }
+        self.pause.take(admit, wait, is_first)
+    }
+
+    pub fn detach(&self) -> Result<(), StepError> {
+        if !self.transfer_thread.may_offload() || !self.sharing().is_in_use() {
+            return Ok(());
+        }
+        self.lift()?;
+        self.transfer_thread.run_and_wait(Job::Detach).map_err(StepError::Engine)
+    }
+
+    pub fn attach(&self) -> Result<(), StepError> {
+        self.bring_back(EXPORTERS_RETURN)
+    }
+
+    /// Reloads and attaches what is away, and leaves the gate shut.
+    fn bring_back(&self, patience: Duration) -> Result<(), StepError> {
+        if !self.transfer_thread.hold_if_away() {
+            return Ok(());
+        }
+        self.lift()?;
+        if self.transfer_thread.is_offloaded() {
+            self.transfer_thread.run_and_wait(Job::Reload).map_err(StepError::Engine)?;
+        }
+        let deadline = Instant::now() + patience;
+        let attach = || loop {
+            match self.transfer_thread.run_and_wait(Job::Attach) {
+                Err(CudaError::NOT_READY) if Instant::now() >= deadline => {
+                    note(self.status, Note::WaitsForPeer);
+                    return Ok(());
+                }
+                Err(CudaError::NOT_READY) => std::thread::sleep(Duration::from_millis(2)),
+                outcome => return outcome.map_err(StepError::Engine),
+            }
+        };
+        if self.transfer_thread.is_detached() { self.status.timed(Phase::Attach, attach) } else { Ok(()) }
+    }
+
+    fn lift(&self) -> Result<(), StepError> {
+        if !self.transfer_thread.is_lifted() {
+            self.drive(&Step::Unlock).map_err(StepError::Driver)?;
+            self.transfer_thread.set_lifted(true);
+        }
+        Ok(())
+    }
+
     fn lock(&self, timeout_ms: u32) -> Result<(), StepError> {
         let limit = Duration::from_millis(if timeout_ms == 0 { u32::MAX } else { timeout_ms }.into());
         let deadline = Instant::now() + limit;
-        let is_held = self
-            .status
-            .timed(Phase::Gate, || self.transfer_thread.shut_and_hold(deadline))
-            .map_err(StepError::Driver)?;
+        let is_held = self.transfer_thread.shut_and_hold(deadline);
+        if is_held && !self.status.timed(Phase::Gate, || gate::wait_until_empty(deadline)) {
+            return Err(StepError::Driver(CudaError::NOT_READY));
+        }
         let left = deadline.saturating_duration_since(Instant::now());
         self.drive(&Step::Lock { timeout_ms: (left.as_millis() as u32).max(1) })
             .map_err(StepError::Driver)?;
@@ -93,8 +162,9 @@ impl Direct {
 
     /// Runs `work` with the driver unlocked, and locks it again. This command must have locked the process.
     fn unlocked<T>(&self, work: impl FnOnce() -> T) -> Result<T, StepError> {
-        self.drive(&Step::Unlock).map_err(StepError::Driver)?;
+        self.lift()?;
         let result = work();
+        self.transfer_thread.set_lifted(false);
         self.drive(&LOCK_AGAIN).map_err(StepError::Driver).map(|()| result)
     }
 
@@ -126,12 +196,6 @@ impl Direct {
     }
 
     fn unlock(&self) -> Result<(), StepError> {
-        let is_offloaded = self.transfer_thread.hold_if_offloaded();
-        self.drive(&Step::Unlock).map_err(StepError::Driver)?;
-        if is_offloaded {
-            self.transfer_thread.run_and_wait(Job::Reload).map_err(StepError::Engine)
-        } else {
-            Ok(())
-        }
+        self.bring_back(EXPORTERS_RETURN / 4).and_then(|()| self.lift())
     }
 }

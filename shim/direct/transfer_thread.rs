@@ -1,5 +1,5 @@
 //! The thread that offloads and reloads the heap. This is also the one place that decides when the gate opens: when
-//! no command holds it and all memory is on the GPU.
+//! no command holds it, all memory is on the GPU, and all that is shared is attached.
 //!
 //! A lock from outside can block any of the engine's CUDA calls for good, so no control thread makes them. A restore
 //! may come from outside too, so this thread reloads the memory by itself as soon as the driver lets it.
@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::driver::{Driver, Outcome, made};
 use super::heap::Heap;
 use crate::abi::cuda::{CheckpointApi, CudaError, State};
+use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
 use crate::shim::intercept::gate;
 use crate::shim::sys;
@@ -23,20 +24,33 @@ const RETRY: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
     Scan,
+    Detach,
     Offload,
     Reload,
+    Attach,
 }
 
 #[derive(Default)]
 struct Progress {
     is_shut: bool,
     is_held: bool,
+    /// The heap has been scanned since the gate was shut.
+    is_scanned: bool,
     is_offloaded: bool,
+    is_detached: bool,
+    /// The command's lock has been lifted, and only the gate holds the program.
+    is_lifted: bool,
     /// An offload has begun since the gate was shut.
     has_offloaded: bool,
     asked: Option<Job>,
     running: Option<Job>,
     answer: Option<Outcome>,
+}
+
+impl Progress {
+    fn is_away(&self) -> bool {
+        self.is_offloaded || self.is_detached
+    }
 }
 
 pub struct TransferThread {
@@ -59,35 +73,57 @@ impl TransferThread {
         Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
     }
 
-    /// Shuts the open gate and holds it, or gives up at the deadline. Returns false if it was shut already.
-    pub(super) fn shut_and_hold(&self, deadline: Instant) -> Outcome<bool> {
+    /// Shuts the gate and holds it. Returns false if memory is offloaded, or a job outlasts the deadline.
+    pub(super) fn shut_and_hold(&self, deadline: Instant) -> bool {
         let mut progress = self.progress.lock();
         // An earlier command's job may still be running.
         let is_ending = |progress: &mut Progress| progress.running.is_some();
         self.changed.wait_while_until(&mut progress, is_ending, deadline);
-        if progress.is_shut {
-            return Ok(false);
-        }
-        if !MutexGuard::unlocked(&mut progress, || gate::shut(deadline)) {
-            return Err(CudaError::NOT_READY);
-        }
-        progress.is_shut = true;
-        self.set_held(&mut progress, true);
-        Ok(true)
-    }
-
-    /// If memory is offloaded, holds the gate so that the thread does not reload it by itself, and returns true.
-    pub(super) fn hold_if_offloaded(&self) -> bool {
-        let mut progress = self.progress.lock();
-        let is_offloaded = progress.is_offloaded;
-        if is_offloaded {
+        let is_free = !progress.is_offloaded && progress.running.is_none();
+        if is_free {
+            gate::shut();
+            progress.is_shut = true;
             self.set_held(&mut progress, true);
         }
-        is_offloaded
+        is_free
+    }
+
+    /// If memory is offloaded or detached, holds the gate so that the thread does not bring it back by itself, and
+    /// returns true.
+    pub(super) fn hold_if_away(&self) -> bool {
+        let mut progress = self.progress.lock();
+        let is_away = progress.is_away();
+        if is_away {
+            self.set_held(&mut progress, true);
+        }
+        is_away
     }
 
     pub(super) fn is_held(&self) -> bool {
         self.progress.lock().is_held
+    }
+
+    pub(super) fn may_offload(&self) -> bool {
+        let progress = self.progress.lock();
+        progress.is_held && progress.is_scanned
+    }
+
+    /// True if the gate must not admit anything, since the digests would be stale or the memory missing.
+    pub(super) fn has_stopped(&self) -> bool {
+        let progress = self.progress.lock();
+        progress.is_scanned || progress.is_away()
+    }
+
+    pub(super) fn is_detached(&self) -> bool {
+        self.progress.lock().is_detached
+    }
+
+    pub(super) fn is_lifted(&self) -> bool {
+        self.progress.lock().is_lifted
+    }
+
+    pub(super) fn set_lifted(&self, is_lifted: bool) {
+        self.progress.lock().is_lifted = is_lifted;
     }
 
     pub(super) fn is_offloaded(&self) -> bool {
@@ -96,7 +132,7 @@ impl TransferThread {
 
     pub fn release_hold(&self) {
         let mut progress = self.progress.lock();
-        progress.asked = None;
+        (progress.asked, progress.is_lifted) = (None, false);
         self.set_held(&mut progress, false);
         self.open_gate_if_idle(&mut progress);
     }
@@ -107,11 +143,11 @@ impl TransferThread {
     }
 
     fn open_gate_if_idle(&self, progress: &mut Progress) {
-        if progress.is_shut && !progress.is_held && !progress.is_offloaded && progress.running.is_none() {
+        if progress.is_shut && !progress.is_held && !progress.is_away() && progress.running.is_none() {
             if std::mem::take(&mut progress.has_offloaded) {
                 self.heap.lock().finish_restore();
             }
-            progress.is_shut = false;
+            (progress.is_shut, progress.is_scanned) = (false, false);
             gate::open();
         }
         self.changed.notify_all();
@@ -141,6 +177,7 @@ impl TransferThread {
         let progress = self.progress.lock();
         match state {
             State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
+            State::Running if progress.is_lifted && progress.running.is_none() => State::Locked,
             State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
                 State::Restoring
             }
@@ -156,19 +193,23 @@ impl TransferThread {
         gate::exempt_this_thread();
         let mut progress = self.progress.lock();
         loop {
-            let must_reload = |progress: &Progress| progress.is_offloaded && !progress.is_held;
+            let must_return = |progress: &Progress| progress.is_away() && !progress.is_held;
             if let Some(job) = progress.asked.take() {
                 progress.answer = Some(self.run(job, &mut progress));
-            } else if !must_reload(&progress) {
+            } else if !must_return(&progress) {
                 self.changed.wait(&mut progress);
             } else {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
-                let may_try = has_room.is_some() && must_reload(&progress);
-                // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
-                if may_try && (has_room == Some(false) || self.run(Job::Reload, &mut progress).is_err()) {
-                    note(self.status, Note::WaitsToReturn);
+                if let Some(has_room) = has_room.filter(|_| must_return(&progress)) {
+                    // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
+                    if progress.is_offloaded && (!has_room || self.run(Job::Reload, &mut progress).is_err()) {
+                        note(self.status, Note::WaitsToReturn);
+                    } else if must_return(&progress) && self.run(Job::Attach, &mut progress).is_err() {
+                        note(self.status, Note::WaitsForPeer);
+                    }
                 }
-                self.changed.wait_while_for(&mut progress, |progress| must_reload(progress), RETRY);
+                let pause = if progress.is_offloaded { RETRY } else { RETRY / 10 };
+                self.changed.wait_while_for(&mut progress, |progress| must_return(progress), pause);
             }
         }
     }
@@ -176,18 +217,18 @@ impl TransferThread {
     /// Trims the block cache, then waits for as long as the driver is locked. Returns whether the GPU has room then,
     /// or `None` if the driver is locked again.
     fn wait_for_driver(&self) -> Option<bool> {
-        let unmapped = sys::catch_panic(|| {
+        let lacking = sys::catch_panic(|| {
             let mut heap = self.heap.lock();
             heap.block_cache.trim();
-            heap.unmapped()
+            heap.lacking()
         });
         // The driver holds this call while the process is locked.
         let free =
             |context| self.driver.within(context, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)));
-        let has_room = unmapped
+        let has_room = lacking
             .into_iter()
             .flatten()
-            .all(|(context, needed)| free(context).is_ok_and(|free| free >= needed));
+            .all(|(context, needed)| free(context).is_ok_and(|free| free as u64 >= needed));
         self.driver_runs().then_some(has_room)
     }
 
@@ -195,17 +236,27 @@ impl TransferThread {
         progress.running = Some(job);
         progress.has_offloaded |= job == Job::Offload;
         let started = Instant::now();
-        let (outcome, is_offloaded) = MutexGuard::unlocked(progress, || {
+        let (outcome, is_offloaded, is_detached) = MutexGuard::unlocked(progress, || {
             let mut heap = self.heap.lock();
             let outcome = sys::catch_panic(|| match job {
                 Job::Scan => heap.scan(),
+                Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
+                Job::Attach => heap.attach(),
                 Job::Offload => heap.offload(),
                 Job::Reload => heap.reload(),
             });
-            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_offloaded())
+            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_offloaded(), heap.is_detached)
         });
-        log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
-        (progress.running, progress.is_offloaded) = (None, is_offloaded);
+        if outcome != Err(CudaError::NOT_READY) {
+            log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
+        }
+        (progress.running, progress.is_offloaded, progress.is_detached) = (None, is_offloaded, is_detached);
+        if job == Job::Scan {
+            progress.is_scanned = outcome.is_ok();
+        }
+        if !is_detached {
+            self.status.withdraw(Note::WaitsForPeer);
+        }
         if !is_offloaded {
             self.status.withdraw(Note::WaitsToReturn);
         }

@@ -15,6 +15,7 @@ use crate::shim::sys::process::Process;
 /// Sets of device ordinals.
 static WANTED: AtomicU64 = AtomicU64::new(0);
 static SEEN: AtomicU64 = AtomicU64::new(0);
+static NODES: [OnceCell<Option<usize>>; 64] = [const { OnceCell::new() }; 64];
 static LIST_WRITER: Mutex<()> = Mutex::new(());
 static ON_FIRST_GPU: OnceCell<fn(Option<usize>)> = OnceCell::new();
 
@@ -38,7 +39,8 @@ pub fn catch_up(process: &Process) {
 fn record(process: &Process, device: c_int) {
     let bit = 1 << device;
     let Ok(facts) = DeviceFacts::of(process.libcuda, device) else { return };
-    let bus_id = bus_id(process, device).unwrap_or_default();
+    let node = find_numa_node(process, device);
+    let _ = NODES[device as usize].set(node);
     let _writer = LIST_WRITER.lock();
     let seen = SEEN.fetch_or(bit, SeqCst);
     if seen & bit == 0 {
@@ -48,7 +50,7 @@ fn record(process: &Process, device: c_int) {
         process.status.set_gpus(process.status.gpus().into_iter().chain([facts.uuid]));
     }
     if let (0, Some(on_first_gpu)) = (seen, ON_FIRST_GPU.get()) {
-        on_first_gpu(numa_node(&bus_id));
+        on_first_gpu(node);
     }
 }
 
@@ -72,7 +74,13 @@ fn bus_id(process: &Process, device: c_int) -> Option<String> {
     Some(CStr::from_bytes_until_nul(&bus_id).ok()?.to_string_lossy().to_lowercase())
 }
 
+/// For a GPU with a context. This needs no look-up, and so not the loader's lock.
+pub fn numa_node(device: c_int) -> Option<usize> {
+    *NODES.get(device as usize)?.get()?
+}
+
 /// The file says -1 where the firmware does not know.
-fn numa_node(bus_id: &str) -> Option<usize> {
+fn find_numa_node(process: &Process, device: c_int) -> Option<usize> {
+    let bus_id = bus_id(process, device)?;
     std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus_id}/numa_node")).ok()?.trim().parse().ok()
 }

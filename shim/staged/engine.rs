@@ -1,5 +1,8 @@
 //! The running staged engine, as the hooks and the layers above find it.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use crate::abi::page::Page;
 use crate::os::cpus;
 use crate::shim::memory::pool::Pool;
@@ -13,6 +16,7 @@ pub struct Engine {
     pub restore_thread: i32,
     /// `CUWAKE_THREADS`, if it is set.
     pub(super) threads: Option<usize>,
+    pub(super) sharers: AtomicUsize,
 }
 
 impl Engine {
@@ -27,7 +31,14 @@ impl Engine {
 
     /// Resizes the copy workers to an equal share of the usable CPUs, which `sharers` processes divide.
     pub fn share_cpus(&self, sharers: usize) {
+        self.sharers.store(sharers.max(1), Relaxed);
         self.pool.workers().resize(copy_threads(self.threads, sharers));
+    }
+
+    /// The threads for each of this many GPUs that the process copies at once.
+    pub fn threads_for_each(&self, gpus: usize) -> usize {
+        let all = self.pool.workers().size();
+        if gpus > 1 { all.min(copy_threads(self.threads, self.sharers.load(Relaxed) * gpus)) } else { all }
     }
 }
 

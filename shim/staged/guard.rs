@@ -65,11 +65,12 @@ impl Guard {
     pub fn declines_checkpoint(&self) -> bool {
         let has_imports =
             [Hazard::IpcImport, Hazard::VmmImport].into_iter().any(|kind| self.status.has_hazard(kind));
-        let declines = has_imports && self.is_known_driver && self.status.get(Field::OwnCheckpoint) == 0;
+        let declines = (has_imports && self.is_known_driver || self.status.has_hazard(Hazard::Shared))
+            && self.status.get(Field::OwnCheckpoint) == 0;
         if declines {
             log!(
                 Error,
-                "declined a checkpoint, since the driver cannot bring imported memory back; `cuwake status` says more"
+                "declined a checkpoint, since the driver cannot bring shared memory back; `cuwake status` says more"
             );
         }
         declines

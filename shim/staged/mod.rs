@@ -52,5 +52,11 @@ pub fn start(process: &Process, settings: &Settings) -> Option<&'static Engine> 
     status.set(Field::TakesHugetlb, matches!(settings.pages, Pages::Auto | Pages::Hugetlb).into());
     status.set_text(Text::Kernel, &kernels.name());
     log!(Info, "ready: {} threads, {}", pool.workers().size(), kernels.name());
-    Some(Box::leak(Box::new(Engine { pool, status, restore_thread, threads: settings.threads })))
+    Some(Box::leak(Box::new(Engine {
+        pool,
+        status,
+        restore_thread,
+        threads: settings.threads,
+        sharers: 1.into(),
+    })))
 }

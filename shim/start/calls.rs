@@ -6,13 +6,17 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicUsize;
 
 use super::lifecycle;
-use crate::abi::cuda::{Code, CudaError};
-use crate::abi::page::Hazard;
+use crate::abi::cuda::{Code, CudaError, IpcHandle};
+use crate::abi::page::{Hazard, Note};
+use crate::shim::direct::Direct;
+use crate::shim::direct::sharing::{IpcTicket, ticket_in};
 use crate::shim::intercept::gpus;
 use crate::shim::intercept::watch::contexts;
 use crate::shim::intercept::watch::entry::{Entries, Entry};
 use crate::shim::intercept::watch::hazards::{self, Space};
 use crate::shim::sys;
+use crate::shim::sys::log::note;
+use crate::shim::sys::process::Process;
 
 /// For each `name(arguments) => |call| body`, defines the export and the wrapper. Both run `body`, in which
 /// `call()` makes the real call. A second name gets the real function, to call with other arguments.
@@ -72,11 +76,6 @@ const MUST_BE_SEEN: &[&[u8]] = &[
     b"cuGraphicsGLRegisterImage",
 ];
 
-/// `CUipcMemHandle`, which is passed by value.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct IpcHandle([u8; 64]);
-
 watch! {
     cuInit(flags: c_uint) => |call| after(call(), lifecycle::cuda_started);
     nvmlInit_v2() => |call| after(call(), lifecycle::nvml_started);
@@ -101,15 +100,15 @@ watch! {
     cuDevicePrimaryCtxRelease_v2(device: c_int) => |call| after(call(), || hazards::primary_released(device));
 
     cuIpcOpenMemHandle(out: *mut u64, handle: IpcHandle, flags: c_uint) =>
-        |call| makes(Hazard::IpcImport, Space::Pointer, out, call);
+        |call| imports(IpcTicket::read(&handle).is_some(), call, || makes(Hazard::IpcImport, Space::Pointer, out, call));
     cuIpcOpenMemHandle_v2(out: *mut u64, handle: IpcHandle, flags: c_uint) =>
-        |call| makes(Hazard::IpcImport, Space::Pointer, out, call);
+        |call| imports(IpcTicket::read(&handle).is_some(), call, || makes(Hazard::IpcImport, Space::Pointer, out, call));
     cuMemAllocManaged(out: *mut u64, size: usize, flags: c_uint) =>
         |call| makes(Hazard::Managed, Space::Pointer, out, call);
     cuMemPoolImportPointer(out: *mut u64, pool: *mut c_void, share: *mut c_void) =>
         |call| makes(Hazard::VmmImport, Space::Pointer, out, call);
-    cuMemImportFromShareableHandle(out: *mut u64, os_handle: *mut c_void, kind: c_uint) =>
-        |call| makes(Hazard::VmmImport, Space::Handle, out, call);
+    cuMemImportFromShareableHandle(out: *mut u64, shared: usize, kind: c_int) =>
+        |call| imports(ticket_in(shared, kind).is_some(), call, || makes(Hazard::VmmImport, Space::Handle, out, call));
     cuMulticastCreate(out: *mut u64, properties: *const c_void) =>
         |call| makes(Hazard::Multicast, Space::Handle, out, call);
     cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64) =>
@@ -160,6 +159,18 @@ fn makes(hazard: Hazard, space: Space, out: *mut u64, call: impl FnOnce() -> Cod
     // The VMM API's memory, and a pool's, belongs to no context.
     let has_context = !matches!(hazard, Hazard::VmmImport | Hazard::Multicast);
     hazards::creating(hazard, space, has_context, call, || written(out))
+}
+
+/// The direct engine redeems a ticket and can bring that memory back. Any other import is a hazard.
+fn imports(is_ticket: bool, call: impl FnOnce() -> Code, as_hazard: impl FnOnce() -> Code) -> Code {
+    match (is_ticket, Direct::get()) {
+        (false, _) => as_hazard(),
+        (true, Some(_)) => call(),
+        (true, None) => {
+            Process::get().inspect(|process| note(process.status, Note::HandleNeedsDirect));
+            CudaError::INVALID_VALUE.code()
+        }
+    }
 }
 
 fn imports_graphics(out: *mut u64, call: impl FnOnce() -> Code) -> Code {

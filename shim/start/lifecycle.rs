@@ -88,7 +88,7 @@ fn attach() -> Option<&'static Process> {
 extern "C" fn reset_in_child() {
     Process::publish(None);
     Engine::publish(None);
-    Direct::publish(None);
+    Direct::reset_in_child();
     gate::reset_in_child();
     ATTACHING.store(STARTING.load(SeqCst), SeqCst);
     fork::close_descriptors();

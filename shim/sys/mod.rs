@@ -3,6 +3,7 @@
 pub mod fork;
 pub mod log;
 mod notifier;
+pub mod passing;
 pub mod process;
 pub mod status;
 pub mod timing;
@@ -12,6 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
 pub use self::notifier::Notifier;
+use crate::os::cpus;
 
 pub fn errno() -> i32 {
     io::Error::last_os_error().raw_os_error().unwrap_or(0)
@@ -80,10 +82,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Joi
     }
     let thread = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
         // The thread that started CUDA may be pinned to one CPU, and we would inherit that.
-        if let Some(cpus) = crate::os::cpus::affinity() {
-            // SAFETY: the kernel only reads the set.
-            unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
-        }
+        cpus::affinity().inspect(cpus::run_this_thread_on);
         body();
     });
     // SAFETY: `before` is the mask that the kernel gave us.

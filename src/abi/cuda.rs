@@ -7,6 +7,8 @@ use std::str::FromStr;
 
 use libloading::os::unix::Library;
 
+pub use super::memory::{Access, IpcHandle, Location, MemoryProperties};
+
 pub const LIBRARY: &str = "libcuda.so.1";
 pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 /// Set in the processes of a driver job, which `cuda-checkpoint --launch-job` starts.
@@ -48,6 +50,7 @@ errors!(
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
+    ALREADY_MAPPED = 208,
     OPERATING_SYSTEM = 304,
     ILLEGAL_STATE = 401,
     NOT_FOUND = 500,
@@ -56,6 +59,7 @@ errors!(
     PEER_ACCESS_ALREADY_ENABLED = 704,
     PEER_ACCESS_NOT_ENABLED = 705,
     CONTEXT_IS_DESTROYED = 709,
+    NOT_PERMITTED = 800,
     NOT_SUPPORTED = 801,
     SYSTEM_NOT_READY = 802,
     STREAM_CAPTURE_UNSUPPORTED = 900,
@@ -176,64 +180,6 @@ pub struct RestoreArgs {
 
 const _: () = assert!(size_of::<LockArgs>() == 64 && size_of::<RestoreArgs>() == 64);
 const _: () = assert!(size_of::<GpuPair>() == 32 && std::mem::offset_of!(RestoreArgs, pair_count) == 8);
-
-/// `CUmemLocation`, for a device.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Location {
-    kind: c_int,
-    pub device: c_int,
-}
-
-impl Location {
-    pub fn of(device: c_int) -> Self {
-        Self { kind: 1, device }
-    }
-}
-
-/// `CUmemAllocationProp`, for memory on a device.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct MemoryProperties {
-    kind: c_int,
-    handle_kinds: c_int,
-    pub location: Location,
-    windows_only: usize,
-    compression: u8,
-    pub is_rdma_capable: u8,
-    pub usage: u16,
-    reserved: [u8; 4],
-}
-
-impl MemoryProperties {
-    pub fn on(device: c_int) -> Self {
-        let location = Location::of(device);
-        Self {
-            kind: 1,
-            handle_kinds: 0,
-            location,
-            windows_only: 0,
-            compression: 0,
-            is_rdma_capable: 0,
-            usage: 0,
-            reserved: [0; 4],
-        }
-    }
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub struct Access {
-    pub location: Location,
-    pub rights: c_int,
-}
-
-impl Access {
-    pub const NONE: c_int = 0;
-    pub const READ_WRITE: c_int = 3;
-}
-
-const _: () = assert!(size_of::<MemoryProperties>() == 32 && size_of::<Access>() == 12);
 
 /// One call of the checkpoint API that changes a process's state.
 #[derive(Clone, Debug, PartialEq, Eq)]

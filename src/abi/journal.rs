@@ -16,7 +16,7 @@ pub fn now() -> u64 {
 
 macro_rules! phases {
     ($($variant:ident = $number:literal $word:literal $title:literal,)+) => {
-        /// No two overlap, so their times add up.
+        /// No two overlap, so their times add up, unless a process copies for several GPUs at once.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Phase { $($variant = $number),+ }
 
@@ -51,6 +51,8 @@ phases! {
     Unmap = 13 "unmap" "unmap",
     DirectIn = 14 "direct_copy_in" "direct copy in",
     Map = 15 "map" "map and clear",
+    Detach = 16 "detach" "let go of shared memory",
+    Attach = 17 "attach" "share memory again",
 }
 
 const _: () = assert!(Phase::ALL.len() <= PHASE_TOTALS.end - PHASE_TOTALS.start);

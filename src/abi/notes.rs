@@ -21,10 +21,14 @@ pub enum Note {
     WaitsToReturn = 15,
     WaitsForMemory = 16,
     UntestedDriver = 17,
+    WaitsForPeer = 18,
+    SharedMemoryLost = 19,
+    MulticastHidden = 20,
+    HandleNeedsDirect = 21,
 }
 
 impl Note {
-    pub(super) const ALL: [Self; 18] = [
+    pub(super) const ALL: [Self; 22] = [
         Self::EngineOff,
         Self::NoCheckpointApi,
         Self::ImportsNotRebound,
@@ -43,6 +47,10 @@ impl Note {
         Self::WaitsToReturn,
         Self::WaitsForMemory,
         Self::UntestedDriver,
+        Self::WaitsForPeer,
+        Self::SharedMemoryLost,
+        Self::MulticastHidden,
+        Self::HandleNeedsDirect,
     ];
 
     /// True if the driver did the copy alone.
@@ -105,7 +113,7 @@ impl Note {
                 "the staged engine took the last checkpoint, because the direct one could not prepare it; CUWAKE_LOG=info says why"
             }
             Self::IpcRefused => {
-                "cuIpcGetMemHandle failed, because the direct engine's memory cannot be shared that way; set CUWAKE_ENGINE=staged"
+                "cuIpcGetMemHandle failed, because the direct engine could not share its memory that way; set CUWAKE_ENGINE=staged"
             }
             Self::WaitsToReturn => {
                 "its memory could not be put back on the GPU yet, so its CUDA calls wait; free GPU memory, and it carries on by itself"
@@ -115,6 +123,18 @@ impl Note {
             }
             Self::UntestedDriver => {
                 "cuwake has not been tested with this driver, so the pool is cleared before each checkpoint"
+            }
+            Self::WaitsForPeer => {
+                "its CUDA calls wait for memory that another process shares with it; restore that one, and it carries on by itself"
+            }
+            Self::SharedMemoryLost => {
+                "memory that it had imported went with an exporter that died during a checkpoint, and using it is a CUDA error"
+            }
+            Self::MulticastHidden => {
+                "its libraries were told that the GPU has no multicast, which a restore cannot bring back, so they use peer-to-peer copies"
+            }
+            Self::HandleNeedsDirect => {
+                "it could not open memory from a process with the direct engine; start this one with `--engine direct` too"
             }
         }
     }
@@ -134,10 +154,12 @@ pub enum Hazard {
     Peermem = 70,
     GdrCopy = 71,
     GpuDirectStorage = 63,
+    /// The direct engine's imports and exports, which only it can bring back.
+    Shared = 55,
 }
 
 impl Hazard {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::IpcImport,
         Self::VmmImport,
         Self::Managed,
@@ -147,6 +169,7 @@ impl Hazard {
         Self::Peermem,
         Self::GdrCopy,
         Self::GpuDirectStorage,
+        Self::Shared,
     ];
 
     pub fn description(self) -> &'static str {
@@ -160,6 +183,7 @@ impl Hazard {
             Self::Peermem => "memory that nvidia-peermem may have registered",
             Self::GdrCopy => "memory that GDRCopy may have registered",
             Self::GpuDirectStorage => "memory that GPUDirect Storage may have registered",
+            Self::Shared => "memory that it shares with other processes",
         }
     }
 }

@@ -109,6 +109,8 @@ pub enum Field {
     Mps = 52,
     /// 1 while cuwake itself asks for a checkpoint, having made its checks or been told to skip them.
     OwnCheckpoint = 53,
+    /// The direct engine's `PeerId`, if it can pause and share. Word 55 is a `Hazard`.
+    PeerId = 54,
 }
 
 #[derive(Clone, Copy)]

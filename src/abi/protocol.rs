@@ -12,12 +12,24 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
+use super::peer::Peer;
 use super::pieces::Fields;
 pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, StoredPlace};
 
 pub const VERSION: u16 = 1;
 pub const MAX_PAYLOAD: usize = 4096;
+pub const MOST_PEERS: usize = MAX_PAYLOAD / 8;
 const MAGIC: &[u8; 4] = b"CUWK";
+
+/// What a paused process may do before it is held again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admit {
+    Nothing = 0,
+    /// In each context that was idle.
+    OneLaunch = 1,
+    /// For a few milliseconds.
+    Everything = 2,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
@@ -57,6 +69,18 @@ pub enum Request {
     },
     /// The host memory that the process may still take, for a client that cannot see its cgroups.
     Headroom,
+    /// Holds the direct engine's gate until the next lock, and waits that long for the process to be idle.
+    Pause {
+        admit: Admit,
+        wait_us: u32,
+    },
+    /// Ends a pause that no lock has followed.
+    Resume,
+    /// The processes that it shares memory with.
+    Peers,
+    /// Before a checkpoint, lets go of what is shared. After a restore, `Attach` takes it up again.
+    Detach,
+    Attach,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +102,10 @@ pub enum Reply {
         bytes: u64,
         hugetlb: u64,
     },
+    Paused {
+        is_idle: bool,
+    },
+    Peers(Vec<Peer>),
     /// The images are not in the state that the request needs.
     Declined,
     /// Another connection holds the lease, or this one holds none.
@@ -188,6 +216,11 @@ impl Request {
             }
             Self::FinishFetch { token } => Frame::of(15, &[&token]),
             Self::Headroom => Frame::new(16, &[]),
+            Self::Pause { admit, wait_us } => Frame::new(17, &[admit as u32, wait_us]),
+            Self::Peers => Frame::new(18, &[]),
+            Self::Detach => Frame::new(19, &[]),
+            Self::Attach => Frame::new(20, &[]),
+            Self::Resume => Frame::new(21, &[]),
         }
     }
 
@@ -231,6 +264,14 @@ impl Request {
             }),
             15 => Fields::exactly(&frame.payload, Fields::array).map(|token| Self::FinishFetch { token }),
             16 => frame.words().map(|[]| Self::Headroom),
+            17 => frame.words().and_then(|[admit, wait_us]| {
+                let admit = *[Admit::Nothing, Admit::OneLaunch, Admit::Everything].get(admit as usize)?;
+                Some(Self::Pause { admit, wait_us })
+            }),
+            18 => frame.words().map(|[]| Self::Peers),
+            19 => frame.words().map(|[]| Self::Detach),
+            20 => frame.words().map(|[]| Self::Attach),
+            21 => frame.words().map(|[]| Self::Resume),
             _ => None,
         }
     }
@@ -257,6 +298,11 @@ impl Reply {
             Self::Headroom { bytes, hugetlb } => {
                 Frame::of(136, &[&bytes.to_le_bytes(), &hugetlb.to_le_bytes()])
             }
+            Self::Paused { is_idle } => Frame::new(137, &[(*is_idle).into()]),
+            Self::Peers(peers) => Frame::of(
+                138,
+                &[&peers.iter().flat_map(|peer| peer.to_word().to_le_bytes()).collect::<Vec<_>>()],
+            ),
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -285,6 +331,10 @@ impl Reply {
             (VERSION, 135) => Some(Self::Declined),
             (VERSION, 136) => Fields::exactly(&frame.payload, |fields| {
                 Some(Self::Headroom { bytes: fields.long()?, hugetlb: fields.long()? })
+            }),
+            (VERSION, 137) => frame.words().map(|[is_idle]| Self::Paused { is_idle: is_idle != 0 }),
+            (VERSION, 138) => Fields::exactly(&frame.payload, |fields| {
+                Some(Self::Peers(std::iter::from_fn(|| fields.long()).map(Peer::from_word).collect()))
             }),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
@@ -322,7 +372,12 @@ mod tests {
                 Request::KeepLock,
                 Request::DropClients,
                 Request::AllowDirect,
-                Request::Headroom
+                Request::Headroom,
+                Request::Pause { admit: Admit::OneLaunch, wait_us: 7 },
+                Request::Resume,
+                Request::Peers,
+                Request::Detach,
+                Request::Attach,
             ]),
             any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
                 let (piece, store, manifest) =
@@ -369,6 +424,12 @@ mod tests {
             },
             Reply::Bytes(7),
             Reply::Declined,
+            Reply::Paused { is_idle: true },
+            Reply::Peers(
+                [true, false]
+                    .map(|has_exited| Peer { id: crate::abi::peer::PeerId::new(u64::MAX, 7), has_exited })
+                    .to_vec(),
+            ),
             Reply::Headroom { bytes: 1 << 40, hugetlb: 3 },
             Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
             Reply::Unsupported { newest_version: 9 },

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use tracing::info_span;
 
 use super::options::{Options, RestoreOptions};
@@ -10,6 +10,7 @@ use super::report::{Report, Stored};
 use super::stored;
 use super::transaction::Transaction;
 use crate::abi::cuda::State;
+use crate::abi::page::Note;
 use crate::abi::settings::Settings;
 use crate::gpu;
 use crate::os::descriptors;
@@ -59,7 +60,12 @@ pub fn restore(
             restore_options.wait,
             settings,
         )?;
+        let has_lost = |member: &&Member| member.has_note(Note::SharedMemoryLost);
+        let whole: Vec<_> = targets[0].members.iter().filter(|member| !has_lost(member)).collect();
         transaction.restore(restore_options)?;
+        if let Some(member) = whole.into_iter().find(has_lost) {
+            bail!("{label} is running, but {member} is not whole: {}", Note::SharedMemoryLost.explanation());
+        }
         Ok(Report::of(&transaction, State::Running, started))
     })
 }

@@ -17,6 +17,32 @@ pub fn affinity() -> Option<libc::cpu_set_t> {
     }
 }
 
+/// The CPUs of a NUMA node that the process may use, if there are at least `fewest`.
+pub fn on_node(node: usize, fewest: usize) -> Option<libc::cpu_set_t> {
+    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?;
+    let (listed, mut set) = (ranges_in(&list)?, affinity()?);
+    let is_elsewhere = |cpu: &usize| !listed.iter().any(|range| range.contains(cpu));
+    // SAFETY: the set is initialised, and has that many bits.
+    unsafe {
+        (0..libc::CPU_SETSIZE as usize).filter(is_elsewhere).for_each(|cpu| libc::CPU_CLR(cpu, &mut set));
+        (libc::CPU_COUNT(&set) as usize >= fewest).then_some(set)
+    }
+}
+
+/// As in `0-7,16`.
+fn ranges_in(list: &str) -> Option<Vec<std::ops::RangeInclusive<usize>>> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.trim().split(',').map(range).collect()
+}
+
+pub fn run_this_thread_on(cpus: &libc::cpu_set_t) {
+    // SAFETY: the kernel only reads the set.
+    unsafe { libc::sched_setaffinity(0, size_of_val(cpus), cpus) };
+}
+
 pub fn in_affinity_mask() -> usize {
     // SAFETY: the set is initialised.
     let counted = affinity().map(|set| unsafe { libc::CPU_COUNT(&set) } as usize);
@@ -64,6 +90,12 @@ mod tests {
     fn the_threads_follow_the_cpus() {
         assert_eq!([1, 2, 4, 8, 16, 192].map(|cpus| copy_threads(cpus, 1)), [1, 2, 3, 6, 12, 12]);
         assert_eq!([(16, 4), (192, 8), (2, 8)].map(|(cpus, ranks)| copy_threads(cpus, ranks)), [3, 12, 1]);
+    }
+
+    #[test]
+    fn a_node_s_cpus_are_read_from_its_list() {
+        assert_eq!(ranges_in("0-7,16,32-33\n"), Some(vec![0..=7, 16..=16, 32..=33]));
+        assert_eq!(ranges_in("\n"), None);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 
 use super::Connection;
 use crate::abi::cuda::{self, CudaError, JOB_VARIABLE, State, Uuid};
-use crate::abi::page::{Field, MappedPage, Note, Page, Text};
+use crate::abi::page::{Field, Hazard, MappedPage, Note, Page, Text};
 use crate::abi::protocol::{Reply, Request};
 use crate::gpu::{Gpus, driver};
 use crate::os::host_memory::{Headroom, Limits};
@@ -194,6 +194,11 @@ impl Member {
         limits.ordinary.push(Headroom { bytes, limit: limit.clone() });
         limits.hugetlb.push(Headroom { bytes: hugetlb, limit });
         Ok(limits)
+    }
+
+    /// True if it shares memory through the direct engine.
+    pub fn has_peers(&self) -> bool {
+        self.page().is_some_and(|page| page.has_hazard(Hazard::Shared))
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -5,9 +5,10 @@ use serde_json::Value;
 use crate::rig::{MIB, Rig, number, on_each_driver, on_simulator, program, simulated_gpu, wait_until};
 use crate::subject::Subject;
 
-/// Of what `Rig::direct_subject` allocates, in whole blocks: the random data, and all that is large enough.
-pub const DATA: u64 = (22 + 16) * MIB;
-pub const LARGE: u64 = DATA + 24 * MIB;
+/// Of what `Rig::direct_subject` allocates, in whole blocks: the random data, and all of it with the zeros and a
+/// slab.
+pub const DATA: u64 = (14 + 8 + 22 + 16) * MIB;
+pub const LARGE: u64 = DATA + (24 + 2) * MIB;
 
 fn last_cycle(status: &Value, field: &str) -> u64 {
     number(&status["last_cycle"][field])
@@ -33,13 +34,16 @@ fn only_what_has_changed_and_is_not_zeros_is_copied() {
         assert_eq!(parts.iter().sum::<u64>(), number(&first["bytes"]));
 
         assert_eq!(number(&quiet_cycle(rig, &mut subject)["unchanged_bytes"]), DATA);
-        assert_eq!(number(&quiet_cycle(rig, subject.tell("refill-last"))["unchanged_bytes"]), 22 * MIB);
+        assert_eq!(
+            number(&quiet_cycle(rig, subject.tell("refill-last"))["unchanged_bytes"]),
+            DATA - 16 * MIB
+        );
         // The data becomes zeros and the zeros data, and then back again.
         for _ in 0..2 {
             assert_eq!(number(&quiet_cycle(rig, subject.tell("flip"))["unchanged_bytes"]), 0);
         }
         let table = rig.cuwake("status model").success().stdout;
-        assert!(table.contains("62 MiB direct and") && table.contains("0 B unchanged"), "{table}");
+        assert!(table.contains("86 MiB direct and") && table.contains("0 B unchanged"), "{table}");
         assert_eq!(subject.stderr(), "");
     });
 }
@@ -71,7 +75,7 @@ fn a_new_allocation_never_gets_the_copy_of_one_that_was_freed() {
         quiet_cycle(rig, &mut subject);
         wait_until("its pages are freed", || pool(&rig.status("model")) < pool(&first) - 8 * MIB);
         subject.tell("free").tell(&format!("random {}", 16 * MIB));
-        assert_eq!(number(&quiet_cycle(rig, &mut subject)["unchanged_bytes"]), 22 * MIB);
+        assert_eq!(number(&quiet_cycle(rig, &mut subject)["unchanged_bytes"]), DATA - 16 * MIB);
     });
 }
 
@@ -119,7 +123,15 @@ fn its_allocations_behave_as_the_driver_s_own() {
     on_each_driver(|rig| {
         let [own, ours] = ["staged", "direct"].map(|engine| transcript(rig, engine, &[]));
         own.iter().zip(&ours).for_each(|(own, ours)| assert_eq!(own, ours));
-        for expected in ["free behind a launch: 0, then 0", "the graph counted 1", "1099512676352 bytes: 2"] {
+        for expected in [
+            "piece 1: 0 wrong, rights 3, same handle 1",
+            "piece 2: 0 wrong, rights 1",
+            "through its twin: 0",
+            "small ones: 0 wrong, 48",
+            "free behind a launch: 0, then 0",
+            "the graph counted 1",
+            "1099512676352 bytes: 2",
+        ] {
             assert!(ours.iter().any(|line| line.starts_with(expected)), "{expected}: {ours:#?}");
         }
     });
@@ -131,31 +143,31 @@ fn peers_have_access_whenever_it_was_enabled_and_after_a_restore() {
         let [own, ours] = ["staged", "direct"]
             .map(|engine| transcript(rig.set("CUWAKE_SIM_GPUS", "2"), engine, &["peers"]));
         assert_eq!(own, ours);
-        assert_eq!(ours[3..6], ["counted 2, 2 and 2", "enabling again: 704", "after disabling: 700"]);
+        assert_eq!(
+            ours[3..7],
+            [
+                "counted 2, 2 and 2",
+                "enabling again: 704",
+                "copying without access: 0, 2",
+                "after disabling: 700"
+            ]
+        );
     });
 }
 
 #[test]
-fn the_program_s_own_vmm_memory_goes_through_the_staged_engine() {
+fn the_program_s_own_vmm_memory_is_moved_like_the_rest() {
     on_each_driver(|rig| {
         let mut subject = rig.direct_subject("model");
         let staged = |status: &Value| last_cycle(status, "bytes") - last_cycle(status, "direct_bytes");
         let before = rig.cycle(&mut subject);
         let after = rig.cycle(subject.tell(&format!("own-vmm {}", 32 * MIB)));
-        assert_eq!((last_cycle(&after, "direct_bytes"), staged(&after) - staged(&before)), (LARGE, 32 * MIB));
+        assert_eq!(
+            (last_cycle(&after, "direct_bytes"), staged(&after) - staged(&before)),
+            (LARGE + 32 * MIB, 0)
+        );
         assert_eq!(number(&after["gpu_bytes"]), 0);
         assert_eq!(number(&after["image_bytes"]), last_cycle(&after, "bytes"));
-    });
-}
-
-#[test]
-fn an_ipc_handle_for_its_memory_fails_and_names_the_setting() {
-    on_each_driver(|rig| {
-        let mut subject = rig.direct_subject("model");
-        assert_eq!(subject.ask("export-last"), "1");
-        assert!(subject.stderr().contains("set CUWAKE_ENGINE=staged"), "{}", subject.stderr());
-        subject.tell(&format!("random {}", 8 * MIB)).tell("export-last");
-        rig.cycle(&mut subject);
     });
 }
 

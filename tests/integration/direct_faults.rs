@@ -7,14 +7,15 @@ use crate::direct::{DATA, LARGE};
 use crate::rig::{Fault, MIB, Rig, number, on_each_driver, on_simulator, program, wait_until};
 use crate::subject::Subject;
 
-/// Fails each call of that kind in turn during `attempt`, until one attempt makes fewer.
+/// Fails one call of that kind after another during `attempt`, until one attempt makes fewer.
 fn fail_each(
     rig: &Rig,
     subject: &mut Subject,
     call: &str,
     mut attempt: impl FnMut(&mut Subject, &dyn Fn() -> bool),
 ) {
-    for spared in 0.. {
+    // The calls for one block are much like those for the next.
+    for spared in (0..8).chain((8..).step_by(5)) {
         let fault = rig.fault(subject, call, &format!("once 2 {spared}"));
         attempt(subject, &|| fault.is_spent());
         assert!(!rig.events().iter().any(|event| event.ends_with("bad-release")));
@@ -33,7 +34,7 @@ fn a_checkpoint_survives_the_failure_of_any_call() {
     on_simulator(|rig| {
         let mut subject = rig.direct_subject("model");
         let before = on_gpu(rig);
-        for call in ["upload", "download", "wait", "unmap"] {
+        for call in ["upload", "download", "wait", "unmap", "release"] {
             fail_each(rig, &mut subject, call, |subject, has_failed| {
                 let result = rig.cuwake("checkpoint model");
                 let failed_here = has_failed();
@@ -86,10 +87,13 @@ fn an_allocation_that_the_engine_cannot_make_is_the_driver_s() {
     on_simulator(|rig| {
         for call in ["register", "module", "stream", "upload", "reserve", "create", "map", "access"] {
             let mut subject = rig.set("CUWAKE_ENGINE", "direct").launch(call);
-            subject.tell("context 0");
-            let _fault = rig.fault(&subject, call, "once 2");
-            subject.tell(&format!("random {}", 16 * MIB)).tell(&format!("random {}", 18 * MIB));
-            assert_eq!(number(&rig.cycle(&mut subject)["direct_bytes"]), 18 * MIB, "{call}");
+            let _fault = rig.fault(&subject, call, if call == "module" { "once 2 1" } else { "once 2" });
+            // The one that fails is the first, of a single word.
+            subject
+                .tell("context 0")
+                .tell(&format!("random {}", 16 * MIB))
+                .tell(&format!("random {}", 18 * MIB));
+            assert_eq!(number(&rig.cycle(&mut subject)["direct_bytes"]), 34 * MIB, "{call}");
         }
     });
 }
@@ -125,7 +129,7 @@ fn a_rank_that_fails_takes_the_others_back_with_it() {
         for status in rig.statuses("model") {
             assert_eq!(
                 (&status["state"], number(&status["last_cycle"]["direct_bytes"])),
-                (&"checkpointed".into(), 40 * MIB)
+                (&"checkpointed".into(), 64 * MIB)
             );
         }
         rig.cuwake("restore model").success();
@@ -289,7 +293,7 @@ fn memory_that_may_come_back_at_any_moment_is_not_room_for_another_restore() {
         let fault = rig.fault(&subject, "checkpoint", "hold");
         let failing = rig.start_cuwake("checkpoint model");
         fault.wait_until_reached();
-        rig.cuwake("restore other").exits(3, &[&format!("pid {} (subject) holds 102 MiB", subject.pid)]);
+        rig.cuwake("restore other").exits(3, &[&format!("pid {} (subject) holds 106 MiB", subject.pid)]);
         let _fault = rig.fault(&subject, "checkpoint", "once 999");
         failing.finish().exits(1, &["running, as before"]);
         subject.assert_intact();

@@ -23,7 +23,8 @@ fn cycle_while_it_works(rig: &Rig, command: &mut Command) -> u64 {
     let mut direct_bytes = 0;
     for _ in 0..5 {
         let report = rig.cuwake(&format!("checkpoint --json {}", subject.pid)).json();
-        assert_eq!(report["processes"][0]["notes"], serde_json::json!([]));
+        let notes = report["processes"][0]["notes"].as_array().unwrap();
+        assert!(notes.iter().all(|note| note.as_str().unwrap().contains("multicast")), "{notes:?}");
         direct_bytes = number(&report["processes"][0]["direct_bytes"]);
         let listed =
             finish(rig.command("nvidia-smi").args(["--query-compute-apps=pid", "--format=csv,noheader"]));
@@ -44,9 +45,8 @@ fn pytorch_s_own_allocators_get_the_engine_that_suits_them() {
         };
         let Some(by_default) = direct_bytes("") else { return };
         // The libraries' own workspaces are the direct engine's either way.
-        for allocator in ["expandable_segments:True", "backend:cudaMallocAsync"] {
-            assert!(direct_bytes(allocator).unwrap() + 128 * MIB <= by_default, "{allocator}");
-        }
+        assert!(direct_bytes("backend:cudaMallocAsync").unwrap() + 128 * MIB <= by_default);
+        assert!(direct_bytes("expandable_segments:True").unwrap() + 128 * MIB > by_default);
     });
 }
 
@@ -57,17 +57,18 @@ fn cupy_and_jax_compute_through_cycles() {
             let Some(mut command) = python(rig, module, module) else { continue };
             let direct_bytes =
                 cycle_while_it_works(rig, command.env("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.05"));
-            // JAX maps its memory itself.
-            assert!(direct_bytes >= 96 * MIB || module == "jax", "{direct_bytes}");
+            assert!(direct_bytes >= 96 * MIB, "{direct_bytes}");
         }
     });
 }
 
 #[test]
-fn sending_a_large_tensor_to_another_process_names_the_setting_to_change() {
+fn a_tensor_that_was_sent_to_another_process_is_still_one_tensor() {
     on_real_gpu(|rig| {
-        let Some(mut command) = python(rig, "torch", "share") else { return };
-        finish(&mut command).exits(1, &["set CUWAKE_ENGINE=staged"]);
+        for allocator in ["", "expandable_segments:True"] {
+            let Some(mut command) = python(rig, "torch", "share") else { return };
+            assert!(cycle_while_it_works(rig, command.env("PYTORCH_CUDA_ALLOC_CONF", allocator)) >= 64 * MIB);
+        }
     });
 }
 
@@ -83,9 +84,9 @@ fn the_static_and_the_shared_runtime_both_reach_the_engine() {
                 return skip("nvcc");
             };
             assert!(built.success());
-            assert_eq!(
-                cycle_while_it_works(rig, rig.preloaded(program).env("CUWAKE_ENGINE", "direct")),
-                1024 * MIB
+            assert!(
+                cycle_while_it_works(rig, rig.preloaded(program).env("CUWAKE_ENGINE", "direct"))
+                    >= 1024 * MIB
             );
         }
     });

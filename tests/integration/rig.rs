@@ -308,7 +308,7 @@ impl Rig {
         self.launch(name).loaded()
     }
 
-    /// The same under the direct engine, with two more blocks of data that are large enough for it.
+    /// The same under the direct engine, with two more blocks of data.
     pub fn direct_subject(&self, name: &str) -> Subject {
         let mut subject = self.set("CUWAKE_ENGINE", "direct").subject(name);
         subject.tell(&format!("random {}", 20 * MIB + 4104)).tell(&format!("random {}", 16 * MIB));
@@ -425,6 +425,11 @@ impl Fault<'_> {
     /// For `once`.
     pub fn is_spent(&self) -> bool {
         !self.path.exists()
+    }
+
+    /// By as many threads.
+    pub fn times_reached(&self) -> usize {
+        self.rig.events().iter().filter(|event| **event == self.event).count()
     }
 
     #[track_caller]

@@ -27,7 +27,7 @@ pub fn with_criu(rig: &Rig) -> Option<PathBuf> {
 }
 
 /// A started snapshot, which has the command's stdin and stdout.
-fn start(rig: &Rig, arguments: &str) -> Subject {
+pub fn start(rig: &Rig, arguments: &str) -> Subject {
     let subject =
         Subject::start(rig.command(&*CUWAKE).args(["snapshot", "start"]).args(arguments.split(' ')));
     wait_until("it has started, or failed to", || {
@@ -45,11 +45,11 @@ fn attempt(command: &mut Command) -> Finished {
 
 /// Killing a restored process that holds the GPU is reported to freeze some hosts, so this checkpoints it when
 /// dropped, after a failure too.
-struct OffTheGpu<'a>(&'a Rig);
+pub struct OffTheGpu<'a>(pub &'a Rig, pub &'a str);
 
 impl Drop for OffTheGpu<'_> {
     fn drop(&mut self) {
-        self.0.cuwake("checkpoint model");
+        self.0.cuwake(&format!("checkpoint {}", self.1));
     }
 }
 
@@ -71,7 +71,7 @@ fn a_snapshot_starts_again_and_again_as_it_was_saved() {
 
         for _ in 0..2 {
             let mut started = start(rig, "team/one:1");
-            let off_the_gpu = OffTheGpu(rig);
+            let off_the_gpu = OffTheGpu(rig, "model");
             assert_eq!(started.ask("pid"), pid);
             started.tell("stop").tell("check-shared").assert_intact();
             assert_eq!(rig.status("model")["state"], "running");

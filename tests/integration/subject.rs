@@ -84,9 +84,14 @@ impl Subject {
             .unwrap_or_else(|error| panic!("{error}; stderr: {}", self.stderr()))
     }
 
+    /// For a request that gets no answer.
+    pub fn send(&mut self, request: &str) {
+        writeln!(self.requests.as_mut().unwrap(), "{request}").unwrap();
+    }
+
     #[track_caller]
     pub fn ask(&mut self, request: &str) -> String {
-        writeln!(self.requests.as_mut().unwrap(), "{request}").unwrap();
+        self.send(request);
         self.next_line()
     }
 

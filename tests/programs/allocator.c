@@ -37,7 +37,7 @@ static void print_value(int code, u64 value, u64 start, u64 bytes) {
 }
 
 static void describe(u64 start, u64 bytes, u64 offset) {
-    int names[] = {1, 2, 3, 4, 6, 9, 11, 12, 13, 15, 21};
+    int names[] = {1, 2, 3, 4, 6, 9, 10, 11, 12, 13, 14, 15, 21};
     enum { COUNT = sizeof names / sizeof *names };
     u64 values[COUNT] = {0}, found_start = 0;
     void *places[COUNT];
@@ -122,6 +122,54 @@ static void end_contexts(void) {
     printf("a new context's word: %lu\n", read_word(address));
 }
 
+// Each piece is used in another way: mapped twice, never mapped, read-only, and with its handle released.
+static void use_the_vmm_api(void) {
+    enum { PIECES = 4 };
+    u64 bytes = 4 * MIB, total = allocate(8), handles[PIECES], start, found;
+    int properties[8];
+    MUST(cuMemAddressReserve(&start, PIECES * bytes, 0, 0, 0));
+    for (int i = 0; i < PIECES; i++) MUST(cuMemMap(start + i * bytes, bytes, 0, handles[i] = create_memory(bytes, ON_DEVICE, 0), 0));
+    MUST(cuMemSetAccess(start, PIECES * bytes, (int[3]){ON_DEVICE, 0, 3}, 1));
+    for (int i = 0; i < PIECES; i++) launch(fill, 256, 256, start + i * bytes, bytes / 8, i + 1, 0);
+    u64 twin = map_memory(handles[0], bytes, 0);
+    MUST(cuCtxSynchronize() || cuMemUnmap(start + bytes, bytes) || cuMemRelease(handles[3]));
+    MUST(cuMemSetAccess(start + 2 * bytes, bytes, (int[3]){ON_DEVICE, 0, 1}, 1));
+    printf("unmapping a part: %d\n", cuMemUnmap(start, bytes / 2));
+    for (int round = 0; round < 2; round++) wait_for_a_cycle();
+
+    MUST(cuMemMap(start + bytes, bytes, 0, handles[1], 0) || cuMemSetAccess(start + bytes, bytes, (int[3]){ON_DEVICE, 0, 3}, 1));
+    for (int i = 0; i < PIECES; i++) {
+        u64 address = start + i * bytes, rights;
+        MUST(cuMemGetAccess(&rights, (int[2]){ON_DEVICE, 0}, address) || cuMemRetainAllocationHandle(&found, address + 8));
+        MUST(cuMemGetAllocationPropertiesFromHandle(properties, found) || cuMemRelease(found));
+        printf("piece %d: %lu wrong, rights %lu, same handle %d, kinds %d\n", i, wrong_words_in(address, bytes, i + 1, total),
+               rights, found == handles[i], properties[1]);
+    }
+    launch(fill, 256, 256, twin, bytes / 8, 9, 0);
+    printf("through its twin: %lu wrong\n", wrong_words_in(start, bytes, 9, total));
+    u64 before = free_bytes();
+    MUST(cuMemUnmap(start, PIECES * bytes) || cuMemUnmap(twin, bytes));
+    for (int i = 0; i < 3; i++) MUST(cuMemRelease(handles[i]));
+    printf("its memory is back: %d\n", free_bytes() >= before + PIECES * bytes);
+    MUST(cuMemAddressFree(start, PIECES * bytes) || cuMemFree_v2(total));
+}
+
+// Enough of each size to fill several slabs. Every other one is freed and made again.
+static void pack_small_ones(void) {
+    enum { COUNT = 48 };
+    u64 sizes[] = {8, 520, 300000, 700000, MIB, MIB + 8}, addresses[COUNT], total = allocate(8), wrong = 0, aligned = 0;
+    for (int round = 0; round < 2; round++)
+        for (int i = 0; i < COUNT; i += 1 + round) {
+            if (round) MUST(cuMemFree_v2(addresses[i]));
+            launch(fill, 16, 256, addresses[i] = allocate(sizes[i / 8]), sizes[i / 8] / 8, i + 1, 0);
+        }
+    wait_for_a_cycle();
+    for (int i = 0; i < COUNT; i++) wrong += wrong_words_in(addresses[i], sizes[i / 8], i + 1, total), aligned += addresses[i] % 256 == 0;
+    printf("small ones: %lu wrong, %lu aligned\n", wrong, aligned);
+    describe(addresses[9], sizes[1], 8);
+    for (int i = 0; i < COUNT; i++) MUST(cuMemFree_v2(addresses[i]));
+}
+
 // The second device writes to one block from before it had access, and one from after.
 static void use_a_peer(void) {
     void *owner = context;
@@ -139,6 +187,8 @@ static void use_a_peer(void) {
     }
     printf("enabling again: %d\n", cuCtxEnablePeerAccess(owner, 0));
     MUST(cuCtxDisablePeerAccess(owner));
+    printf("copying without access: %d,", cuMemcpyAsync(own + 8, blocks[0], 8, NULL));
+    printf(" %lu\n", read_word(own + 8));
     printf("after disabling: %d\n", launch_on(NULL, increment, blocks[1]));
 }
 
@@ -152,6 +202,8 @@ int main(int argc, char **argv) {
         outlast_a_cycle();
         free_behind_a_long_launch();
         allocate_and_free_in_a_capture();
+        use_the_vmm_api();
+        pack_small_ones();
         end_contexts();
     }
     puts("done");

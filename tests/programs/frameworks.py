@@ -59,18 +59,34 @@ def with_jax():
     return step, lambda: (int(counter[0].min()), int(counter[0].max()))
 
 
-def share():
-    """What torch.multiprocessing does to send a tensor."""
-    import torch
-    import torch.multiprocessing.reductions
+def add_one(tensors, done):
+    tensor = tensors.get()
+    while tensors.get():
+        done.put(tensor.add_(1)[-1].item())
 
-    torch.multiprocessing.reductions.reduce_tensor(torch.zeros(64 << 20, device="cuda"))
+
+def with_shared_tensors():
+    """Another process adds to tensors that it got through torch.multiprocessing, and this one must see that."""
+    import torch
+
+    spawn = torch.multiprocessing.get_context("spawn")
+    counters = [torch.zeros(words, device="cuda", dtype=torch.int32) for words in (16 << 20, 100)]
+    queues = [(spawn.SimpleQueue(), spawn.SimpleQueue()) for _ in counters]
+    for counter, (tensors, done) in zip(counters, queues, strict=True):
+        spawn.Process(target=add_one, args=(tensors, done), daemon=True).start()
+        tensors.put(counter)
+
+    def step():
+        for tensors, _ in queues:
+            tensors.put(1)
+        return [done.get() - counter[-1].item() for counter, (_, done) in zip(counters, queues, strict=True)]
+
+    return step, lambda: (min(c.min().item() for c in counters), max(c.max().item() for c in counters))
 
 
 def main():
-    if sys.argv[1] == "share":
-        return share()
-    step, counted = {"torch": with_torch, "cupy": with_cupy, "jax": with_jax}[sys.argv[1]]()
+    tasks = {"torch": with_torch, "cupy": with_cupy, "jax": with_jax, "share": with_shared_tensors}
+    step, counted = tasks[sys.argv[1]]()
     expected, steps, wrong = step(), 1, 0
     listener = threading.Thread(target=sys.stdin.readline)
     listener.start()
@@ -81,4 +97,5 @@ def main():
     print(wrong + (counted() != (steps, steps)), flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

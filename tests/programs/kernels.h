@@ -53,3 +53,31 @@ static inline u64 read_word(u64 address) {
     MUST(cuMemcpyDtoH_v2(&word, address, 8));
     return word;
 }
+
+// The VMM API's kinds of location.
+enum { ON_DEVICE = 1, ON_HOST = 3 };
+
+// Memory that can be exported as a descriptor.
+static inline u64 create_memory(u64 bytes, int kind, int device) {
+    u64 handle;
+    MUST(cuMemCreate(&handle, bytes, (int[8]){1, 1, kind, kind == ON_HOST ? 0 : device}, 0));
+    return handle;
+}
+
+// For that device to read and write, and for the CPU if it is the host's.
+static inline u64 map_memory(u64 handle, u64 bytes, int device) {
+    u64 address;
+    int properties[8];
+    MUST(cuMemGetAllocationPropertiesFromHandle(properties, handle));
+    MUST(cuMemAddressReserve(&address, bytes, 0, 0, 0));
+    MUST(cuMemMap(address, bytes, 0, handle, 0));
+    MUST(cuMemSetAccess(address, bytes, (int[6]){ON_DEVICE, device, 3, ON_HOST, 0, 3}, properties[2] == ON_HOST ? 2 : 1));
+    return address;
+}
+
+// `total` is a word on the device.
+static inline u64 wrong_words_in(u64 address, u64 bytes, u64 seed, u64 total) {
+    launch(fill, 1, 1, total, 1, 0, 0);
+    launch(count_wrong, 256, 256, address, bytes / 8, seed, total);
+    return read_word(total);
+}

@@ -18,7 +18,7 @@
 
 #include "kernels.h"
 
-enum { MOST = 16 };
+enum { MOST = 24 };
 
 static void *stream, *graph;
 static struct { u64 address, bytes, seed; } blocks[MOST];
@@ -166,6 +166,11 @@ static void *run_long_kernel(void *milliseconds) {
     return NULL;
 }
 
+static void *keep_spinning(void *milliseconds) {
+    while (!stopping) run_long_kernel(milliseconds);
+    return NULL;
+}
+
 // A child that does not exec, as a data loader's worker.
 static u64 fork_child(const char *fate) {
     int child = fork();
@@ -210,7 +215,9 @@ static void import_ipc(const char *hex) {
 
 // The mapping outlives the handle, as in NCCL.
 static void import_vmm(void) {
-    MUST(cuMemImportFromShareableHandle(&shared, NULL, 1));
+    int descriptor;
+    MUST(cuMemExportToShareableHandle(&descriptor, create_memory(2 * MIB, ON_DEVICE, 0), 1, 0));
+    MUST(cuMemImportFromShareableHandle(&shared, (void *)(long)descriptor, 1) || close(descriptor));
     MUST(cuMemAddressReserve(&mapped_at, 2 * MIB, 0, 0, 0));
     MUST(cuMemMap(mapped_at, 2 * MIB, 0, shared, 0));
     MUST(cuMemRelease(shared));
@@ -279,6 +286,7 @@ int main(int argc, char **argv) {
         ON("nvml") MUST(((int (*)(void))dlsym(dlopen("libnvidia-ml.so.1", RTLD_NOW), "nvmlInit_v2"))());
         ON("become-child") answer = become_child();
         ON("context") make_context(number);
+        ON("peers") for (int i = 0; i < 2; i++) MUST(cuDevicePrimaryCtxRetain(&graph, i) || cuCtxEnablePeerAccess(graph, 0));
         ON("random") add_block(number, next_seed++);
         ON("zeros") add_block(number, 0);
         ON("free") MUST(cuMemFree_v2(blocks[--block_count].address));
@@ -295,6 +303,7 @@ int main(int argc, char **argv) {
         ON("churn") { start_worker(churn); start_worker(churn); start_worker(reserve); }
         ON("stop") answer = stop_workers();
         ON("spin") MUST(pthread_create(&thread, NULL, run_long_kernel, (void *)number) || usleep(100000));
+        ON("keep-spinning") MUST(pthread_create(&thread, NULL, keep_spinning, (void *)number));
         ON("queue-spin") queue_spin(number);
         ON("wait-for-spin") { queue_spin(number); MUST(pthread_create(&thread, NULL, wait_for_stream, NULL) || usleep(100000)); }
         ON("sync") MUST(cuCtxSynchronize());
@@ -315,7 +324,6 @@ int main(int argc, char **argv) {
         ON("spawn") answer = spawn_child(argv[0], word);
         ON("hold-malloc") MUST(pthread_create(&thread, NULL, dlsym(RTLD_DEFAULT, "hold_malloc"), NULL) || usleep(50000));
         ON("export") { print_ipc_handle(); puts(""); continue; }
-        ON("export-last") answer = cuIpcGetMemHandle(&(IpcHandle){0}, last_block());
         ON("rdma") MUST(cuMemGetHandleForAddressRange(&(int){0}, last_block(), 2 * MIB, 1, 0));
         ON("import-ipc") import_ipc(word);
         ON("close-ipc") MUST(cuIpcCloseMemHandle(shared));

@@ -8,8 +8,10 @@ pub mod captures;
 pub mod originals;
 pub mod routes;
 mod thunk;
+mod turns;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
@@ -55,12 +57,33 @@ fn enter() -> bool {
     }
 }
 
+/// As `enter`, for a call that gives the GPU work for which another rank may be waiting.
+fn enter_to_launch() -> bool {
+    loop {
+        let notified = MAY_ENTER.count();
+        let is_counted = enter();
+        if !is_counted || turns::take() || is_capturing() {
+            return is_counted;
+        }
+        leave();
+        MAY_ENTER.wait(notified);
+    }
+}
+
+/// Runs `work` as a counted call, unless the gate is shut.
+pub fn if_open(work: impl FnOnce()) {
+    if WORD.fetch_add(CALL, SeqCst) & SHUT == 0 {
+        sys::catch_panic(work);
+    }
+    WORD.fetch_sub(CALL, SeqCst);
+}
+
 fn leave() {
     IS_INSIDE.set(false);
     WORD.fetch_sub(CALL, SeqCst);
 }
 
-/// Must be called inside a counted call. That way no capture can begin once `shut` has seen the count at zero.
+/// Must be called inside a counted call. That way no capture can begin once `is_empty` has seen the count at zero.
 fn capture_begins() {
     if WORD.fetch_add(CAPTURE, SeqCst) & SHUT != 0 {
         MAY_ENTER.notify();
@@ -75,17 +98,46 @@ fn is_capturing() -> bool {
     captures_in(WORD.load(SeqCst)) > 0
 }
 
-/// Returns true once no call is inside and no capture is open. At the deadline it opens again.
-pub fn shut(deadline: Instant) -> bool {
+/// Holds new calls. Those inside go on.
+pub fn shut() {
     WORD.fetch_or(SHUT, SeqCst);
-    while WORD.load(SeqCst) != SHUT {
+}
+
+/// True if the gate is shut, no call is inside and no capture is open. It stays so until the gate is opened.
+pub fn is_empty() -> bool {
+    WORD.load(SeqCst) == SHUT
+}
+
+/// Returns false at the deadline.
+pub fn wait_until_empty(deadline: Instant) -> bool {
+    wait_until(is_empty, deadline)
+}
+
+fn wait_until(is_so: impl Fn() -> bool, deadline: Instant) -> bool {
+    while !is_so() {
         if Instant::now() >= deadline {
-            open();
             return false;
         }
-        std::thread::sleep(Duration::from_micros(100));
+        std::thread::sleep(Duration::from_micros(50));
     }
     true
+}
+
+/// Opens the shut gate for a moment.
+pub fn admit_all(time: Duration) {
+    open();
+    std::thread::sleep(time);
+    shut();
+}
+
+/// Opens the shut gate until `count` contexts other than the `busy` ones have launched once each, or for `time`.
+pub fn admit_launches(busy: BTreeSet<usize>, count: usize, time: Duration) {
+    let all = busy.len() + count;
+    turns::begin(busy);
+    open();
+    wait_until(|| turns::spent() >= all, Instant::now() + time);
+    shut();
+    turns::end();
 }
 
 pub fn open() {
@@ -105,5 +157,6 @@ pub fn exempt_restore_thread(thread: i32) {
 /// Opens the gate in a forked child, and counts only this thread's call. The child has no other thread, so nothing
 /// else would open it.
 pub fn reset_in_child() {
+    turns::end();
     WORD.store(u64::from(IS_INSIDE.get()), SeqCst);
 }

@@ -30,6 +30,10 @@ const FREE: &[&str] = &[
     "cuDeviceGetCount",
 ];
 
+/// Calls whose work may wait for another process, or be what one waits for.
+const LAUNCHES: &[&str] =
+    &["cuLaunch", "cuGraphLaunch", "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp"];
+
 /// What a call means to the gate.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -38,10 +42,11 @@ pub enum Role {
     Free,
     BeginsCapture,
     EndsCapture,
+    Launches,
 }
 
 impl Role {
-    const ALL: [Self; 4] = [Self::Held, Self::Free, Self::BeginsCapture, Self::EndsCapture];
+    const ALL: [Self; 5] = [Self::Held, Self::Free, Self::BeginsCapture, Self::EndsCapture, Self::Launches];
 
     /// By prefix, so that it holds for every version and stream flag.
     pub fn of(name: &CStr) -> Self {
@@ -51,6 +56,8 @@ impl Role {
             Self::BeginsCapture
         } else if is_any(&["cuStreamEndCapture", "cuStreamDestroy"]) {
             Self::EndsCapture
+        } else if is_any(LAUNCHES) {
+            Self::Launches
         } else if is_any(FREE) {
             Self::Free
         } else {
@@ -116,7 +123,8 @@ extern "C" fn before(first_argument: usize, index: usize, caller: usize) -> Disp
     if role == Role::Free || originals::is_driver_code(caller) {
         return Dispatch { target, pending: 0 };
     }
-    let counted = if super::enter() { COUNTED } else { 0 };
+    let is_counted = if role == Role::Launches { super::enter_to_launch() } else { super::enter() };
+    let counted = if is_counted { COUNTED } else { 0 };
     let capture = match role {
         Role::BeginsCapture => sys::catch_panic(captures::before_begin).map(|()| BEGAN),
         Role::EndsCapture if super::is_capturing() => {

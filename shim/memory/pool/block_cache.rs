@@ -87,6 +87,11 @@ impl BlockCache {
         self.publish();
     }
 
+    /// For GPUs on several nodes, whose lanes each run on their own.
+    pub fn place_near_writers(&self) {
+        self.image.region().place_near_writers();
+    }
+
     /// The pages that were taken and have no memory yet.
     fn unbacked_runs(&self) -> Vec<Range<usize>> {
         let is_unbacked = |page: &usize| !self.is_resident(*page) && !self.free.contains(page);

@@ -133,9 +133,9 @@ impl Pool {
         &self.workers
     }
 
-    /// Huge pages near the GPU, which are no part of any image.
-    pub fn map_apart(&self, pages: usize) -> Option<Region> {
-        Region::map(pages, self.page_worker.placement())
+    /// Huge pages on that node, which are no part of any image.
+    pub fn map_apart(&self, pages: usize, numa_node: Option<usize>) -> Option<Region> {
+        Region::map(pages, region::Placement { numa_node, ..self.page_worker.placement() })
     }
 
     fn parts(&self) -> PoolParts<'_> {

@@ -198,6 +198,15 @@ impl Region {
     }
 
     /// Each of these may be refused, at a cost in speed only.
+    /// From now on, a new page comes from the node of the thread that first writes it.
+    pub fn place_near_writers(&self) {
+        let range = self.addresses();
+        // SAFETY: the range is ours, and this policy takes no mask and moves no page.
+        unsafe {
+            libc::syscall(libc::SYS_mbind, range.start, range.len(), libc::MPOL_DEFAULT, 0usize, 0usize, 0)
+        };
+    }
+
     fn advise(&self, pages: Range<usize>, placement: Placement) {
         let range = self.addresses_of(pages);
         let size = if placement.small_pages { libc::MADV_NOHUGEPAGE } else { libc::MADV_HUGEPAGE };

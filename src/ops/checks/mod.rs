@@ -7,6 +7,7 @@ mod device_map;
 mod footprint;
 mod host;
 mod job;
+mod peers;
 mod requirement;
 mod support;
 
@@ -49,6 +50,11 @@ fn or_refuse<T>(
     })
 }
 
+/// True if the direct engine holds the member, or is about to.
+fn goes_direct(member: &Member, going_direct: &[&Member]) -> bool {
+    member.field(Field::DirectHeld) != 0 || going_direct.iter().any(|other| std::ptr::eq(*other, member))
+}
+
 impl<'a> Checks<'a> {
     pub fn new(force: Option<Force>, limit: Duration, settings: &'a Settings) -> Self {
         Self { force, settings, limit, gpus: OnceCell::new(), unchecked: RefCell::default() }
@@ -85,7 +91,7 @@ impl<'a> Checks<'a> {
         let _span = info_span!("check");
         for member in members {
             or_refuse(format_args!("that the driver can bring {member} back"), "--force", || {
-                self.driver_supports(member)
+                self.driver_supports(member, goes_direct(member, going_direct))
             })?;
         }
         if self.force == Some(Force::HostMemory) {

@@ -18,18 +18,23 @@ const IPC_IN_JOBS_SINCE: u32 = 610;
 /// Driver 580 opened 11 for a bare context, and 18 for PyTorch's.
 const DESCRIPTORS_A_GPU: u64 = 32;
 
+const WITH_DIRECT: &str = "Start all its processes with `--engine direct`, which brings shared memory back and has libraries avoid multicast.";
+
 const WITHOUT_SHARING: &str = "\
-Start it without GPU memory that is shared between processes:
+Or start it without GPU memory that is shared between processes:
     NCCL:   NCCL_P2P_DISABLE=1 NCCL_CUMEM_ENABLE=0 NCCL_CUMEM_HOST_ENABLE=0 NCCL_NVLS_ENABLE=0
     vLLM:   those, VLLM_ALLREDUCE_USE_SYMM_MEM=0, --disable-custom-all-reduce
             and -cc.pass_config.fuse_allreduce_rms=false
     SGLang: those of NCCL, --disable-custom-all-reduce and --enforce-disable-flashinfer-allreduce-fusion,
             without --enable-nccl-nvls, --enable-symm-mem or --enable-torch-symm-mem";
 
-/// What to do about it, unless that is `WITHOUT_SHARING`.
+/// What to do about it, unless that is `WITH_DIRECT` or `WITHOUT_SHARING`.
 fn way_out(hazard: Hazard) -> Option<&'static str> {
     Some(match hazard {
         Hazard::IpcImport | Hazard::VmmImport | Hazard::Multicast => return None,
+        Hazard::Shared => {
+            "Only the direct engine can: use `cuwake checkpoint` on the running target. If you did, `cuwake status` says why that engine was not used."
+        }
         Hazard::Managed => {
             "Have it free that memory, or use cudaMalloc in place of cudaMallocManaged, a managed pool or a __managed__ variable."
         }
@@ -67,10 +72,11 @@ fn has_managed_memory(process: &Process) -> std::io::Result<bool> {
 }
 
 impl Checks<'_> {
-    pub(super) fn driver_supports(&self, member: &Member) -> anyhow::Result<()> {
+    pub(super) fn driver_supports(&self, member: &Member, goes_direct: bool) -> anyhow::Result<()> {
         member.refresh()?;
         self.has_plain_gpus(member)?;
         let mut hazards = self.hazards_of(member)?;
+        hazards.retain(|hazard| !(*hazard == Hazard::Shared && goes_direct));
         let jobs_take_ipc =
             hazards.contains(&Hazard::IpcImport) && self.gpus()?.driver_release()? >= IPC_IN_JOBS_SINCE;
         hazards.retain(|hazard| !(*hazard == Hazard::IpcImport && jobs_take_ipc && member.is_in_job()));
@@ -82,7 +88,7 @@ impl Checks<'_> {
             vec![format!("{member} has {}, which the driver cannot bring back.", kinds.join(" and "))];
         lines.extend(hazards.iter().filter_map(|hazard| way_out(*hazard)).map(String::from));
         if hazards.iter().any(|hazard| way_out(*hazard).is_none()) {
-            lines.push(WITHOUT_SHARING.to_owned());
+            lines.extend([WITH_DIRECT, WITHOUT_SHARING].map(String::from));
         }
         if hazards == [Hazard::IpcImport] {
             let driver = if jobs_take_ipc {

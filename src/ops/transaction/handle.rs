@@ -1,6 +1,5 @@
 //! One member inside a transaction: its lock, the way to its driver, and its state.
 
-use std::fmt;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::thread::sleep;
@@ -9,10 +8,12 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 use super::process_lock;
+use super::step_error::StepError;
 use crate::abi::cuda::{CheckpointApi, CudaError, GpuPair, State, Step};
 use crate::abi::journal;
 use crate::abi::page::{Field, Note};
-use crate::abi::protocol::{Reply, Request};
+use crate::abi::peer::Peer;
+use crate::abi::protocol::{Admit, Reply, Request};
 use crate::gpu::driver;
 use crate::ops::observer::{Observer, Silent, StepRecord};
 use crate::os::deadline;
@@ -22,51 +23,6 @@ use crate::target::{Connection, Member, PROMPTLY};
 
 /// How often a step is tried while the driver's error is transient.
 const ATTEMPTS: u32 = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StepError {
-    Driver(CudaError),
-    /// The driver has given the process up.
-    Lost(CudaError),
-    /// The direct engine's part of the step failed, which loses nothing.
-    Direct(CudaError),
-    Exited,
-    NotPermitted,
-    NoAnswer,
-    /// The socket failed, with this `errno`.
-    Disconnected(i32),
-    NoThread,
-}
-
-impl fmt::Display for StepError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Driver(error) => write!(f, "the driver answered {error}"),
-            Self::Lost(CudaError::OUT_OF_MEMORY) => f.write_str(
-                "it is lost: the GPU was too full, and the driver never recovers from that; restart it",
-            ),
-            Self::Lost(CudaError::OPERATING_SYSTEM) => f.write_str(
-                "it is lost: an earlier restore failed, and the driver never recovers from that; restart it",
-            ),
-            Self::Lost(CudaError::INVALID_VALUE) => f.write_str(
-                "it is lost: the driver refused its image, as it does for imported IPC memory; restart it",
-            ),
-            Self::Lost(error) => {
-                write!(f, "it is lost: the driver answered {error} and has given it up; restart it")
-            }
-            Self::Direct(error) => write!(f, "the direct engine could not move its memory: {error}"),
-            Self::NoThread => f.write_str("this command cannot start a thread; raise its limit on processes"),
-            Self::Disconnected(errno) => write!(
-                f,
-                "its socket failed: {}; it may still finish, so see `cuwake status`",
-                std::io::Error::from_raw_os_error(errno)
-            ),
-            Self::Exited => f.write_str("target exited"),
-            Self::NotPermitted => f.write_str("no permission to reach it; run this as its user or as root"),
-            Self::NoAnswer => f.write_str("no answer in time; it may still finish, so see `cuwake status`"),
-        }
-    }
-}
 
 enum Link {
     /// Through the shim, which undoes our lock if we die.
@@ -185,19 +141,82 @@ impl<'a> Handle<'a> {
         matches!(self.link, Link::Outside(_))
     }
 
+    /// True if its shim answers the requests below.
+    pub fn can_share(&self) -> bool {
+        matches!(self.link, Link::Inside(_)) && self.member.field(Field::PeerId) != 0
+    }
+
+    pub fn peers(&mut self) -> anyhow::Result<Vec<Peer>> {
+        match self.ask(&Request::Peers, PROMPTLY).map_err(|error| anyhow!("{error}"))? {
+            Reply::Peers(peers) => Ok(peers),
+            _ => Err(anyhow!("its shim cannot list them")),
+        }
+    }
+
+    /// Returns true if it is idle.
+    pub fn pause(&mut self, admit: Admit, wait: Duration) -> Result<bool, StepError> {
+        let answer = self.ask(&Request::Pause { admit, wait_us: wait.as_micros() as u32 }, wait + PROMPTLY);
+        answer
+            .map(|reply| reply == Reply::Paused { is_idle: true })
+            .inspect_err(|error| self.state = Err(*error))
+    }
+
+    /// Lets a process that was paused and never locked go on.
+    pub fn resume(&mut self) {
+        let _ = self.ask(&Request::Resume, PROMPTLY);
+    }
+
+    /// Detaches or attaches. The process stays locked, whatever the outcome.
+    pub fn share(
+        &mut self,
+        request: &Request,
+        title: &'static str,
+        limit: Duration,
+    ) -> Result<(), StepError> {
+        self.observed(title, |handle| match handle.ask(request, limit) {
+            Ok(Reply::State(answer)) => answer.map(drop).map_err(StepError::Driver),
+            Ok(Reply::DirectFailed(error)) => Err(StepError::Direct(error)),
+            other => handle.give_up(other.err().unwrap_or(StepError::NoAnswer)),
+        })
+    }
+
+    fn observed(
+        &mut self,
+        title: &'static str,
+        work: impl FnOnce(&mut Self) -> Result<(), StepError>,
+    ) -> Result<(), StepError> {
+        let (earlier_spans, began) = (self.member.field(Field::Spans), journal::now());
+        let result = work(self);
+        let error = result.err().map(|error| error.to_string());
+        self.observer
+            .took_step(self.member, &StepRecord { title, time: began..journal::now(), earlier_spans, error });
+        result
+    }
+
+    /// A request to the shim. After an error there can be no other.
+    fn ask(&mut self, request: &Request, limit: Duration) -> Result<Reply, StepError> {
+        let member = self.member;
+        let answer = match &mut self.link {
+            Link::Inside(connection) => connection.call(request, limit, || member.is_alive()),
+            _ => Err(ErrorKind::TimedOut.into()),
+        };
+        answer.map_err(|error| {
+            self.link = Link::Broken;
+            match error.kind() {
+                ErrorKind::TimedOut if member.is_alive() => StepError::NoAnswer,
+                _ if exits_soon(member) => StepError::Exited,
+                _ => StepError::Disconnected(error.raw_os_error().unwrap_or(libc::ECONNRESET)),
+            }
+        })
+    }
+
     /// Takes one step, retrying what is transient, and finds out where a failure has left the process.
     pub fn take(&mut self, step: &Step, cpu_sharers: usize, limit: Duration) -> Result<(), StepError> {
-        let (earlier_spans, began) = (self.member.field(Field::Spans), journal::now());
         // The shim declines some checkpoints that come from outside, unless it knows that they are ours.
         let page = (*step == Step::Checkpoint && self.is_outside()).then(|| self.member.page()).flatten();
         page.inspect(|page| page.set(Field::OwnCheckpoint, 1));
-        let result = self.take_with_retries(step, cpu_sharers, limit);
+        let result = self.observed(step.word(), |handle| handle.take_with_retries(step, cpu_sharers, limit));
         page.inspect(|page| page.set(Field::OwnCheckpoint, 0));
-        let error = result.err().map(|error| error.to_string());
-        self.observer.took_step(
-            self.member,
-            &StepRecord { title: step.word(), time: began..journal::now(), earlier_spans, error },
-        );
         result
     }
 
@@ -274,23 +293,14 @@ impl<'a> Handle<'a> {
     fn call(&mut self, step: Option<(&Step, usize)>, limit: Duration) -> Result<State, StepError> {
         let (member, pid) = (self.member, self.member.pid);
         let answer = match &mut self.link {
-            Link::Inside(connection) => {
+            Link::Inside(_) => {
                 let request = step.map_or(Request::State, |(step, sharers)| Request::Step {
                     step: step.clone(),
                     cpu_sharers: sharers as u32,
                 });
-                match connection.call(&request, limit, || member.is_alive()) {
-                    Ok(Reply::State(answer)) => Some(answer),
-                    Ok(Reply::DirectFailed(error)) => return Err(StepError::Direct(error)),
-                    Err(error) if error.kind() != ErrorKind::TimedOut && exits_soon(member) => {
-                        return Err(StepError::Exited);
-                    }
-                    Err(error) if error.kind() != ErrorKind::TimedOut => {
-                        self.link = Link::Broken;
-                        return Err(StepError::Disconnected(
-                            error.raw_os_error().unwrap_or(libc::ECONNRESET),
-                        ));
-                    }
+                match self.ask(&request, limit)? {
+                    Reply::State(answer) => Some(answer),
+                    Reply::DirectFailed(error) => return Err(StepError::Direct(error)),
                     _ => None,
                 }
             }

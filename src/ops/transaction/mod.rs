@@ -3,7 +3,9 @@
 
 mod gpu_lock;
 mod handle;
+mod pause;
 mod process_lock;
+mod step_error;
 mod steps;
 
 use std::fmt::Write;
@@ -14,8 +16,9 @@ use anyhow::anyhow;
 use tracing::info_span;
 
 pub use self::gpu_lock::GpuLocks;
+pub use self::handle::Handle;
 use self::handle::milliseconds;
-pub use self::handle::{Handle, StepError};
+pub use self::step_error::StepError;
 use super::checks::{Checks, Requirements};
 use super::options::{Options, RestoreOptions};
 use super::stored;
@@ -154,26 +157,33 @@ impl<'a> Transaction<'a> {
         }
         let may_go_direct = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
         self.checks.before_lock(&self.on_gpu(), &may_go_direct)?;
+        self.check_peers()?;
         let _signals = self.defer_signals();
         if !self.lock_all() {
             return Err(self.fail("checkpoint"));
         }
         // It may have imported or allocated more between the check and the lock.
-        if let Err(refusal) = self.checks.before_checkpoint(&self.on_gpu()) {
+        if let Err(refusal) = self.checks.before_checkpoint(&self.on_gpu()).and_then(|()| self.check_peers())
+        {
             if self.roll_back() {
                 return Err(refusal);
             }
             self.errors.insert(0, refusal.to_string());
             return Err(self.failure("checkpoint"));
         }
-        if self.each(&Step::Checkpoint, |_| true).is_empty() { Ok(()) } else { Err(self.fail("checkpoint")) }
+        if self.checkpoint_each(|_| true) { Ok(()) } else { Err(self.fail("checkpoint")) }
+    }
+
+    fn check_peers(&mut self) -> anyhow::Result<()> {
+        let mut sharers = self.handles.iter_mut().filter(|it| it.can_share() && !it.is(State::Checkpointed));
+        sharers
+            .try_for_each(|handle| self.checks.has_its_peers(self.target, handle.member, || handle.peers()))
     }
 
     pub fn restore(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<()> {
         let locks = self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?;
         let _signals = self.defer_signals();
-        let done = self.restore_each(&locks, &restore_options.device_map, |_| true)
-            && self.each(&Step::Unlock, |_| true).is_empty();
+        let done = self.restore_each(&locks, &restore_options.device_map, |_| true) && self.unlock_all();
         if done { Ok(()) } else { Err(self.fail("restore")) }
     }
 
@@ -294,8 +304,12 @@ impl<'a> Transaction<'a> {
         } else {
             1
         };
-        let lock = lock_step(self.options.lock_timeout / rounds);
+        let (lock, deadline) =
+            (lock_step(self.options.lock_timeout / rounds), Instant::now() + self.options.lock_timeout);
         for round in 1..=rounds {
+            if !self.pause(deadline) {
+                break;
+            }
             let errors = self.each(&lock, |_| true);
             if errors.is_empty() {
                 return true;
@@ -310,6 +324,10 @@ impl<'a> Transaction<'a> {
             }
             thread::sleep(Duration::from_millis(20));
         }
+        self.handles
+            .iter_mut()
+            .filter(|handle| handle.can_share() && handle.is(State::Running))
+            .for_each(Handle::resume);
         false
     }
 
@@ -328,7 +346,7 @@ impl<'a> Transaction<'a> {
         // It may have run for a moment, and imported memory then.
         let came_back = |handle: &Handle| handle.is(State::Locked) && handle.initial == State::Checkpointed;
         match self.checks.before_checkpoint(&self.members_where(came_back)) {
-            Ok(()) => _ = self.each(&Step::Checkpoint, came_back),
+            Ok(()) => _ = self.checkpoint_each(came_back),
             Err(error) => self.errors.push(format!("taking it off again was {error}")),
         }
         self.each(&Step::Unlock, |handle| handle.initial != State::Locked);

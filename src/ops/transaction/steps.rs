@@ -6,14 +6,45 @@ use std::{io, thread};
 use tracing::info_span;
 
 use super::{Handle, StepError, Transaction};
-use crate::abi::cuda::{CudaError, Step};
+use crate::abi::cuda::{CudaError, State, Step};
 use crate::abi::page::Field;
+use crate::abi::protocol::Request;
 use crate::ops::progress;
 use crate::target::{Member, PROMPTLY, record};
 
 type Failures<'a> = Vec<(&'a Member, StepError)>;
 
 impl<'a> Transaction<'a> {
+    /// Checkpoints the locked members that are `wanted`. An exporter's memory leaves only once no importer has it.
+    pub(super) fn checkpoint_each(&mut self, wanted: impl Fn(&Handle) -> bool) -> bool {
+        self.each_sharer(&Request::Detach, "detach", &wanted)
+            && self.each(&Step::Checkpoint, wanted).is_empty()
+    }
+
+    /// Lets the locked members run, once all have their shared memory again.
+    pub(super) fn unlock_all(&mut self) -> bool {
+        self.each_sharer(&Request::Attach, "attach", |_| true)
+            && self.each(&Step::Unlock, |_| true).is_empty()
+    }
+
+    fn each_sharer(
+        &mut self,
+        request: &Request,
+        title: &'static str,
+        wanted: impl Fn(&Handle) -> bool,
+    ) -> bool {
+        let is_chosen =
+            |it: &Handle| it.is(State::Locked) && it.can_share() && it.member.has_peers() && wanted(it);
+        let (members, limit) = (self.members_where(is_chosen), self.options.timeout);
+        let chosen = self.handles.iter_mut().filter(|handle| is_chosen(handle));
+        let outcomes = on_each(chosen, |handle| handle.share(request, title, limit));
+        let failures =
+            members.iter().zip(outcomes).filter_map(|(member, outcome)| Some((member, outcome.err()?)));
+        let count = self.errors.len();
+        self.errors.extend(failures.map(|(member, error)| format!("{title} failed on {member}: {error}")));
+        self.errors.len() == count
+    }
+
     /// Takes `step` on every member that is ready for it and `wanted`. Returns the errors.
     pub(super) fn each(&mut self, step: &Step, wanted: impl Fn(&Handle) -> bool) -> Vec<StepError> {
         let limit = match step {
@@ -79,22 +110,26 @@ impl<'a> Transaction<'a> {
     }
 }
 
-fn at_once<'a>(handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> Failures<'a> {
-    let cpu_sharers = handles.iter().filter(|handle| handle.member.may_have_context()).count().max(1);
+/// Does `work` on all the handles at once, and returns the outcomes in their order.
+pub(super) fn on_each<'a: 'b, 'b, T: Send>(
+    handles: impl IntoIterator<Item = &'b mut Handle<'a>>,
+    work: impl Fn(&mut Handle<'a>) -> Result<T, StepError> + Sync,
+) -> Vec<Result<T, StepError>> {
     thread::scope(|scope| {
-        let take = |handle: &mut Handle<'a>| {
-            handle.take(step, cpu_sharers, limit).err().map(|error| (handle.member, error))
+        let start = |handle| thread::Builder::new().spawn_scoped(scope, || work(handle));
+        let threads: Vec<_> = handles.into_iter().map(start).collect();
+        let outcome = |thread: io::Result<thread::ScopedJoinHandle<_>>| {
+            thread.map_err(|_| StepError::NoThread)?.join().expect("a step does not panic")
         };
-        let threads: Vec<_> = handles
-            .into_iter()
-            .map(|handle| (handle.member, thread::Builder::new().spawn_scoped(scope, move || take(handle))))
-            .collect();
-        let outcome = |(member, thread): (_, io::Result<thread::ScopedJoinHandle<_>>)| match thread {
-            Ok(thread) => thread.join().expect("a step does not panic"),
-            Err(_) => Some((member, StepError::NoThread)),
-        };
-        threads.into_iter().filter_map(outcome).collect()
+        threads.into_iter().map(outcome).collect()
     })
+}
+
+fn at_once<'a>(handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> Failures<'a> {
+    let members: Vec<_> = handles.iter().map(|handle| handle.member).collect();
+    let cpu_sharers = members.iter().filter(|member| member.may_have_context()).count().max(1);
+    let outcomes = on_each(handles, |handle| handle.take(step, cpu_sharers, limit));
+    members.into_iter().zip(outcomes).filter_map(|(member, outcome)| Some((member, outcome.err()?))).collect()
 }
 
 /// A job comes back in the order in which it left, which another tool may have chosen. Stops at a failure,

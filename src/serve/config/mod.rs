@@ -256,9 +256,15 @@ impl Model {
 /// The variables that every model gets: defaults for those that serve's environment leaves unset, and the cache
 /// directory as an absolute path.
 fn default_variables() -> BTreeMap<String, String> {
-    // By default SGLang's health check runs a generation. While the model is checkpointed, that fails and starts
-    // SGLang's watchdog.
-    let defaults = [("CUWAKE_ENGINE", "direct"), ("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0")];
+    let defaults = [
+        ("CUWAKE_ENGINE", "direct"),
+        // SGLang's health check would run a generation, which fails while it is checkpointed and starts its watchdog.
+        ("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0"),
+        // PyTorch would end a rank whose NCCL watchdog has waited 8 minutes in a CUDA call.
+        ("TORCH_NCCL_ENABLE_MONITORING", "0"),
+        // vLLM would count the time off the GPU against a step under way. It waits in milliseconds that must fit 31 bits.
+        ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "2000000"),
+    ];
     let is_unset =
         |(variable, _): &(&str, &str)| std::env::var_os(variable).is_none_or(|value| value.is_empty());
     defaults
