@@ -15,12 +15,13 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import benches, chart, criu_plugin, engines, front, peers, snapshots
+from figures import allocators, benches, chart, criu_plugin, engines, front, peers, ranks, snapshots
 from figures.setup import ROOT, Lacks, Setup, output_of
 
 SECTIONS: dict[str, Callable[[Setup], None]] = {
     "bench-staged": benches.staged,
     "bench-direct": benches.direct,
+    "allocators": allocators.compare,
     "calls": benches.calls,
     "endurance": benches.endurance,
     "vllm-staged": engines.vllm_staged,
@@ -28,6 +29,8 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "vllm-load": engines.vllm_load,
     "vllm-one-queue": engines.vllm_one_queue,
     "vllm-plain": engines.vllm_plain,
+    "vllm-ranks": ranks.vllm,
+    "simulated-ranks": ranks.simulated,
     "sglang": engines.sglang,
     "vllm-sleep": peers.vllm_sleep,
     "memory-saver": peers.memory_saver,
@@ -57,6 +60,7 @@ def parse_arguments() -> argparse.Namespace:
         help="a command with {name} and {port}; it gets more flags",
     )
     add("--second-vllm", default=f"vllm serve Qwen/Qwen3-8B {VLLM}", help="the other model for `serve`")
+    add("--ranks-vllm", default=f"vllm serve {LLAMA} {VLLM} -tp 2", help="a tensor-parallel one")
     add("--sglang", default=f"python3 -m sglang.launch_server --model-path {LLAMA} {PLACE}")
     add("--nvidia", type=Path, metavar="FILE", help="NVIDIA's cuda-checkpoint")
     add("--criu", type=Path, metavar="DIR", help="holds criu and plugins/, as from build-criu.sh")
@@ -79,7 +83,7 @@ def rehearse(setup: Setup) -> None:
         LD_LIBRARY_PATH=simulator, CUWAKE_SIM_DIR=str(setup.scratch), CUWAKE_SIM_CONTEXT="16MiB"
     )
     toy = setup.compile(ROOT / "tests/programs/model.c")
-    setup.vllm = setup.second_vllm = setup.sglang = f"{toy} {{name}} {{port}} 16"
+    setup.vllm = setup.second_vllm = setup.ranks_vllm = setup.sglang = f"{toy} {{name}} {{port}} 16"
 
 
 def main() -> None:

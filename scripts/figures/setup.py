@@ -26,6 +26,7 @@ class Setup:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.vllm: str = arguments.vllm
         self.second_vllm: str = arguments.second_vllm
+        self.ranks_vllm: str = arguments.ranks_vllm
         self.sglang: str = arguments.sglang
         self.nvidia: Path | None = arguments.nvidia and arguments.nvidia.absolute()
         self.criu: Path | None = arguments.criu and arguments.criu.absolute()
