@@ -8,5 +8,5 @@ source=$PWD/target/source-$1
 mkdir -p "$source"
 git archive "$1" | tar -x -C "$source"
 # In the same directory, so that the dependencies are compiled once.
-cargo build --locked --manifest-path "$source/Cargo.toml" --target-dir target
+cargo build --locked --manifest-path "$source/Cargo.toml" --target-dir target --config profile.dev.package.cuwake.opt-level=0
 mv target/debug/cuwake "$2"
