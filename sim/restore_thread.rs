@@ -157,6 +157,9 @@ impl RestoreThread {
         if process.of_kind(Kind::VmmImport).count() > 0 {
             return Err(Fault::Lose(CudaError::NOT_SUPPORTED));
         }
+        if process.of_kind(Kind::HostPhysical).count() > 0 {
+            return Err(Fault::Lose(CudaError::UNKNOWN));
+        }
         if process.of_kind(Kind::IpcImport).count() > 0 && !(CONFIG.in_job && CONFIG.driver_version >= 610) {
             return Err(Fault::Lose(CudaError::INVALID_VALUE));
         }

@@ -20,9 +20,12 @@ def with_torch() -> Callable[[], list[int]]:
 
 def with_jax() -> Callable[[], list[int]]:
     import jax
+    import numpy
 
-    # The rest of what JAX has set aside is the unused cache.
-    blocks = [jax.random.bits(jax.random.key(seed), (WORDS_IN_A_GIB,)) for seed in range(15)]
+    # The rest of what JAX has set aside is the unused cache. Its own random numbers would leave temporaries there.
+    words = numpy.random.default_rng(0).integers(1 << 32, size=WORDS_IN_A_GIB, dtype="uint32")
+    blocks = [jax.device_put(words)]
+    blocks += [blocks[0] + number for number in range(1, 15)]
     return lambda: [int(block.sum()) for block in blocks]
 
 

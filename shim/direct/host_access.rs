@@ -1,4 +1,4 @@
-//! Holds a thread that touches shared host memory while it is unmapped. The CPU needs no CUDA call for that, so the
+//! Holds a thread that touches the VMM API's host memory while it is unmapped. The CPU needs no CUDA call for that, so the
 //! gate cannot stop it, and it would die of `SIGSEGV`.
 
 use std::cell::Cell;

@@ -93,6 +93,11 @@ impl Direct {
         Some(direct)
     }
 
+    /// For a handle of the VMM API's.
+    pub fn owns(handle: u64) -> bool {
+        Heap::serial_of(handle).is_some()
+    }
+
     pub fn sharing(&self) -> &'static Sharing {
         &self.tables.sharing
     }

@@ -64,7 +64,7 @@ impl Direct {
     }
 
     fn has_anything_to_move(&self) -> bool {
-        (self.status.get(Field::DirectBytes) > 0 || self.sharing().is_in_use())
+        (self.status.get(Field::DirectBytes) > 0 || self.tables.shares(self.status))
             && self.api.state(std::process::id() as i32) == Ok(State::Running)
     }
 

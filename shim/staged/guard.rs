@@ -63,9 +63,10 @@ impl Guard {
     /// True if another tool has asked for a checkpoint that the driver would take and then never restore. Failing the
     /// staging buffer's `mmap` is the one way to decline it. The process then runs on, but takes no later checkpoint.
     pub fn declines_checkpoint(&self) -> bool {
-        let has_imports =
-            [Hazard::IpcImport, Hazard::VmmImport].into_iter().any(|kind| self.status.has_hazard(kind));
-        let declines = (has_imports && self.is_known_driver || self.status.has_hazard(Hazard::Shared))
+        let would_be_lost = [Hazard::IpcImport, Hazard::VmmImport, Hazard::HostVmm]
+            .into_iter()
+            .any(|kind| self.status.has_hazard(kind));
+        let declines = (would_be_lost && self.is_known_driver || self.status.has_hazard(Hazard::Shared))
             && self.status.get(Field::OwnCheckpoint) == 0;
         if declines {
             log!(

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::AtomicUsize;
 
 use super::lifecycle;
-use crate::abi::cuda::{Code, CudaError, IpcHandle};
+use crate::abi::cuda::{Code, CudaError, IpcHandle, MemoryProperties};
 use crate::abi::page::{Hazard, Note};
 use crate::shim::direct::Direct;
 use crate::shim::direct::sharing::{IpcTicket, ticket_in};
@@ -69,6 +69,7 @@ const MUST_BE_SEEN: &[&[u8]] = &[
     b"cuMemPoolImportPointer",
     b"cuMemAllocManaged",
     b"cuMulticastCreate",
+    b"cuMemCreate",
     b"cuMemMap",
     b"cuMemAllocFromPoolAsync",
     b"cuImportExternalMemory",
@@ -111,6 +112,8 @@ watch! {
         |call| imports(ticket_in(shared, kind).is_some(), call, || makes(Hazard::VmmImport, Space::Handle, out, call));
     cuMulticastCreate(out: *mut u64, properties: *const c_void) =>
         |call| makes(Hazard::Multicast, Space::Handle, out, call);
+    cuMemCreate(out: *mut u64, length: usize, properties: *const MemoryProperties, flags: u64) =>
+        |call| creates(out, properties, call);
     cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64) =>
         |call| hazards::mapping(handle, address, call);
 
@@ -157,8 +160,20 @@ fn written<T: Copy>(pointer: *const T) -> T {
 
 fn makes(hazard: Hazard, space: Space, out: *mut u64, call: impl FnOnce() -> Code) -> Code {
     // The VMM API's memory, and a pool's, belongs to no context.
-    let has_context = !matches!(hazard, Hazard::VmmImport | Hazard::Multicast);
+    let has_context = !matches!(hazard, Hazard::VmmImport | Hazard::Multicast | Hazard::HostVmm);
     hazards::creating(hazard, space, has_context, call, || written(out))
+}
+
+/// Host memory is a hazard, unless the direct engine takes it.
+fn creates(out: *mut u64, properties: *const MemoryProperties, call: impl FnOnce() -> Code) -> Code {
+    // SAFETY: the program's argument is null or readable.
+    if !unsafe { properties.as_ref() }.is_some_and(|properties| properties.location.is_host()) {
+        return call();
+    }
+    after(makes(Hazard::HostVmm, Space::Handle, out, call), || {
+        let handle = written(out);
+        Direct::owns(handle).then(|| hazards::releasing(Space::Handle, handle..=handle, || 0));
+    })
 }
 
 /// The direct engine redeems a ticket and can bring that memory back. Any other import is a hazard.

@@ -154,12 +154,13 @@ pub enum Hazard {
     Peermem = 70,
     GdrCopy = 71,
     GpuDirectStorage = 63,
-    /// The direct engine's imports and exports, which only it can bring back.
+    /// The direct engine's imports, exports and host memory, which only it can bring back.
     Shared = 55,
+    HostVmm = 56,
 }
 
 impl Hazard {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::IpcImport,
         Self::VmmImport,
         Self::Managed,
@@ -170,6 +171,7 @@ impl Hazard {
         Self::GdrCopy,
         Self::GpuDirectStorage,
         Self::Shared,
+        Self::HostVmm,
     ];
 
     pub fn description(self) -> &'static str {
@@ -183,7 +185,8 @@ impl Hazard {
             Self::Peermem => "memory that nvidia-peermem may have registered",
             Self::GdrCopy => "memory that GDRCopy may have registered",
             Self::GpuDirectStorage => "memory that GPUDirect Storage may have registered",
-            Self::Shared => "memory that it shares with other processes",
+            Self::Shared => "memory that it shares with other processes or the CPU",
+            Self::HostVmm => "host memory from the VMM API",
         }
     }
 }

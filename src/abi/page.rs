@@ -109,7 +109,7 @@ pub enum Field {
     Mps = 52,
     /// 1 while cuwake itself asks for a checkpoint, having made its checks or been told to skip them.
     OwnCheckpoint = 53,
-    /// The direct engine's `PeerId`, if it can pause and share. Word 55 is a `Hazard`.
+    /// The direct engine's `PeerId`, if it can pause and share. Words 55 and 56 are `Hazard`s.
     PeerId = 54,
 }
 

@@ -117,12 +117,15 @@ impl Status {
         let listed = || member.held_on(gpus).into_iter().map(|(gpu, _)| gpu).collect();
         let used_gpus = page.map_or_else(listed, Page::gpus);
         let mut notes = member.notes();
-        let hazards: Vec<_> = page.into_iter().flat_map(Page::hazards).map(Hazard::description).collect();
-        notes.extend(
-            hazards
-                .iter()
-                .map(|hazard| format!("it has {hazard}, which the driver may be unable to bring back")),
-        );
+        let hazards = page.map(Page::hazards).unwrap_or_default();
+        notes.extend(hazards.iter().map(|hazard| {
+            let so = match hazard {
+                Hazard::Shared => "so only `cuwake checkpoint` can move it",
+                _ => "which the driver may be unable to bring back",
+            };
+            format!("it has {}, {so}", hazard.description())
+        }));
+        let hazards = hazards.into_iter().map(Hazard::description).collect();
         let parked = stored::place_of(member)
             .filter(|_| stored::is_stored(member))
             .map(|(store, name)| Stored { store, name });

@@ -171,6 +171,26 @@ fn a_thread_that_uses_shared_host_memory_waits_and_loses_no_write() {
 }
 
 #[test]
+fn host_memory_that_no_other_process_has_is_moved_by_the_direct_engine_and_refused_by_the_staged() {
+    on_each_driver(|rig| {
+        let [mut direct, mut staged] = ["direct", "staged"].map(|engine| sharer(rig, engine, engine));
+        for sharer in [&mut direct, &mut staged] {
+            sharer.tell(&format!("host {}", 2 * MIB)).tell("fill 0 0").tell("touch 0");
+        }
+        (0..2).for_each(|_| _ = cycle(rig, "direct"));
+        rig.cuwake("checkpoint staged").exits(3, &["host memory from the VMM API", "--engine direct"]);
+        for (sharer, name) in [(&mut direct, "direct"), (&mut staged, "staged")] {
+            rig.cuda_checkpoint(&format!("--toggle --pid {}", sharer.pid)).exits(1, &["cannot bring back"]);
+            assert_eq!(sharer.ask("touches"), sharer.ask("word 0"));
+            sharer.tell("unmap 0");
+            cycle(rig, name);
+            sharer.tell(&format!("host {}", 2 * MIB));
+            assert_eq!(rig.outside(sharer.pid, "lock checkpoint unlock"), "0 2 0");
+        }
+    });
+}
+
+#[test]
 fn a_peer_outside_the_target_is_refused_by_its_pid_until_it_lets_go() {
     on_each_driver(|rig| {
         let [mut exporter, mut importer] = ["exporter", "importer"].map(|name| sharer(rig, name, "direct"));

@@ -97,13 +97,13 @@ impl Allocation {
         if self.is_on_host() { 0 } else { self.length() as u64 }
     }
 
-    /// True if the engine saves its bytes. Host memory is left to the driver unless it is shared.
+    /// True if the engine saves its bytes.
     pub fn is_moved(&self) -> bool {
-        match self.origin {
-            Origin::Private => !self.is_on_host(),
-            Origin::Exported => true,
-            Origin::Imported(_) | Origin::Lost => false,
-        }
+        matches!(self.origin, Origin::Private | Origin::Exported)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_on_host() || !matches!(self.origin, Origin::Private)
     }
 
     pub fn offer(&self) -> Option<Offer> {
@@ -183,7 +183,7 @@ impl Allocation {
         }
         match &mut self.origin {
             Origin::Imported(claim) => claim.detach(),
-            Origin::Exported if self.properties.location.is_host() => {
+            Origin::Private | Origin::Exported if self.properties.location.is_host() => {
                 let mut mappings = self.mappings.iter_mut().filter(|it| it.purpose != Purpose::Copying);
                 mappings.try_for_each(|mapping| mapping.unmap(driver))?;
             }

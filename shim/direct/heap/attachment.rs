@@ -13,7 +13,7 @@ use crate::shim::sys::log::log;
 impl Heap {
     pub fn detach(&mut self) -> Outcome {
         let (driver, status, tables) = (self.driver, self.status, self.tables);
-        if !tables.sharing.is_in_use() {
+        if !tables.shares(status) {
             return Ok(());
         }
         // Nobody would save the memory of an exporter that has exited.
@@ -21,9 +21,7 @@ impl Heap {
         {
             return Err(CudaError::NOT_FOUND);
         }
-        let is_shared =
-            |it: &&Allocation| it.is_on_host() && matches!(it.origin, Origin::Exported | Origin::Imported(_));
-        let on_host = self.allocations.values().filter(is_shared).flat_map(|allocation| &allocation.mappings);
+        let on_host = self.allocations.values().filter(|it| it.is_on_host()).flat_map(|it| &it.mappings);
         self.is_detached = true;
         host_access::hold(
             on_host.filter(|it| it.purpose != Purpose::Copying).map(|it| it.addresses.clone()),
@@ -39,6 +37,7 @@ impl Heap {
             return Ok(());
         }
         let (driver, status, tables) = (self.driver, self.status, self.tables);
+        self.may_have_stale_digests = true;
         // The offers come first, since the exporters may be waiting for them in turn.
         if let Some(exports) = tables.sharing.exports() {
             for (serial, allocation) in
@@ -47,7 +46,6 @@ impl Heap {
                 exports.offer(*serial, allocation.offer().ok_or(CudaError::ILLEGAL_STATE)?);
             }
             tables.events.offer_again(driver, exports)?;
-            self.may_have_stale_digests = true;
             exports.set_suspended(false);
         }
         self.follow_devices()?;

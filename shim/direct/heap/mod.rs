@@ -59,6 +59,13 @@ pub struct Tables {
     pub sharing: Sharing,
 }
 
+impl Tables {
+    /// True if another process or the CPU may use some of the memory.
+    pub fn shares(&self, status: &Page) -> bool {
+        self.sharing.is_in_use() || status.has_hazard(Hazard::Shared)
+    }
+}
+
 pub struct Heap {
     driver: &'static Driver,
     engine: &'static Engine,
@@ -83,7 +90,7 @@ pub struct Heap {
     pub deferred_frees: Vec<Freed>,
     /// From the start of a `detach` to the end of an `attach`.
     pub is_detached: bool,
-    /// Peers could have written to the exports since they were last digested.
+    /// Peers or the CPU could have written to shared memory since it was last digested.
     may_have_stale_digests: bool,
 }
 
@@ -114,6 +121,8 @@ impl Heap {
     fn insert(&mut self, allocation: Allocation) -> u64 {
         let serial = self.tables.sharing.next_serial();
         self.status.add(Field::DirectBytes, allocation.gpu_bytes());
+        self.status.count_hazard(Hazard::Shared, allocation.is_on_host().into());
+        self.may_have_stale_digests |= allocation.is_on_host();
         self.allocations.insert(serial, allocation);
         serial
     }
@@ -149,6 +158,7 @@ impl Heap {
         }
         let allocation = self.allocations.remove(&serial).ok_or(CudaError::UNKNOWN)?;
         self.status.subtract(Field::DirectBytes, allocation.gpu_bytes());
+        self.status.count_hazard(Hazard::Shared, -i64::from(allocation.is_on_host()));
         self.status.count_hazard(Hazard::Rdma, -i64::from(allocation.is_given_to_rdma));
         allocation
             .blocks

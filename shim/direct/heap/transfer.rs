@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Heap;
-use super::allocation::{Allocation, Block, Origin};
+use super::allocation::{Allocation, Block};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::BLOCK;
 use crate::abi::journal::{self, Phase};
@@ -88,8 +88,8 @@ impl Heap {
         Ok(())
     }
 
-    /// Other processes may have written to exported memory since the scan, for as long as they had it mapped.
-    fn rescan_exports(&mut self) -> Outcome {
+    /// Other processes or the CPU may have written to shared memory since the scan, for as long as they had it mapped.
+    fn rescan_shared(&mut self) -> Outcome {
         let status = self.status;
         self.detach()?;
         self.tables.sharing.wait_for_importers_to_detach(IMPORTERS_DETACH)?;
@@ -97,7 +97,7 @@ impl Heap {
             return Ok(());
         }
         status
-            .timed(Phase::Digest, || self.digest(|it| matches!(it.origin, Origin::Exported)))
+            .timed(Phase::Digest, || self.digest(Allocation::is_shared))
             .and_then(|()| status.timed(Phase::Pool, || self.find_pages()))
             .inspect_err(|_| self.may_have_stale_digests = true)
     }
@@ -105,7 +105,7 @@ impl Heap {
     /// Copies the changed blocks to the host and unmaps every allocation. The gate must have been shut since the last
     /// `scan`.
     pub fn offload(&mut self) -> Outcome {
-        self.rescan_exports()?;
+        self.rescan_shared()?;
         let (status, began) = (self.status, journal::now());
         let mut bytes = |is_counted: fn(&Block) -> bool| {
             (self.blocks().filter(|block| is_counted(block)).count() * BLOCK) as u64

@@ -31,7 +31,7 @@ Or start it without GPU memory that is shared between processes:
 /// What to do about it, unless that is `WITH_DIRECT` or `WITHOUT_SHARING`.
 fn way_out(hazard: Hazard) -> Option<&'static str> {
     Some(match hazard {
-        Hazard::IpcImport | Hazard::VmmImport | Hazard::Multicast => return None,
+        Hazard::IpcImport | Hazard::VmmImport | Hazard::Multicast | Hazard::HostVmm => return None,
         Hazard::Shared => {
             "Only the direct engine can: use `cuwake checkpoint` on the running target. If you did, `cuwake status` says why that engine was not used."
         }
