@@ -11,7 +11,6 @@ pub mod page;
 pub mod peer;
 mod pieces;
 pub mod protocol;
-pub mod rm;
 pub mod settings;
 pub mod units;
 

@@ -27,7 +27,6 @@ mod layers;
 mod metrics;
 mod outside_calls;
 mod parking;
-mod preemption;
 mod ranks;
 mod refusals;
 mod s3;
