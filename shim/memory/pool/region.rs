@@ -197,7 +197,6 @@ impl Region {
         unsafe { libc::madvise(self.addresses_of(page..page + 1).start as _, PAGE, libc::MADV_DONTNEED) == 0 }
     }
 
-    /// Each of these may be refused, at a cost in speed only.
     /// From now on, a new page comes from the node of the thread that first writes it.
     pub fn place_near_writers(&self) {
         let range = self.addresses();
@@ -207,6 +206,7 @@ impl Region {
         };
     }
 
+    /// Each of these may be refused, at a cost in speed only.
     fn advise(&self, pages: Range<usize>, placement: Placement) {
         let range = self.addresses_of(pages);
         let size = if placement.small_pages { libc::MADV_NOHUGEPAGE } else { libc::MADV_HUGEPAGE };

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use tracing::{debug, info_span};
+use tracing::info_span;
 
 use super::steps::on_each;
 use super::{Handle, StepError, Transaction};
@@ -60,11 +60,10 @@ fn catch_up(ranks: &mut [&mut Handle], deadline: Instant) -> Vec<Result<bool, St
     let is_over =
         |answers: &[_]| answers.iter().all(|it| *it == Ok(true)) || answers.iter().any(Result::is_err);
     let mut answers = ask(Admit::Nothing, FIRST_WAIT);
-    for round in 0.. {
+    loop {
         let left = deadline.saturating_duration_since(Instant::now());
         if is_over(&answers) || left.is_zero() {
-            debug!("paused after {round} rounds, {overtakes} overtakes and {:.1?}", began.elapsed());
-            break;
+            return answers;
         }
         let is_free_run = began.elapsed() >= free_run_after;
         if is_free_run {
@@ -82,5 +81,4 @@ fn catch_up(ranks: &mut [&mut Handle], deadline: Instant) -> Vec<Result<bool, St
         let before = std::mem::replace(&mut answers, ask(Admit::Nothing, grace));
         overtakes += u32::from(before.iter().zip(&answers).any(|pair| pair == (&Ok(true), &Ok(false))));
     }
-    answers
 }
