@@ -116,9 +116,10 @@ fn vmm_imports_managed_and_multicast_memory_are_refused_until_they_are_freed() {
     on_simulator(|rig| {
         let mut subject = rig.subject("model");
         for (make, free, phrases) in [
+            // First, since a restored process cannot make one.
+            ("multicast", "close-multicast", ["multicast memory", "NCCL_NVLS_ENABLE=0"]),
             ("import-vmm", "close-vmm", ["imported VMM memory", "NCCL_CUMEM_ENABLE=0"]),
             ("managed", "close-managed", ["managed memory", "cudaMalloc in place of"]),
-            ("multicast", "close-multicast", ["multicast memory", "NCCL_NVLS_ENABLE=0"]),
         ] {
             // Freeing something else must not clear it.
             assert_refused_and_running(rig, subject.tell(make).tell("random 4096").tell("free"), &phrases);

@@ -383,7 +383,7 @@ fn a_process_without_the_shim_takes_the_slow_path_and_says_what_went_unchecked()
         let mut subject = rig.subject_without_shim();
         let notes = [
             "runs without the shim, so the driver copies alone",
-            "not checked: imported or multicast memory",
+            "not checked: imported, multicast or host VMM memory",
         ];
         rig.cuwake(&format!("checkpoint {}", subject.pid)).exits(0, &notes);
         assert_eq!(rig.status(subject.pid)["path"], "driver");
