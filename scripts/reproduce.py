@@ -97,7 +97,7 @@ def main() -> None:
             os.environ["PATH"] = f"{setup.criu}:{os.environ['PATH']}"
         if setup.is_rehearsal:
             rehearse(setup)
-        elif arguments.sections != ["chart"]:
+        elif set(arguments.sections or SECTIONS) - {"chart", "simulated-ranks"}:
             print(output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"))
         for name in arguments.sections or SECTIONS:
             print(f"\n## {name}", flush=True)
