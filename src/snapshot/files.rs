@@ -2,15 +2,14 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use tempfile::TempDir;
 
-use crate::ops::embedded::SHIM_FILE;
 use crate::os::process::pid_namespace;
 use crate::os::runtime_dir::user_id;
-use crate::store::manifest::{self, Content, NeededFile, Snapshot};
+use crate::store::manifest::{self, Content};
 use crate::store::{Buffer, CHUNK, Save, Scratch, Store, in_parallel, liveness};
 
 /// A private directory for about this many bytes: in `TMPDIR` if that is set, else in memory if there is room.
@@ -95,37 +94,4 @@ pub fn unpack(files: &[manifest::File], store: &Store) -> anyhow::Result<TempDir
         },
     )?;
     Ok(dir)
-}
-
-pub fn include_shims(needed: &mut [NeededFile], dir: &TempDir) -> anyhow::Result<()> {
-    for (number, shim) in
-        needed.iter_mut().filter(|file| Path::new(&file.path).ends_with(SHIM_FILE)).enumerate()
-    {
-        fs::copy(&shim.path, dir.path().join(shim.saved_as.insert(format!("cuwake-shim-{number}"))))?;
-    }
-    Ok(())
-}
-
-/// Puts back the needed files that the snapshot holds itself, where this host has none.
-pub fn install_missing(snapshot: &Snapshot, store: &Store) -> anyhow::Result<()> {
-    for needed in snapshot.needed_files.iter() {
-        let Some(saved) = snapshot.files.iter().find(|file| Some(&file.name) == needed.saved_as.as_ref())
-        else {
-            continue;
-        };
-        if fs::exists(&needed.path).with_context(|| format!("cannot read {}", needed.path))? {
-            continue;
-        }
-        let (unpacked, path) = (unpack(std::slice::from_ref(saved), store)?, Path::new(&needed.path));
-        let install = || {
-            let dir = path.parent().context("it has no directory")?;
-            fs::create_dir_all(dir)?;
-            let draft = tempfile::NamedTempFile::new_in(dir)?;
-            fs::copy(unpacked.path().join(&saved.name), &draft)?;
-            draft.as_file().set_permissions(PermissionsExt::from_mode(0o755))?;
-            anyhow::Ok(draft.persist(path)?)
-        };
-        install().with_context(|| format!("cannot write {}", needed.path))?;
-    }
-    Ok(())
 }

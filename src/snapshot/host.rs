@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, bail};
@@ -73,14 +74,15 @@ pub fn needed_files(tree: &[Process]) -> anyhow::Result<Vec<NeededFile>> {
         }
     }
     let identify = |(): &mut (), path: &String| {
-        let about = std::fs::metadata(path)?;
-        let hash = hash_of(path).with_context(|| format!("cannot read {path}"))?;
+        let read = open_plain(path).and_then(|(file, about)| Ok((hash_of(file)?, about)));
+        let (hash, about) = read.with_context(|| format!("cannot read {path}"))?;
         Ok(NeededFile {
             path: path.clone(),
             bytes: about.len(),
             modified: modified(&about),
             hash,
             saved_as: None,
+            owner: None,
         })
     };
     in_parallel(&Vec::from_iter(paths), || Ok(()), identify)
@@ -90,16 +92,23 @@ fn modified(about: &std::fs::Metadata) -> i64 {
     about.mtime().saturating_mul(1_000_000_000).saturating_add(about.mtime_nsec())
 }
 
-fn hash_of(path: &str) -> std::io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().to_hex().to_string())
+/// The path's owner may have put a pipe or a link to a device there.
+pub fn open_plain(path: &str) -> std::io::Result<(File, std::fs::Metadata)> {
+    let place = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    match place.metadata()? {
+        about if about.is_file() => Ok((File::open(format!("/proc/self/fd/{}", place.as_raw_fd()))?, about)),
+        _ => Err(std::io::Error::other("it is not a plain file")),
+    }
+}
+
+fn hash_of(file: File) -> std::io::Result<String> {
+    Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_hex().to_string())
 }
 
 fn is_same(needed: &NeededFile) -> std::io::Result<bool> {
-    let about = std::fs::metadata(&needed.path)?;
+    let (file, about) = open_plain(&needed.path)?;
     let is_untouched = modified(&about) == needed.modified;
-    Ok(about.is_file()
-        && about.len() == needed.bytes
-        && (is_untouched || hash_of(&needed.path)? == needed.hash))
+    Ok(about.len() == needed.bytes && (is_untouched || hash_of(file)? == needed.hash))
 }
 
 /// Refuses a host that differs. Returns the device map that the snapshot needs here, unless one is `given`.

@@ -8,6 +8,7 @@ mod host;
 pub mod reaper;
 pub mod save;
 pub mod shared_memory;
+mod shims;
 mod sockets;
 pub mod start;
 mod tcp_image;

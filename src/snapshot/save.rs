@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 
-use super::{criu, files, host, sockets};
+use super::{criu, files, host, shims, sockets};
 use crate::abi::page::Text;
 use crate::abi::settings::Settings;
 use crate::ops::options::{Options, RestoreOptions};
@@ -167,7 +167,7 @@ fn dump(target: &Target, root: &Process, save: &Save, timeout: Duration) -> anyh
     criu::dump(root, &externals, dir.path(), timeout)?;
 
     let mut needed_files = host::needed_files(&tree)?;
-    files::include_shims(&mut needed_files, &dir)?;
+    shims::include(&tree, &mut needed_files, dir.path())?;
     let files = files::save(&dir, save)?;
     // CRIU writes one for each thread.
     let thread = |file: &str| file.strip_prefix("core-")?.strip_suffix(".img")?.parse().ok();

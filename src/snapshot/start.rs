@@ -15,7 +15,7 @@ use rustix::process::{Pid, WaitOptions};
 use serde::Serialize;
 
 use super::reaper::{self, Plan, Reaper};
-use super::{connections, criu, files, host, sockets};
+use super::{connections, criu, files, host, shims, sockets};
 use crate::abi::page::Text;
 use crate::abi::settings::{self, Settings};
 use crate::gpu;
@@ -126,7 +126,7 @@ fn start_tree(
             store.location
         )));
     }
-    files::install_missing(snapshot, store)?;
+    shims::install_missing(snapshot, store)?;
     sockets::check(&snapshot.socket_paths)?;
     let device_map = host::check(snapshot, &arguments.restore_options.device_map)?;
     let mut laps = Vec::new();

@@ -101,6 +101,9 @@ pub struct NeededFile {
     pub hash: String,
     /// Its name among `files`, for the shim, which a host with a later cuwake would lack.
     pub saved_as: Option<String>,
+    /// The user and group of a file that is saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<(u32, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
