@@ -40,6 +40,10 @@ pub trait Backend: Send + Sync {
     fn is_own(&self) -> bool {
         true
     }
+    /// True if only this host's kernel can write there.
+    fn is_local(&self) -> bool {
+        false
+    }
     /// Succeeds if there is no such object.
     fn delete(&self, key: &str) -> anyhow::Result<()>;
     /// All that is below `folder`, at any depth.

@@ -17,6 +17,10 @@ impl Buffer {
         Ok(Self { pages, length: 0 })
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.pages.len()
+    }
+
     /// Sets the length, and gives all the room that there is.
     pub(super) fn room_for(&mut self, length: u64) -> Result<&mut [u8], Unfit> {
         self.length =

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::backend::{Backend, Object};
 use super::chunk::{self, Hash, Scratch};
 use super::directory::Directory;
+use super::timed::Timed;
 use crate::abi::units::{GIB, parse_size};
 use crate::os::failure::Failure;
 
@@ -32,7 +33,7 @@ pub fn variable_for_children() -> Option<(&'static str, &'static str)> {
 }
 
 pub struct Cache {
-    directory: Directory,
+    directory: Timed<Directory>,
     limit: u64,
     books: Mutex<Option<Books>>,
 }
@@ -53,7 +54,7 @@ impl Cache {
     }
 
     pub fn new(dir: &Path, limit: u64) -> Self {
-        Self { directory: Directory::for_cache(dir.to_owned()), limit, books: Mutex::default() }
+        Self { directory: Timed::new(Directory::for_cache(dir.to_owned())), limit, books: Mutex::default() }
     }
 
     fn take_stock(&self) -> Books {
@@ -70,7 +71,7 @@ impl Cache {
         let is_good = matches!(scratch.load(&self.directory, hash, length), Ok(None));
         if is_good {
             self.books.lock().get_or_insert_with(|| self.take_stock()).in_use.insert(hash);
-            let _ = self.directory.touch(&hash.key());
+            let _ = self.directory.call(move |directory| Ok(directory.touch(&hash.key())?));
         }
         is_good
     }

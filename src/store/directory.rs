@@ -21,6 +21,8 @@ const SECTOR: usize = 4096;
 /// Below this, the page cache costs nothing worth saving.
 const SMALLEST_DIRECT: usize = 256 << 10;
 const TMPFS: u64 = 0x0102_1994;
+/// ext4, XFS, Btrfs and ZFS, by their numbers in `statfs`.
+const LOCAL_DISKS: [u32; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1];
 
 pub struct Directory {
     root: PathBuf,
@@ -206,6 +208,10 @@ impl Backend for Directory {
         let about = fs::symlink_metadata(self.path(manifest::FOLDER));
         about.is_ok_and(|about| is_ours(&about) && about.mode() & 0o022 == 0)
             && !self.has_read_foreign_manifest.load(Relaxed)
+    }
+
+    fn is_local(&self) -> bool {
+        rustix::fs::statfs(&self.root).is_ok_and(|system| LOCAL_DISKS.contains(&(system.f_type as u32)))
     }
 
     fn flush(&self) -> anyhow::Result<()> {

@@ -28,6 +28,9 @@ pub struct Owner {
     pub process: Identity,
     /// As it was when the process was stored.
     pub host_has_criu: bool,
+    /// Only in a store on that host's own disk. Cloned hosts may have the same id, but they share no such disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine_id: Option<String>,
 }
 
 /// The boot and the pid namespace, in which a pid means the same process.
@@ -37,6 +40,10 @@ fn here() -> Option<(String, u64)> {
     // A /proc that was mounted for an outer namespace has other numbers.
     let is_ours = status.pid as u32 == std::process::id() && status.nspid.is_none_or(|pids| pids.len() == 1);
     Some((boot_id, namespace("self", "pid").ok()?)).filter(|(boot_id, _)| is_ours && !boot_id.is_empty())
+}
+
+fn machine_id() -> Option<String> {
+    Some(fs::read_to_string("/etc/machine-id").ok()?.trim().to_owned()).filter(|id| id.len() == 32)
 }
 
 fn namespace(process: &str, kind: &str) -> std::io::Result<u64> {
@@ -80,11 +87,23 @@ impl Identity {
 }
 
 impl Owner {
-    pub fn of(pid: i32) -> Option<Self> {
-        Some(Self { process: Identity::of(pid)?, host_has_criu: may_have_criu() })
+    pub fn of(pid: i32, is_store_local: bool) -> Option<Self> {
+        let machine_id = machine_id().filter(|_| is_store_local);
+        Some(Self { process: Identity::of(pid)?, host_has_criu: may_have_criu(), machine_id })
+    }
+
+    /// Whether the host has been restarted since, if it is the one with these ids.
+    fn is_of_earlier_boot(&self, machine_id: &str, boot_id: &str) -> bool {
+        self.machine_id.as_deref() == Some(machine_id) && self.process.boot_id != boot_id
     }
 
     pub fn has_ended(&self) -> bool {
+        if machine_id()
+            .zip(here())
+            .is_some_and(|(machine, (boot, _))| self.is_of_earlier_boot(&machine, &boot))
+        {
+            return true;
+        }
         // A process that CRIU has restored has its old pid, a new start time, and still the shim's page.
         let page = format!("/memfd:{}", MEMFD_NAME.to_string_lossy());
         let is_page = |path: &MMapPath| matches!(path, MMapPath::Path(path) if path.to_string_lossy().starts_with(&page));
@@ -141,8 +160,18 @@ mod tests {
     }
 
     #[test]
+    fn a_restart_counts_only_on_the_host_whose_own_disk_has_the_store() {
+        let elsewhere = Owner::of(std::process::id() as i32, false).unwrap();
+        let local = Owner { machine_id: Some("this".to_owned()), ..elsewhere.clone() };
+        assert!(local.is_of_earlier_boot("this", "a later boot"));
+        assert!(!local.is_of_earlier_boot("this", &local.process.boot_id));
+        assert!(!local.is_of_earlier_boot("another", "a later boot"));
+        assert!(elsewhere.machine_id.is_none() && !elsewhere.is_of_earlier_boot("this", "a later boot"));
+    }
+
+    #[test]
     fn a_process_with_the_pid_and_a_status_page_may_be_the_owner_restored() {
-        let mut owner = Owner::of(std::process::id() as i32).unwrap();
+        let mut owner = Owner::of(std::process::id() as i32, false).unwrap();
         owner.process.started += 1;
         let page =
             fs::File::from(rustix::fs::memfd_create(MEMFD_NAME, rustix::fs::MemfdFlags::CLOEXEC).unwrap());

@@ -22,6 +22,7 @@ mod s3;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod timed;
 mod workers;
 
 use std::collections::{HashMap, HashSet};
@@ -41,6 +42,7 @@ use self::directory::Directory;
 use self::lease::{Lease, Purpose};
 use self::manifest::Manifest;
 pub use self::sweep::Swept;
+use self::timed::Timed;
 pub use self::workers::in_parallel;
 use crate::os::failure::Failure;
 
@@ -83,7 +85,7 @@ impl Store {
                     location == location.trim(),
                     "a store's path cannot end in a space, as {location:?} does"
                 );
-                (location, Box::new(Directory::new(path)))
+                (location, Box::new(Timed::new(Directory::new(path))))
             }
         };
         Ok(Self { location, backend, cache: None, sizes: OnceCell::new() })
@@ -142,7 +144,12 @@ impl Store {
     fn read_manifest(&self, key: &str) -> anyhow::Result<Option<Manifest>> {
         let mut buffer = Buffer::new(manifest::LARGEST)?;
         let mut read = || self.backend.get(key, &mut buffer)?.then(|| Manifest::decode(&buffer)).transpose();
-        read().with_context(|| format!("cannot read {}/{key}", self.location))
+        let mut manifest = read().with_context(|| format!("cannot read {}/{key}", self.location))?;
+        // Through a network mount, the host that wrote it may be a running clone of this one.
+        if let Some(manifest) = manifest.as_mut().filter(|it| !it.owners.is_empty() && !self.is_local()) {
+            manifest.owners.iter_mut().for_each(|owner| owner.machine_id = None);
+        }
+        Ok(manifest)
     }
 
     pub fn manifest(&self, name: &str) -> anyhow::Result<Manifest> {
@@ -158,6 +165,10 @@ impl Store {
 
     pub fn is_own(&self) -> bool {
         self.backend.is_own()
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.backend.is_local()
     }
 
     pub fn names(&self) -> anyhow::Result<Vec<String>> {

@@ -73,7 +73,8 @@ pub fn save_and_release(
     let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     let token = manifest::new_token()?;
     let name = format!("{STORED_PREFIX}{token}");
-    let owners: Option<_> = holders.iter().map(|member| Owner::of(member.process.as_ref()?.pid)).collect();
+    let owner = |member: &&Member| Owner::of(member.process.as_ref()?.pid, store.is_local());
+    let owners: Option<_> = holders.iter().map(owner).collect();
     let (target, owners) = (label.to_owned(), owners.unwrap_or_default());
     let manifest = Manifest { created, target, token, in_use: true, owners, processes, snapshot: None };
     save.commit(&name, &manifest)?;

@@ -123,3 +123,58 @@ fn a_lease_that_an_outage_left_behind_does_not_hold_up_its_own_process() {
     assert_eq!(backend.list(lease::FOLDER).unwrap().len(), 1);
     store.begin_save_within(Duration::ZERO).unwrap();
 }
+
+/// A directory whose every call waits while `mount` is held.
+struct Hanging {
+    directory: Directory,
+    mount: Arc<parking_lot::RwLock<()>>,
+}
+
+impl Backend for Hanging {
+    fn get(&self, key: &str, buffer: &mut Buffer) -> anyhow::Result<bool> {
+        let _up = self.mount.read();
+        self.directory.get(key, buffer)
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> anyhow::Result<()> {
+        let _up = self.mount.read();
+        self.directory.put(key, bytes)
+    }
+
+    fn delete(&self, key: &str) -> anyhow::Result<()> {
+        let _up = self.mount.read();
+        self.directory.delete(key)
+    }
+
+    fn list(&self, folder: &str) -> anyhow::Result<Vec<Object>> {
+        let _up = self.mount.read();
+        self.directory.list(folder)
+    }
+}
+
+#[test]
+fn a_mount_that_hangs_costs_one_deadline_and_works_again_when_it_is_back() {
+    let (dir, mount) = (tempfile::tempdir().unwrap(), Arc::<parking_lot::RwLock<()>>::default());
+    let bytes = noise(1, 500);
+    save(&store_in(dir.path()), "model", &bytes);
+    type Call = fn(&Store) -> anyhow::Result<()>;
+    let calls: [Call; 4] = [
+        |store| load(store, "model").map(drop),
+        |store| store.begin_save().map(drop),
+        |store| store.remove("other"),
+        |store| store.names().map(drop),
+    ];
+    for call in calls {
+        let hanging = Hanging { directory: Directory::new(dir.path().to_owned()), mount: mount.clone() };
+        let backend = Box::new(Timed::with_limit(hanging, Duration::from_millis(50)));
+        let (store, down) = (Store { backend, ..store_in(dir.path()) }, mount.write());
+        assert!(failure(call(&store)).contains("gave no answer"));
+        assert!(calls.iter().all(|later| failure(later(&store)).contains("has not returned")));
+        drop(down);
+        let loaded = (0..1000).find_map(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            load(&store, "model").ok()
+        });
+        assert!(loaded.unwrap() == bytes);
+    }
+}
