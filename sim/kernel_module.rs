@@ -7,34 +7,30 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::faults;
 use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
+use crate::abi::rm::{self, Allocation, Control, PreemptionMode};
 use crate::os::elf::Object;
 
 const DEVICE: c_int = -2;
-/// `_IOWR('F', NV_ESC_RM_ALLOC, NVOS64_PARAMETERS)`.
-const RM_ALLOC: c_ulong = 0xc030_462b;
 const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
-const DEVICE_MEMORY: u32 = 0x40;
-const CHANNEL_GROUP: u32 = 0xa06c;
-const OWN_HANDLE: u32 = 1;
-const NO_MEMORY: u32 = 0x51;
+/// Of the driver's objects. Another handle is someone else's.
+const CLIENT: u32 = 1;
+const DEVICE_HANDLE: u32 = 2;
+const MEMORY_HANDLE: u32 = 3;
+const SUBDEVICE_HANDLE: u32 = 4;
+const GROUP_HANDLE: u32 = 5;
+/// Preemption at any instruction.
+const CILP: u32 = 2;
 const GENERIC_ERROR: u32 = 0xffff;
 pub const SEMAPHORE_POOL_BYTES: usize = 2 << 20;
 
+static IS_PREEMPTIBLE: AtomicBool = AtomicBool::new(false);
 static HAS_LEAKED_GROUP: AtomicBool = AtomicBool::new(false);
 
-/// `NVOS64_PARAMETERS`, with the work to do in place of the class's own parameters.
-#[repr(C)]
-struct Allocation<'a, 'b> {
-    handles: [u32; 3],
-    class: u32,
-    work: &'a mut (dyn FnMut() -> Outcome + 'b),
-    size_and_flags: [u32; 2],
-    status: u32,
-}
-
-const _: () = assert!(size_of::<Allocation>() == 48 && std::mem::offset_of!(Allocation, status) == 40);
+/// The parameters of an allocation of memory.
+type Claim<'a> = &'a mut dyn FnMut() -> Outcome;
 
 /// Points this library's import of `ioctl` here. The shim's hook later goes in front of it.
 pub fn load() {
@@ -47,47 +43,81 @@ pub fn load() {
 }
 
 unsafe extern "C" fn serve(_device: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
-    if request != RM_ALLOC {
-        return 0;
-    }
-    // SAFETY: every such request has twelve words, and those with our handle are an `Allocation`.
+    // SAFETY: each request comes with its own arguments.
     unsafe {
-        let words = arguments.cast::<u32>();
-        let outcome = match words.add(2).read() {
-            OWN_HANDLE => ((*arguments.cast::<Allocation>()).work)(),
-            // Someone else asks whether there is room.
-            _ => super::faults::call("channels"),
-        };
-        let has_leaked =
-            words.add(3).read() == CHANNEL_GROUP && HAS_LEAKED_GROUP.fetch_or(outcome.is_err(), SeqCst);
-        words.add(10).write(match outcome {
-            Ok(()) if !has_leaked => 0,
-            Err(CudaError::OUT_OF_MEMORY) if !has_leaked => NO_MEMORY,
-            _ => GENERIC_ERROR,
-        });
+        match request {
+            rm::ALLOCATE => serve_allocation(&mut *arguments.cast()),
+            rm::CONTROL => serve_control(&mut *arguments.cast()),
+            _ => {}
+        }
     }
     0
 }
 
+/// # Safety
+/// With `MEMORY_HANDLE`, its parameters must be a `Claim`.
+unsafe fn serve_allocation(allocation: &mut Allocation) {
+    let outcome = match allocation.handle {
+        // SAFETY: the caller's promise.
+        MEMORY_HANDLE => unsafe { (*allocation.parameters.cast::<Claim>())() },
+        SUBDEVICE_HANDLE => Ok(()),
+        // A channel group, or someone else asks whether there is room for one.
+        _ => faults::call("channels"),
+    };
+    let has_leaked =
+        allocation.class == rm::CHANNEL_GROUP && HAS_LEAKED_GROUP.fetch_or(outcome.is_err(), SeqCst);
+    allocation.status = match outcome {
+        Ok(()) if !has_leaked => 0,
+        Err(CudaError::OUT_OF_MEMORY) if !has_leaked => rm::NO_MEMORY,
+        _ => GENERIC_ERROR,
+    };
+}
+
+/// # Safety
+/// It must set the preemption mode.
+unsafe fn serve_control(control: &mut Control) {
+    // SAFETY: the caller's promise.
+    let PreemptionMode { channel_group, compute, .. } = unsafe { *control.parameters.cast() };
+    if (control.client, control.object, channel_group) != (CLIENT, SUBDEVICE_HANDLE, GROUP_HANDLE) {
+        control.status = GENERIC_ERROR;
+    } else {
+        IS_PREEMPTIBLE.store(compute == CILP, SeqCst);
+    }
+}
+
 /// Runs `claim` as a request for GPU memory.
-pub fn allocate(claim: impl FnMut() -> Outcome) -> Outcome {
-    allocate_class(DEVICE_MEMORY, claim)
+pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
+    let mut claim: Claim = &mut claim;
+    request_allocation(MEMORY_HANDLE, rm::DEVICE_MEMORY, (&raw mut claim).cast())
 }
 
-/// As in the real driver, once this has failed it cannot be repeated.
+/// For a restore. As in the real driver, it cannot be repeated once it has failed, and leaves preemption off.
 pub fn allocate_channel_group() -> Outcome {
-    allocate_class(CHANNEL_GROUP, || super::faults::call("channels"))
+    IS_PREEMPTIBLE.store(false, SeqCst);
+    request_allocation(SUBDEVICE_HANDLE, rm::SUBDEVICE, [0].as_mut_ptr())?;
+    request_allocation(GROUP_HANDLE, rm::CHANNEL_GROUP, [0, 0, 0, rm::GRAPHICS_ENGINE].as_mut_ptr())
 }
 
-fn allocate_class(class: u32, mut work: impl FnMut() -> Outcome) -> Outcome {
-    let mut allocation =
-        Allocation { handles: [0, 0, OWN_HANDLE], class, work: &mut work, size_and_flags: [0; 2], status: 0 };
+fn request_allocation(handle: u32, class: u32, parameters: *mut u32) -> Outcome {
+    let mut allocation = Allocation::new(CLIENT, DEVICE_HANDLE, handle, class, parameters);
     // SAFETY: this is the argument that the request takes.
-    match (unsafe { libc::ioctl(DEVICE, RM_ALLOC, &raw mut allocation) }, allocation.status) {
+    match (unsafe { libc::ioctl(DEVICE, rm::ALLOCATE, &raw mut allocation) }, allocation.status) {
         (0, 0) => Ok(()),
-        (0, NO_MEMORY) => Err(CudaError::OUT_OF_MEMORY),
+        (0, rm::NO_MEMORY) => Err(CudaError::OUT_OF_MEMORY),
         _ => Err(CudaError::OPERATING_SYSTEM),
     }
+}
+
+/// For a new context.
+pub fn turn_preemption_on() {
+    let mut mode = PreemptionMode::new(GROUP_HANDLE, CILP);
+    let mut control = Control::set_preemption_mode(CLIENT, SUBDEVICE_HANDLE, &mut mode);
+    // SAFETY: this is the argument that the request takes.
+    unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
+}
+
+pub fn is_preemptible() -> bool {
+    IS_PREEMPTIBLE.load(SeqCst)
 }
 
 /// Each context has one while it is on the GPU.

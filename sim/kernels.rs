@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::outcome::Outcome;
 use super::process::{Use, device_bytes};
+use super::{faults, kernel_module};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 
@@ -21,7 +22,7 @@ static KERNELS: [Kernel; 5] = [
     Kernel { name: c"fill", arguments: 3, body: fill },
     Kernel { name: c"count_wrong", arguments: 4, body: count_wrong },
     Kernel { name: c"increment", arguments: 1, body: |launch| launch.add(launch.arguments[0], 1) },
-    Kernel { name: c"spin", arguments: 1, body: |_| Ok(()) },
+    Kernel { name: c"spin", arguments: 1, body: spin },
     Kernel { name: c"digest", arguments: 4, body: digest },
 ];
 
@@ -70,6 +71,14 @@ impl Launch {
             Ok(std::slice::from_raw_parts(bytes.as_ptr().cast(), count as usize))
         }
     }
+}
+
+/// The stream has done the waiting. Other processes do not wait for it here, so a test is only told that they would have.
+fn spin(_: &Launch) -> Outcome {
+    if !kernel_module::is_preemptible() {
+        faults::record("blocked-the-gpu");
+    }
+    Ok(())
 }
 
 fn fill(launch: &Launch) -> Outcome {

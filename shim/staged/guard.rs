@@ -10,18 +10,12 @@ use std::time::Duration;
 
 use crate::abi::cuda::{self, State};
 use crate::abi::page::{Field, Hazard, Note, Page};
+use crate::abi::rm::{self, Allocation, CHANNEL_GROUP, NO_MEMORY};
 use crate::shim::sys;
 use crate::shim::sys::log::log;
 
-/// `NV_ERR_NO_MEMORY`. The layouts below are those of `nvos.h` and `uvm_ioctl.h` in NVIDIA's open kernel modules.
-const NO_MEMORY: u32 = 0x51;
+/// The low byte of `rm::ALLOCATE`, and of its shorter form.
 const RM_ALLOC: c_ulong = 0x2b;
-/// The whole requests for `NVOS64_PARAMETERS` and `NVOS00_PARAMETERS`.
-const RM_ALLOC_64: c_ulong = 0xc030_462b;
-const RM_FREE: c_ulong = 0xc010_4629;
-/// The classes `KEPLER_CHANNEL_GROUP_A` and `NV01_MEMORY_LOCAL_USER`.
-const CHANNEL_GROUP: u32 = 0xa06c;
-const DEVICE_MEMORY: u32 = 0x40;
 /// What a channel group took on an H200. A checkpoint needs as much free, so asking for it cannot wait for ever.
 const CHANNEL_GROUP_BYTES: u32 = 4 << 20;
 const MOST_RM_WORDS: usize = 64;
@@ -42,7 +36,7 @@ pub struct Guard {
     idle_descriptor: AtomicI32,
 }
 
-/// A request that can run out of memory, in 32-bit words.
+/// A request that can run out of memory, in 32-bit words, as in `nvos.h` and `uvm_ioctl.h` of NVIDIA's open kernel modules.
 struct Layout {
     status: usize,
     /// How many the kernel may overwrite when it fails, apart from the status.
@@ -92,10 +86,11 @@ impl Guard {
     }
 
     /// After a `poll` without a timeout. That is how the thread waits for a request, and the only sign of where a
-    /// restore ends: it goes on allocating after it has unmapped the staging buffer.
-    pub fn polled(&self, first_descriptor: c_int) {
+    /// restore ends: it goes on allocating after it has unmapped the staging buffer. Between two steps, this returns
+    /// whether the process is checkpointed.
+    pub fn polled(&self, first_descriptor: c_int) -> Option<bool> {
         let learnt = self.idle_descriptor.compare_exchange(-1, first_descriptor, SeqCst, SeqCst);
-        if learnt.is_ok() || learnt == Err(first_descriptor) {
+        (learnt.is_ok() || learnt == Err(first_descriptor)).then(|| {
             let is_checkpointed = self.staging.load(SeqCst) != 0;
             self.is_restoring.store(is_checkpointed, SeqCst);
             if is_checkpointed {
@@ -103,7 +98,8 @@ impl Guard {
                     sys::make_descriptors_spare(SPARE_DESCRIPTORS * self.status.gpu_count().max(1))
                 });
             }
-        }
+            is_checkpointed
+        })
     }
 
     /// Makes the request through `call`, and again for as long as a restore's memory does not fit.
@@ -123,7 +119,7 @@ impl Guard {
         let mut original = [0; MOST_RM_WORDS];
         // SAFETY: the layout lies within the caller's arguments.
         unsafe { arguments.copy_to(original.as_mut_ptr(), layout.overwritten) };
-        if let (RM_ALLOC_64, [client, device, _, CHANNEL_GROUP, ..]) = (request, original) {
+        if let (rm::ALLOCATE, [client, device, _, CHANNEL_GROUP, ..]) = (request, original) {
             self.wait_until(|| has_room_for_channel_group(client, device, &call));
             return call(request, arguments);
         }
@@ -188,14 +184,11 @@ fn has_room_for_channel_group(client: u32, device: u32, call: impl Fn(c_ulong, *
     // `NV_MEMORY_ALLOCATION_PARAMS`: any owner, pages that need not be contiguous, and the size.
     let mut memory = Words([0; MOST_RM_WORDS]);
     (memory.0[0], memory.0[6], memory.0[16]) = (1, 1 << 27, CHANNEL_GROUP_BYTES);
-    let address = memory.0.as_mut_ptr().expose_provenance() as u64;
-    // With the handle 0, the kernel picks one.
-    let mut allocation =
-        Words([client, device, 0, DEVICE_MEMORY, address as u32, (address >> 32) as u32, 0, 0, 0, 0, 0, 0]);
-    let result = call(RM_ALLOC_64, allocation.0.as_mut_ptr());
-    let [_, _, handle, .., status, _] = allocation.0;
+    let mut allocation = Allocation::new(client, device, 0, rm::DEVICE_MEMORY, memory.0.as_mut_ptr());
+    let result = call(rm::ALLOCATE, (&raw mut allocation).cast());
+    let Allocation { handle, status, .. } = allocation;
     if result == 0 && status == 0 {
-        call(RM_FREE, [client, device, handle, 0].as_mut_ptr());
+        call(rm::FREE, [client, device, handle, 0].as_mut_ptr());
     }
     status != NO_MEMORY
 }

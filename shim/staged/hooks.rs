@@ -7,7 +7,9 @@ use once_cell::sync::OnceCell;
 
 use super::engine::Engine;
 use super::guard::Guard;
+use super::preemption::Preemption;
 use crate::abi::page::Note;
+use crate::abi::rm;
 use crate::os::elf::{Object, Slot};
 use crate::shim::intercept::gate::originals;
 use crate::shim::intercept::loader;
@@ -30,6 +32,7 @@ struct Hooks {
     /// Only this thread's `mmap` can be the staging buffer.
     restore_thread: i32,
     guard: Guard,
+    preemption: Preemption,
 }
 
 static HOOKS: OnceCell<Hooks> = OnceCell::new();
@@ -61,7 +64,13 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
     }
     // SAFETY: whatever stands for `ioctl` takes these arguments.
     let next_ioctl = unsafe { std::mem::transmute::<usize, Ioctl>(slots[0].0.target()) };
-    let hooks = HOOKS.get_or_init(|| Hooks { slots, next_ioctl, restore_thread, guard });
+    let hooks = HOOKS.get_or_init(|| Hooks {
+        slots,
+        next_ioctl,
+        restore_thread,
+        guard,
+        preemption: Preemption::new(),
+    });
     // SAFETY: each hook has its import's signature and does what the import does.
     hooks.slots.iter().all(|(import, hook)| unsafe { import.rebind(*hook) })
 }
@@ -188,13 +197,20 @@ unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     unsafe { libc::munmap(address, length) }
 }
 
-/// Always passes through. On the restore thread, it then tells the guard that a wait has ended.
+/// Always passes through. On the restore thread, it then tells the guard that a wait has ended, and
+/// finishes a restore that came before.
 unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
     // SAFETY: the driver's own call.
     let ready = unsafe { libc::poll(watched, count, timeout) };
-    if timeout < 0 && ready > 0 {
-        // SAFETY: one is ready, so there is a first.
-        guard().inspect(|guard| guard.polled(unsafe { (*watched).fd }));
+    // SAFETY: one is ready, so there is a first.
+    let first = (timeout < 0 && ready > 0).then(|| unsafe { (*watched).fd });
+    if let Some(is_checkpointed) = first.and_then(|first| guard()?.polled(first))
+        && let Some(Hooks { preemption, next_ioctl, .. }) = HOOKS.get()
+    {
+        // SAFETY: a `Control` is what that request takes.
+        let control =
+            |descriptor, control: *mut _| unsafe { next_ioctl(descriptor, rm::CONTROL, control as _) };
+        sys::catch_panic(|| preemption.set_again(!is_checkpointed, control));
     }
     ready
 }
@@ -202,18 +218,26 @@ unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeo
 /// Always passes through. On the restore thread, the guard repeats a restore's request that lacks GPU memory. It is
 /// variadic in C, as `mremap` is.
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
-    let next = HOOKS.get().expect("it is set before any slot is rebound").next_ioctl;
+    let Hooks { next_ioctl: next, preemption, .. } =
+        HOOKS.get().expect("it is set before any slot is rebound");
     // The kernel reads 32 bits, and a caller that passes an int may have extended its sign.
     let number = request & 0xffff_ffff;
     // SAFETY: these are the driver's own arguments.
     unsafe {
         managed::before_ioctl(number, arguments.cast());
-        match guard() {
+        let guard = guard();
+        let result = match guard {
             Some(guard) => guard.ioctl(number, arguments.cast(), |request, arguments| {
                 next(descriptor, request, arguments.cast())
             }),
             None => next(descriptor, request, arguments),
+        };
+        match (result, guard) {
+            (0, Some(_)) => preemption.remember(descriptor, number, arguments.cast()),
+            (0, None) => preemption.learn(number, arguments.cast()),
+            _ => {}
         }
+        result
     }
 }
 

@@ -11,6 +11,7 @@ pub mod page;
 pub mod peer;
 mod pieces;
 pub mod protocol;
+pub mod rm;
 pub mod settings;
 pub mod units;
 

@@ -27,6 +27,7 @@ mod layers;
 mod metrics;
 mod outside_calls;
 mod parking;
+mod preemption;
 mod ranks;
 mod refusals;
 mod s3;

@@ -404,12 +404,16 @@ impl Rig {
 
     pub fn fault_in(&self, pid: u32, phase: &str, action: &str) -> Fault<'_> {
         let path = self.dir.path().join(format!("fault-{pid}-{phase}"));
-        fs::write(self.dir.path().join("events"), "").unwrap();
+        self.record_events();
         fs::write(&path, action).unwrap();
         Fault { rig: self, path, event: format!("{pid} {phase}") }
     }
 
-    /// The phases that simulated processes have reached since the last `fault`, as `PID PHASE`.
+    pub fn record_events(&self) {
+        fs::write(self.dir.path().join("events"), "").unwrap();
+    }
+
+    /// The phases that simulated processes have reached since that or the last `fault`, as `PID PHASE`.
     pub fn events(&self) -> Vec<String> {
         fs::read_to_string(self.dir.path().join("events")).unwrap().lines().map(String::from).collect()
     }
