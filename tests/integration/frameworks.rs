@@ -18,15 +18,11 @@ fn python(rig: &Rig, module: &str, task: &str) -> Option<Command> {
 
 /// Returns the bytes that the direct engine moved.
 fn cycle_while_it_works(rig: &Rig, command: &mut Command) -> u64 {
-    cycle_with_flags(rig, command, "")
-}
-
-fn cycle_with_flags(rig: &Rig, command: &mut Command, flags: &str) -> u64 {
     let mut subject = Subject::start(command);
     assert_eq!(subject.next_line(), "ready");
     let mut direct_bytes = 0;
     for _ in 0..5 {
-        let report = rig.cuwake(&format!("checkpoint --json {}{flags}", subject.pid)).json();
+        let report = rig.cuwake(&format!("checkpoint --json {}", subject.pid)).json();
         let notes = report["processes"][0]["notes"].as_array().unwrap();
         assert!(notes.iter().all(|note| note.as_str().unwrap().contains("multicast")), "{notes:?}");
         direct_bytes = number(&report["processes"][0]["direct_bytes"]);
@@ -71,11 +67,7 @@ fn a_tensor_that_was_sent_to_another_process_is_still_one_tensor() {
     on_real_gpu(|rig| {
         for allocator in ["", "expandable_segments:True"] {
             let Some(mut command) = python(rig, "torch", "share") else { return };
-            // PyTorch loads NCCL, which this program does not use.
-            assert!(
-                cycle_with_flags(rig, command.env("PYTORCH_CUDA_ALLOC_CONF", allocator), " --force")
-                    >= 64 * MIB
-            );
+            assert!(cycle_while_it_works(rig, command.env("PYTORCH_CUDA_ALLOC_CONF", allocator)) >= 64 * MIB);
         }
     });
 }

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::rig::{MIB, Rig, SHIM, build, number, on_each_driver, on_simulator, program, wait_until};
+use crate::rig::{MIB, Rig, number, on_each_driver, on_simulator, program, wait_until};
 use crate::subject::Subject;
 
 fn sharer(rig: &Rig, name: &str, engine: &str) -> Subject {
@@ -278,24 +278,6 @@ fn the_staged_engine_refuses_and_names_the_way_out() {
         let mut direct = sharer(rig, "direct", "direct");
         assert_eq!(a.ask(&format!("open {}", direct.tell("allocate 4096").ask("handle 0"))), "1");
         assert!(a.stderr().contains("with `--engine direct` too"), "{}", a.stderr());
-    });
-}
-
-#[test]
-fn a_process_with_nccl_is_refused_while_it_shares() {
-    on_each_driver(|rig| {
-        let nccl = build("tests/programs/plugin.c", "libnccl.so.2", &["-shared", "-fPIC"]);
-        let mut command = rig.preloaded(program("sharer"));
-        command.env("LD_PRELOAD", format!("{}:{nccl}", *SHIM)).env("CUWAKE_NAME", "pair");
-        command.env("CUWAKE_ENGINE", "direct");
-        let (mut a, mut b) = (sharer(rig, "pair", "direct"), Subject::start(&mut command));
-        b.tell("context 0");
-        cycle(rig, "pair");
-        share(&mut a, &mut b, 0, "device", 2 * MIB);
-        rig.cuwake("checkpoint pair").exits(3, &["has NCCL loaded", &b.pid.to_string()]);
-        rig.cuwake("checkpoint pair --force").success();
-        rig.cuwake("restore pair").success();
-        assert_shared(&mut a, &mut b, 0, 1);
     });
 }
 

@@ -1,10 +1,9 @@
 //! Refuses a process that the driver would checkpoint and then lose.
 
 use std::fmt::Display;
-use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Context, bail, ensure};
-use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use anyhow::{bail, ensure};
+use procfs::process::{MMPermissions, MemoryMap};
 
 use super::{Checks, or_refuse};
 use crate::abi::page::{Field, Hazard, Note};
@@ -72,33 +71,12 @@ fn has_managed_memory(process: &Process) -> std::io::Result<bool> {
         .any(|map| map.extension.map.get("Rss") != Some(&(2 * MIB))))
 }
 
-/// For a member that shares memory. On a real GPU, NCCL's ranks have lost their contexts after a restore.
-fn has_no_nccl(member: &Member) -> anyhow::Result<()> {
-    let process = member.process.as_ref().context("its libraries cannot be seen from this container")?;
-    let is_nccl = |map: &MemoryMap| match &map.pathname {
-        MMapPath::Path(path) => {
-            path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libnccl.so"))
-        }
-        _ => false,
-    };
-    if process.mappings("maps")?.iter().any(is_nccl) {
-        bail!(refused(format!(
-            "{member} shares memory and has NCCL loaded, whose ranks may lose their contexts after a restore.\n  \
-             If it runs no collective, use --force.\n  {WITHOUT_SHARING}"
-        )));
-    }
-    Ok(())
-}
-
 impl Checks<'_> {
     pub(super) fn driver_supports(&self, member: &Member, goes_direct: bool) -> anyhow::Result<()> {
         member.refresh()?;
         self.has_plain_gpus(member)?;
         let mut hazards = self.hazards_of(member)?;
-        if goes_direct && hazards.contains(&Hazard::Shared) {
-            has_no_nccl(member)?;
-            hazards.retain(|hazard| *hazard != Hazard::Shared);
-        }
+        hazards.retain(|hazard| !(*hazard == Hazard::Shared && goes_direct));
         let jobs_take_ipc =
             hazards.contains(&Hazard::IpcImport) && self.gpus()?.driver_release()? >= IPC_IN_JOBS_SINCE;
         hazards.retain(|hazard| !(*hazard == Hazard::IpcImport && jobs_take_ipc && member.is_in_job()));
@@ -163,7 +141,7 @@ impl Checks<'_> {
         if member.page().is_none() {
             // An import leaves no trace outside the process.
             self.note_unchecked(format!(
-                "imported, multicast or host VMM memory in {member}, since it runs without the shim"
+                "imported or multicast memory in {member}, since it runs without the shim"
             ));
         }
         ensure!(!member.has_note(Note::UnwatchedCalls), "some of its CUDA calls are not watched");
