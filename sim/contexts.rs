@@ -28,6 +28,7 @@ fn end(device: usize) -> Outcome {
     process.contexts[device] =
         Context { generation: process.contexts[device].generation + 1, ..Context::NONE };
     process.contexts.iter_mut().for_each(|context| context.peers[device] = false);
+    process.objects.retain(|object| object.kind != Kind::Registered || object.device != device);
     let own: Vec<_> = process
         .objects
         .iter()

@@ -10,6 +10,7 @@ use super::process::{Use, device_bytes};
 use super::{faults, kernel_module};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
+use crate::abi::packing::Layout;
 
 pub struct Kernel {
     name: &'static CStr,
@@ -18,12 +19,15 @@ pub struct Kernel {
     body: fn(&Launch) -> Outcome,
 }
 
-static KERNELS: [Kernel; 5] = [
+static KERNELS: [Kernel; 8] = [
     Kernel { name: c"fill", arguments: 3, body: fill },
     Kernel { name: c"count_wrong", arguments: 4, body: count_wrong },
     Kernel { name: c"increment", arguments: 1, body: |launch| launch.add(launch.arguments[0], 1) },
     Kernel { name: c"spin", arguments: 1, body: spin },
     Kernel { name: c"digest", arguments: 4, body: digest },
+    Kernel { name: c"measure", arguments: 3, body: measure },
+    Kernel { name: c"pack", arguments: 4, body: pack },
+    Kernel { name: c"unpack", arguments: 3, body: unpack },
 ];
 
 pub fn named(name: &CStr) -> Outcome<&'static Kernel> {
@@ -58,6 +62,30 @@ impl Launch {
 
     fn add(&self, address: u64, amount: u64) -> Outcome {
         self.words(address, 1, Use::Write)?[0].fetch_add(amount, Relaxed);
+        Ok(())
+    }
+
+    /// For the direct engine's kernels, which run while nothing else uses that memory.
+    fn bytes<'a>(&self, address: u64, length: usize, how: Use) -> Outcome<&'a mut [u8]> {
+        // SAFETY: as above. What they write lies apart from what they read.
+        unsafe { device_bytes(address as usize, length, self.device, how) }
+    }
+
+    /// Any bytes must be a `T`.
+    fn item<'a, T>(&self, address: u64) -> Outcome<&'a mut T> {
+        let item = self.bytes(address, size_of::<T>(), Use::Write)?.as_mut_ptr().cast::<T>();
+        // SAFETY: it has that size, and is aligned.
+        item.is_aligned().then(|| unsafe { &mut *item }).ok_or(CudaError::ILLEGAL_ADDRESS)
+    }
+
+    /// For a kernel whose first arguments are a list of blocks, and which has an item for each.
+    fn each_block<T>(&self, items: u64, how: Use, work: impl Fn(&mut [u8], &mut T)) -> Outcome {
+        for (index, block) in (0..).zip(self.words(self.arguments[0], self.arguments[1], Use::Read)?) {
+            work(
+                self.bytes(block.load(Relaxed), BLOCK, how)?,
+                self.item(items + index * size_of::<T>() as u64)?,
+            );
+        }
         Ok(())
     }
 
@@ -97,24 +125,48 @@ fn count_wrong(launch: &Launch) -> Outcome {
 }
 
 fn digest(launch: &Launch) -> Outcome {
-    let [blocks, count, key, findings] = launch.arguments;
-    // SAFETY: the engine digests only while nothing else runs, and writes the findings apart from what it reads.
-    let bytes =
-        |address: u64, length| unsafe { device_bytes(address as usize, length, launch.device, Use::Read) };
-    for (index, block) in (0..).zip(launch.words(blocks, count, Use::Read)?) {
-        let finding = Finding::of(bytes(block.load(Relaxed), BLOCK)?, bytes(key, KEY_BYTES)?);
-        let place = bytes(findings + index * size_of::<Finding>() as u64, size_of::<Finding>())?;
-        // SAFETY: the place has that size.
-        unsafe { place.as_mut_ptr().cast::<Finding>().write_unaligned(finding) };
+    let [_, _, key, findings] = launch.arguments;
+    let key = launch.bytes(key, KEY_BYTES, Use::Read)?;
+    launch.each_block(findings, Use::Read, |block, finding| {
+        *finding = Finding::of(block, key);
+    })
+}
+
+fn measure(launch: &Launch) -> Outcome {
+    launch.each_block(launch.arguments[2], Use::Read, |block, layout| *layout = Layout::measure(block))
+}
+
+fn pack(launch: &Launch) -> Outcome {
+    let [block, layout, out, is_wrong] = launch.arguments;
+    let layout: &mut Layout = launch.item(layout)?;
+    let block = launch.bytes(block, BLOCK, Use::Read)?;
+    if !layout.pack(block, launch.bytes(out, layout.length(), Use::Write)?) || faults::call("pack").is_err() {
+        *launch.item(is_wrong)? = 1u32;
     }
     Ok(())
 }
 
+fn unpack(launch: &Launch) -> Outcome {
+    launch.each_block(launch.arguments[2], Use::Write, |block, layout: &mut Layout| {
+        let packed = block[..layout.length()].to_vec();
+        layout.unpack(&packed, block);
+        block[0] ^= u8::from(faults::call("unpack").is_err());
+    })
+}
+
 /// As in `src/cli/bench/kernels.cu`.
 fn pattern(seed: u64, index: u64) -> u64 {
-    if seed == 0 {
-        return 0;
+    let noise = |index: u64| {
+        let mixed = (seed << 32).wrapping_add(index).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        (mixed ^ mixed >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9)
+    };
+    let weight = |dice: u64| {
+        let sum: i32 = (0..4).map(|die| i32::from((dice >> (16 * die)) as u16)).sum();
+        u64::from(((sum - 0x1fffe) as f32 / 2_097_152.0).to_bits() >> 16)
+    };
+    match seed {
+        0 => 0,
+        _ if seed >> 63 == 0 => noise(index),
+        _ => (0..4).map(|part| weight(noise(4 * index + part)) << (16 * part)).sum(),
     }
-    let mixed = (seed << 32).wrapping_add(index).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    (mixed ^ mixed >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9)
 }

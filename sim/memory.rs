@@ -84,8 +84,18 @@ gated_calls! {
         std::hint::black_box(stream);
         free(address)
     }
-    cuMemHostRegister_v2(_host: usize, _length: usize, _flags: c_uint) { faults::call("register") }
-    cuMemHostUnregister(host: usize) { if host == 0 { Err(CudaError::INVALID_VALUE) } else { Ok(()) } }
+    cuMemHostRegister_v2(address: usize, length: usize, _flags: c_uint) {
+        let object = Object { kind: Kind::Registered, address, length, device: current_device()?, bytes: address, ..Object::NONE };
+        faults::call("register").map(|()| Process::get().objects.push(object))
+    }
+    cuMemHostGetDevicePointer_v2(out: Out<usize>, host: usize, _flags: c_uint) {
+        let is_pinned = object_at(host).is_some_and(|object| matches!(object.kind, Kind::Pinned | Kind::Registered));
+        if is_pinned { put(out, host) } else { Err(CudaError::INVALID_VALUE) }
+    }
+    cuMemHostUnregister(host: usize) {
+        let is_it = |object: &mut Object| object.kind == Kind::Registered && object.address == host;
+        Process::get().objects.extract_if(.., is_it).next().map(drop).ok_or(CudaError::INVALID_VALUE)
+    }
 
     cuMemGetAddressRange_v2(start: Out<usize>, length: Out<usize>, address: usize) {
         let object = object_at(address).ok_or(CudaError::NOT_FOUND)?;

@@ -25,6 +25,8 @@ pub enum Kind {
     HostPhysical,
     Mapping,
     Pinned,
+    /// The caller's own memory, which the GPU may use.
+    Registered,
     Managed,
     IpcImport,
     VmmImport,

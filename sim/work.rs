@@ -67,6 +67,13 @@ pub fn none_runs() -> RwLockWriteGuard<'static, ()> {
     RUNNING.write().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Flips a bit, as faulty memory would.
+fn damage_if_asked(bytes: &mut [u8]) {
+    if bytes.len() >= 1 << 20 && super::faults::call("flip-bit").is_err() {
+        bytes[bytes.len() / 2] ^= 4;
+    }
+}
+
 impl Work {
     fn word(&self, word: Word) -> Outcome<&AtomicU64> {
         match word {
@@ -103,8 +110,10 @@ impl Work {
         let outcome = sticky_error().and_then(|()| unsafe {
             match self.task {
                 Task::Run(launch) => launch.run(),
-                Task::Upload { to, from, length } => device_bytes(to, length, device, Use::Write)
-                    .map(|to| to.as_mut_ptr().copy_from(from as _, length)),
+                Task::Upload { to, from, length } => device_bytes(to, length, device, Use::Write).map(|to| {
+                    to.as_mut_ptr().copy_from(from as _, length);
+                    damage_if_asked(to);
+                }),
                 Task::Download { to, from, length } => device_bytes(from, length, device, Use::Read)
                     .map(|from| from.as_ptr().copy_to(to as _, length)),
                 Task::Copy { to, receiver, from, sender, length } => {
@@ -112,9 +121,10 @@ impl Work {
                     device_bytes(to, length, receiver, Use::Write)
                         .map(|to| to.as_mut_ptr().copy_from(from, length))
                 }
-                Task::Set { to, value, length } => {
-                    device_bytes(to, length, device, Use::Write).map(|to| to.fill(value))
-                }
+                Task::Set { to, value, length } => device_bytes(to, length, device, Use::Write).map(|to| {
+                    to.fill(value);
+                    damage_if_asked(to);
+                }),
                 Task::Write(word, value) => self.word(word).map(|word| word.store(value, SeqCst)),
                 Task::Wait(word, _) => self.word(word).map(drop),
             }

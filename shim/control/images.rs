@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use parking_lot::RwLock;
 
 use crate::abi::page::{Field, Page, Text};
-use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, StoredPlace};
-use crate::shim::direct::Direct;
+use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, SavedBlock, StoredPlace};
+use crate::shim::direct::{Direct, HostCopy};
 use crate::shim::staged::Engine;
 use crate::shim::sys;
 
@@ -32,7 +32,9 @@ struct Stored {
 }
 
 fn extents() -> Option<Vec<Extent>> {
-    let staged = (0..).zip(Engine::get()?.pool.images_to_store()?);
+    let engine = Engine::get()?;
+    let none_staged = || (engine.status.get(Field::KeepsContext) != 0).then(Default::default);
+    let staged = (0..).zip(engine.pool.images_to_store().or_else(none_staged)?);
     let block_cache = Direct::get().map_or(Some(0..0), |direct| direct.block_cache_to_store())?;
     let extent = |(id, range): (u32, Range<usize>)| Extent {
         id,
@@ -73,6 +75,27 @@ impl Images {
         Reply::Bytes(length as u32).encode().write(&mut stream)?;
         // SAFETY: only the kernel reads through this slice.
         stream.write_all(unsafe { slice::from_raw_parts(range.start as *const u8, length) })
+    }
+
+    /// `copies` is the direct engine's list of them.
+    pub fn read_block(
+        &self,
+        copies: &[(u64, HostCopy)],
+        index: u32,
+        mut stream: &UnixStream,
+    ) -> io::Result<()> {
+        let stored = self.stored.read();
+        let found = copies.get(index as usize).filter(|_| stored.is_none());
+        let Some((&(gpu_address, ref copy), bytes)) =
+            found.and_then(|it| Some((it, Direct::get()?.unpacked(&it.1)?)))
+        else {
+            return Reply::Declined.encode().write(&mut stream);
+        };
+        let offset = copy.layout.is_none().then_some(copy.place.start as u64);
+        Reply::Block(SavedBlock { count: copies.len() as u32, gpu_address, offset })
+            .encode()
+            .write(&mut stream)?;
+        stream.write_all(&bytes)
     }
 
     pub fn release_to_store(&self, status: &Page, place: &StoredPlace) -> Reply {

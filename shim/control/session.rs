@@ -13,7 +13,7 @@ use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
 use crate::os::{host_memory, runtime_dir};
-use crate::shim::direct::{Direct, StepError, registrations};
+use crate::shim::direct::{Depth, Direct, HostCopy, StepError, registrations};
 use crate::shim::intercept::gate;
 use crate::shim::staged::Engine;
 use crate::shim::sys::log::{log, note};
@@ -43,7 +43,10 @@ pub struct Session<'a> {
     timeout: Duration,
     /// This session's last step left the process locked.
     must_unlock: bool,
-    allows_direct: bool,
+    /// Of the checkpoint that its next lock readies, if that may be a direct one.
+    depth: Option<Depth>,
+    /// Listed at its first request for a block.
+    copies: Option<Vec<(u64, HostCopy)>>,
 }
 
 impl<'a> Session<'a> {
@@ -61,7 +64,8 @@ impl<'a> Session<'a> {
             lease: None,
             timeout: REQUEST_TIMEOUT,
             must_unlock: false,
-            allows_direct: false,
+            depth: None,
+            copies: None,
         }
     }
 
@@ -117,8 +121,17 @@ impl<'a> Session<'a> {
                 Reply::Done
             }
             Request::AllowDirect => {
-                self.allows_direct = true;
+                self.depth = Some(Depth::Everything);
                 Reply::Done
+            }
+            Request::KeepContext { bytes } => {
+                self.depth = Some(Depth::KeepContext { bytes });
+                Reply::Done
+            }
+            Request::Block(index) => {
+                self.copies = self.copies.take().or_else(|| Direct::get()?.offloaded_copies());
+                let stream = self.stream_for_pieces();
+                return images.read_block(self.copies.as_deref().unwrap_or_default(), index, stream);
             }
             Request::DropClients => {
                 self.connection.drop_others();
@@ -195,7 +208,7 @@ impl<'a> Session<'a> {
         status.set(Field::OwnCheckpoint, copies.into());
         let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match Direct::get() {
-            Some(direct) => direct.take(step, self.allows_direct),
+            Some(direct) => direct.take(step, self.depth),
             None => timing::drive(self.api, status, step).map_err(StepError::Driver),
         };
         let took = started.elapsed();
@@ -241,7 +254,8 @@ impl<'a> Session<'a> {
             Step::Lock { .. } => self.look_for_hazards(),
             Step::Unlock => {}
         }
-        status.set_state(step.leads_to());
+        let stays_off = *step == Step::Unlock && status.get(Field::KeepsContext) != 0;
+        status.set_state(if stays_off { State::Checkpointed } else { step.leads_to() });
         self.must_unlock = step.leads_to() == State::Locked;
         Ok(())
     }

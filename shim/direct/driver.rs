@@ -84,6 +84,7 @@ driver! {
     safe cuIpcOpenEventHandle(event: &mut Handle, handle: IpcHandle);
 
     unsafe cuMemHostRegister_v2(host: usize, length: usize, flags: c_uint);
+    safe cuMemHostGetDevicePointer_v2(address: &mut u64, host: usize, flags: c_uint);
     safe cuMemHostUnregister(host: usize);
     safe cuStreamCreate(stream: &mut Handle, flags: c_uint);
     safe cuStreamSynchronize(stream: Handle);

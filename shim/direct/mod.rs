@@ -2,7 +2,7 @@
 //!
 //! `calls` puts the allocations on the `heap`, where the VMM API backs them, and `sharing` lets other processes use
 //! them. For a checkpoint, `steps` shuts the gate, after a `pause` if there are several ranks. The `transfer_thread`
-//! then digests every block, copies the changed ones through the `ring` and unmaps them all. The driver checkpoints
+//! then digests every block, packs the changed ones, copies them through the `ring` and unmaps them all. The driver checkpoints
 //! the little that is left, through the staged engine.
 
 mod calls;
@@ -11,6 +11,7 @@ mod events;
 mod heap;
 mod host_access;
 mod index;
+mod kernels;
 mod pause;
 pub mod registrations;
 mod resources;
@@ -24,6 +25,7 @@ use parking_lot::Mutex;
 
 pub use self::calls::{must_see, wrap};
 use self::driver::{Driver, Outcome};
+pub use self::heap::{Depth, HostCopy};
 use self::heap::{Freed, Heap, Tables};
 use self::pause::Pause;
 use self::sharing::Sharing;

@@ -1,18 +1,22 @@
 //! Moves blocks between the GPU and the block cache, through the context's pinned ring.
 //!
 //! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
-//! other. The thread that started the transfer maps or unmaps allocations meanwhile.
+//! other. The thread that started the transfer unmaps allocations meanwhile, or maps, unpacks and checks them.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 use std::{slice, thread};
 
 use super::driver::{Driver, Handle, Outcome};
+use super::kernels::Kernels;
 use super::resources::{ContextResources, SLOTS_A_LANE};
 use crate::abi::cuda::{CudaError, check};
 use crate::abi::digest::BLOCK;
 use crate::abi::journal::{self, Phase};
+use crate::abi::packing::Layout;
 use crate::abi::page::{Field, Page};
 use crate::os::cpus;
 use crate::shim::intercept::gate;
@@ -21,20 +25,29 @@ use crate::shim::sys;
 use crate::shim::sys::log::log;
 
 const POLL: Duration = Duration::from_micros(100);
+/// A move faults in the pages of the one this far ahead. Packed blocks share pages, and each lane that wrote to a
+/// missing one would clear a page for it.
+const FAULTS_AHEAD: usize = 32;
 const FILLINGS: [Filling; 4] =
     [Filling::Streamed, Filling::HalfCached, Filling::HalfDemoted, Filling::Cached];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
     Out,
+    /// A packed block arrives as it is, at the start of its 2 MiB.
     In,
+    /// The CPU unpacks it on the way, which is slow.
+    InUnpacked,
 }
 
+#[derive(Clone)]
 pub struct Move {
     pub device: u64,
-    pub host: usize,
-    /// The host page has no memory behind it yet.
-    pub is_unbacked: bool,
+    pub host: Range<usize>,
+    /// `None` for plain bytes.
+    pub layout: Option<Arc<Layout>>,
+    /// The pages without memory that this is the first to write to.
+    pub unbacked: Range<usize>,
 }
 
 pub struct Ring<'a> {
@@ -65,7 +78,7 @@ impl Ring<'_> {
     /// Makes the moves while `alongside` runs on this thread. Unless it fails, `alongside` must `allow` all of them.
     ///
     /// # Safety
-    /// Each move's host page must be a block that nothing else uses until this returns.
+    /// Each move's host addresses must be memory that nothing else uses until this returns.
     pub unsafe fn transfer(
         &self,
         direction: Direction,
@@ -178,46 +191,50 @@ impl Transfer<'_> {
     }
 
     fn begin(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, resources, workers, .. }, Move { device, host, .. }) =
+        let (Ring { driver, resources, workers, .. }, Move { device, host, layout, .. }) =
             (self.ring, &self.moves[index]);
         self.wait_until(|| index < self.allowed.load(Acquire))?;
-        // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host page ours.
+        let (pinned, mut stream) = (resources.slot(slot), resources.copy_stream);
+        // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host's bytes ours.
         unsafe {
-            match self.direction {
-                Direction::Out => driver.cuMemcpyDtoHAsync_v2(
-                    resources.slot(slot),
-                    *device,
-                    BLOCK,
-                    resources.copy_stream,
-                )?,
-                Direction::In => {
+            match (self.direction, layout) {
+                (Direction::Out, None) => driver.cuMemcpyDtoHAsync_v2(pinned, *device, BLOCK, stream)?,
+                (Direction::Out, Some(layout)) => {
+                    // Two streams, so that one block is packed while another crosses the link.
+                    stream = [stream, resources.side_stream][index % 2];
+                    resources.kernels.pack(driver, stream, *device, layout, pinned)?;
+                }
+                (Direction::InUnpacked, Some(layout)) => {
+                    layout.unpack(bytes(host), bytes(&(pinned..pinned + BLOCK)));
+                    driver.cuMemcpyHtoDAsync_v2(*device, pinned, BLOCK, stream)?;
+                }
+                _ => {
                     let filling = self.trial.way_at(index, journal::now());
-                    workers.kernels().fill(block(resources.slot(slot)), block(*host), filling);
-                    driver.cuMemcpyHtoDAsync_v2(
-                        *device,
-                        resources.slot(slot),
-                        BLOCK,
-                        resources.copy_stream,
-                    )?;
+                    workers.kernels().fill(bytes(&(pinned..pinned + host.len())), bytes(host), filling);
+                    driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?;
                 }
             }
         }
-        driver.cuEventRecord(resources.events[slot], resources.copy_stream)
+        driver.cuEventRecord(resources.events[slot], stream)
     }
 
     fn finish(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, resources, workers, status, .. }, Move { host, is_unbacked, .. }) =
+        let (Ring { driver, resources, workers, status, .. }, Move { host, layout, .. }) =
             (self.ring, &self.moves[index]);
-        // SAFETY: the claim makes the host page ours.
-        let page = unsafe { block(*host) };
-        if *is_unbacked {
+        let own = (index < FAULTS_AHEAD).then(|| &self.moves[index]);
+        for ahead in own.into_iter().chain(self.moves.get(index + FAULTS_AHEAD)) {
             // Where this is refused, the copy's own stores fault the page in.
-            sys::populate(page);
+            sys::populate_range(ahead.unbacked.clone());
         }
         driver.cuEventSynchronize(resources.events[slot])?;
         if self.direction == Direction::Out {
-            // SAFETY: the slot is this lane's, and the link is done with it.
-            workers.kernels().copy(page, unsafe { block(resources.slot(slot)) });
+            // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host's bytes ours.
+            let (to, from) =
+                unsafe { (bytes(host), bytes(&(resources.slot(slot)..resources.slot(slot) + BLOCK))) };
+            if layout.is_some() && !Kernels::has_packed(from) {
+                return Err(CudaError::INVALID_IMAGE);
+            }
+            workers.kernels().copy(to, &from[..host.len()]);
         }
         self.is_done[index].store(true, Release);
         status.add(
@@ -229,8 +246,8 @@ impl Transfer<'_> {
 }
 
 /// # Safety
-/// The caller must have the block at `address` to itself.
-unsafe fn block<'a>(address: usize) -> &'a mut [u8] {
+/// The caller must have that memory to itself.
+unsafe fn bytes<'a>(addresses: &Range<usize>) -> &'a mut [u8] {
     // SAFETY: the caller's promise.
-    unsafe { slice::from_raw_parts_mut(address as *mut u8, BLOCK) }
+    unsafe { slice::from_raw_parts_mut(addresses.start as *mut u8, addresses.len()) }
 }

@@ -12,13 +12,17 @@
 //! | restore | **restore**, **unlock**, reload, **lock** |
 //! | attach, if it shares | **unlock**, attach |
 //! | unlock | **unlock**, open the gate |
+//!
+//! To keep the context, a checkpoint ends after the offload, and its restore begins at the reload. A later lock and
+//! checkpoint take more off.
 
 use std::time::{Duration, Instant};
 
 use super::Direct;
 use super::driver::Outcome;
+use super::heap::Depth;
 use super::transfer_thread::Job;
-use crate::abi::cuda::{CudaError, GpuPair, State, Step};
+use crate::abi::cuda::{CudaError, GpuPair, State, Step, mapped};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Hazard, Note};
 use crate::abi::protocol::Admit;
@@ -40,20 +44,25 @@ pub enum StepError {
 }
 
 impl Direct {
-    /// A restore or an unlock always reloads what is offloaded. A checkpoint offloads only after a lock with
-    /// `may_offload`.
-    pub fn take(&self, step: &Step, may_offload: bool) -> Result<(), StepError> {
+    /// A checkpoint offloads only after a lock with a `depth`. A restore reloads what is offloaded, and so does an
+    /// unlock, unless it only undoes such a lock on a process that was checkpointed before.
+    pub fn take(&self, step: &Step, depth: Option<Depth>) -> Result<(), StepError> {
         let result = match step {
             Step::Lock { .. } if self.transfer_thread.is_lifted() => {
                 return Err(StepError::Driver(CudaError::ILLEGAL_STATE));
             }
-            &Step::Lock { timeout_ms } if may_offload && self.has_anything_to_move() => self.lock(timeout_ms),
+            &Step::Lock { timeout_ms } => match depth.filter(|_| self.has_anything_to_move()) {
+                Some(depth) => self.lock(timeout_ms, depth),
+                None => self.drive(step).map_err(StepError::Driver),
+            },
             Step::Checkpoint if self.transfer_thread.may_offload() => self.checkpoint(),
             // The driver would part it from its peers, or lose it.
             Step::Checkpoint if self.status.has_hazard(Hazard::Shared) => {
                 Err(StepError::Engine(CudaError::NOT_SUPPORTED))
             }
             Step::Restore { device_map } if self.transfer_thread.hold_if_away() => self.restore(device_map),
+            Step::Checkpoint => self.checkpoint_by_driver(),
+            Step::Unlock if depth.is_some() && self.transfer_thread.keeps_context() => self.lift(),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(StepError::Driver),
         };
@@ -106,6 +115,7 @@ impl Direct {
         if self.transfer_thread.is_offloaded() {
             self.transfer_thread.run_and_wait(Job::Reload).map_err(StepError::Engine)?;
         }
+        self.transfer_thread.set_keeps_context(false);
         let deadline = Instant::now() + patience;
         let attach = || loop {
             match self.transfer_thread.run_and_wait(Job::Attach) {
@@ -128,7 +138,7 @@ impl Direct {
         Ok(())
     }
 
-    fn lock(&self, timeout_ms: u32) -> Result<(), StepError> {
+    fn lock(&self, timeout_ms: u32, depth: Depth) -> Result<(), StepError> {
         let limit = Duration::from_millis(if timeout_ms == 0 { u32::MAX } else { timeout_ms }.into());
         let deadline = Instant::now() + limit;
         let is_held = self.transfer_thread.shut_and_hold(deadline);
@@ -145,7 +155,7 @@ impl Direct {
         // waits at the gate.
         if !routes::are_all_closed() {
             self.fall_back(Note::GateIncomplete);
-        } else if let Err(error) = self.unlocked(|| self.transfer_thread.run_and_wait(Job::Scan))? {
+        } else if let Err(error) = self.unlocked(|| self.transfer_thread.run_and_wait(Job::Scan(depth)))? {
             log!(Info, "cannot scan the direct engine's memory: {error}");
             self.fall_back(Note::DirectFellBack);
         } else {
@@ -170,22 +180,45 @@ impl Direct {
 
     /// After a failure some memory may be offloaded, and the unlock that follows reloads it.
     fn checkpoint(&self) -> Result<(), StepError> {
-        self.unlocked(|| self.transfer_thread.run_and_wait(Job::Offload))?.map_err(StepError::Engine)?;
-        self.drive(&Step::Checkpoint).map_err(StepError::Driver)
+        if !self.transfer_thread.left_context() {
+            self.unlocked(|| self.transfer_thread.run_and_wait(Job::Offload))?.map_err(StepError::Engine)?;
+            return self.checkpoint_by_driver();
+        }
+        self.lift()?;
+        if let Err(error) = self.transfer_thread.run_and_wait(Job::Offload) {
+            return self.unlocked(|| ()).and(Err(StepError::Engine(error)));
+        }
+        self.transfer_thread.set_keeps_context(true);
+        self.status.begin_cycle();
+        Ok(())
+    }
+
+    fn checkpoint_by_driver(&self) -> Result<(), StepError> {
+        self.drive(&Step::Checkpoint).map_err(StepError::Driver)?;
+        self.transfer_thread.set_keeps_context(false);
+        Ok(())
     }
 
     fn restore(&self, device_map: &[GpuPair]) -> Result<(), StepError> {
-        self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
         let reload = || {
             // After a failure everything is offloaded again, since other contexts may have been reloaded already.
             self.transfer_thread
                 .run_and_wait(Job::Reload)
+                .inspect(|()| self.transfer_thread.set_keeps_context(false))
                 .inspect_err(|_| _ = self.transfer_thread.run_and_wait(Job::Offload))
         };
+        if self.transfer_thread.keeps_context() && self.transfer_thread.driver_runs() {
+            if self.status.gpus().into_iter().any(|gpu| mapped(gpu, device_map) != gpu) {
+                return Err(StepError::Engine(CudaError::NOT_SUPPORTED));
+            }
+            self.transfer_thread.set_lifted(true);
+            return reload().map_err(StepError::Engine);
+        }
+        self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
         let error = match self.unlocked(reload) {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => {
-                let _ = self.drive(&Step::Checkpoint);
+                let _ = self.checkpoint_by_driver();
                 error
             }
             Err(StepError::Driver(error) | StepError::Engine(error)) => error,

@@ -1,4 +1,4 @@
-//! What the block cache does when the process's images go to a store.
+//! What the block cache does when the process's images are read, or go to a store.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -6,7 +6,8 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 
 use super::Direct;
-use super::heap::Heap;
+use super::heap::{Heap, HostCopy};
+use crate::abi::digest::BLOCK;
 
 impl Direct {
     /// Gives up after a second, since a lock from outside may have blocked a thread that holds the heap.
@@ -21,6 +22,19 @@ impl Direct {
             return Some(0..0);
         }
         Some(self.try_lock_heap()?.block_cache.addresses())
+    }
+
+    pub fn offloaded_copies(&self) -> Option<Vec<(u64, HostCopy)>> {
+        Some(self.try_lock_heap()?.offloaded_copies())
+    }
+
+    /// The bytes that were on the GPU.
+    pub fn unpacked(&self, copy: &HostCopy) -> Option<Vec<u8>> {
+        let bytes = self.try_lock_heap()?.block_cache.read(&copy.place)?;
+        let Some(layout) = &copy.layout else { return Some(bytes) };
+        let mut block = vec![0; BLOCK];
+        layout.unpack(&bytes, &mut block);
+        Some(block)
     }
 
     pub fn is_free_in_block_cache(&self, page: usize) -> bool {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::driver::{Driver, Outcome, made};
-use super::heap::Heap;
+use super::heap::{Depth, Heap};
 use crate::abi::cuda::{CheckpointApi, CudaError, State};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
@@ -23,7 +23,7 @@ const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
-    Scan,
+    Scan(Depth),
     Detach,
     Offload,
     Reload,
@@ -38,6 +38,10 @@ struct Progress {
     is_scanned: bool,
     is_offloaded: bool,
     is_detached: bool,
+    /// The last offload was to leave the contexts.
+    left_context: bool,
+    /// It is checkpointed in that way. The driver calls it running, so only a command's restore ends this.
+    keeps_context: bool,
     /// The command's lock has been lifted, and only the gate holds the program.
     is_lifted: bool,
     /// An offload has begun since the gate was shut.
@@ -49,7 +53,7 @@ struct Progress {
 
 impl Progress {
     fn is_away(&self) -> bool {
-        self.is_offloaded || self.is_detached
+        self.is_offloaded || self.is_detached || self.keeps_context
     }
 }
 
@@ -73,13 +77,13 @@ impl TransferThread {
         Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
     }
 
-    /// Shuts the gate and holds it. Returns false if memory is offloaded, or a job outlasts the deadline.
+    /// Shuts the gate and holds it. Returns false if memory is on its way back, or a job outlasts the deadline.
     pub(super) fn shut_and_hold(&self, deadline: Instant) -> bool {
         let mut progress = self.progress.lock();
         // An earlier command's job may still be running.
         let is_ending = |progress: &mut Progress| progress.running.is_some();
         self.changed.wait_while_until(&mut progress, is_ending, deadline);
-        let is_free = !progress.is_offloaded && progress.running.is_none();
+        let is_free = (!progress.is_offloaded || progress.keeps_context) && progress.running.is_none();
         if is_free {
             gate::shut();
             progress.is_shut = true;
@@ -130,6 +134,20 @@ impl TransferThread {
         self.progress.lock().is_offloaded
     }
 
+    pub(super) fn left_context(&self) -> bool {
+        self.progress.lock().left_context
+    }
+
+    pub(super) fn keeps_context(&self) -> bool {
+        self.progress.lock().keeps_context
+    }
+
+    /// The caller must hold the gate.
+    pub(super) fn set_keeps_context(&self, keeps_context: bool) {
+        self.progress.lock().keeps_context = keeps_context;
+        self.status.set(Field::KeepsContext, keeps_context.into());
+    }
+
     pub fn release_hold(&self) {
         let mut progress = self.progress.lock();
         (progress.asked, progress.is_lifted) = (None, false);
@@ -175,9 +193,14 @@ impl TransferThread {
     /// The state to report when the driver says `state`. The driver says running during an offload or a reload.
     pub fn effective_state(&self, state: State) -> State {
         let progress = self.progress.lock();
+        // Another tool may have had the driver take the context off.
+        self.status.set(Field::KeepsContext, (progress.keeps_context && state != State::Checkpointed).into());
         match state {
             State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
             State::Running if progress.is_lifted && progress.running.is_none() => State::Locked,
+            State::Running if progress.keeps_context && progress.running != Some(Job::Reload) => {
+                State::Checkpointed
+            }
             State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
                 State::Restoring
             }
@@ -185,7 +208,7 @@ impl TransferThread {
         }
     }
 
-    fn driver_runs(&self) -> bool {
+    pub(super) fn driver_runs(&self) -> bool {
         self.api.state(std::process::id() as i32) == Ok(State::Running)
     }
 
@@ -193,10 +216,17 @@ impl TransferThread {
         gate::exempt_this_thread();
         let mut progress = self.progress.lock();
         loop {
-            let must_return = |progress: &Progress| progress.is_away() && !progress.is_held;
+            let must_return =
+                |progress: &Progress| progress.is_away() && !progress.is_held && !progress.keeps_context;
             if let Some(job) = progress.asked.take() {
                 progress.answer = Some(self.run(job, &mut progress));
             } else if !must_return(&progress) {
+                if progress.keeps_context
+                    && !progress.is_held
+                    && let Some(mut heap) = self.heap.try_lock()
+                {
+                    heap.block_cache.trim();
+                }
                 self.changed.wait(&mut progress);
             } else {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
@@ -235,23 +265,33 @@ impl TransferThread {
     fn run(&self, job: Job, progress: &mut MutexGuard<Progress>) -> Outcome {
         progress.running = Some(job);
         progress.has_offloaded |= job == Job::Offload;
-        let started = Instant::now();
-        let (outcome, is_offloaded, is_detached) = MutexGuard::unlocked(progress, || {
+        let (started, keeps_context) = (Instant::now(), progress.keeps_context);
+        let (outcome, is_offloaded, is_detached, left_context) = MutexGuard::unlocked(progress, || {
             let mut heap = self.heap.lock();
             let outcome = sys::catch_panic(|| match job {
-                Job::Scan => heap.scan(),
+                Job::Scan(depth) => heap.scan(depth),
                 Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
                 Job::Attach => heap.attach(),
                 Job::Offload => heap.offload(),
-                Job::Reload => heap.reload(),
+                Job::Reload => {
+                    // A deeper checkpoint may have been prepared since, and then refused.
+                    keeps_context.then(|| heap.leave_as_now());
+                    heap.reload()
+                }
             });
-            (outcome.unwrap_or(Err(CudaError::UNKNOWN)), heap.is_offloaded(), heap.is_detached)
+            (
+                outcome.unwrap_or(Err(CudaError::UNKNOWN)),
+                heap.is_offloaded(),
+                heap.is_detached,
+                heap.keeps_context(),
+            )
         });
         if outcome != Err(CudaError::NOT_READY) {
             log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
         }
         (progress.running, progress.is_offloaded, progress.is_detached) = (None, is_offloaded, is_detached);
-        if job == Job::Scan {
+        progress.left_context = left_context;
+        if matches!(job, Job::Scan(_)) {
             progress.is_scanned = outcome.is_ok();
         }
         if !is_detached {

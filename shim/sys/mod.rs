@@ -93,10 +93,18 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Joi
 /// Faults pages in and leaves their bytes as they are. Returns false where a store would raise `SIGBUS`, and
 /// before Linux 5.14.
 pub fn populate(pages: &mut [u8]) -> bool {
+    let start = pages.as_mut_ptr().expose_provenance();
+    populate_range(start..start + pages.len())
+}
+
+/// As `populate`, for pages that other threads may be writing to.
+pub fn populate_range(addresses: std::ops::Range<usize>) -> bool {
     // Each call covers one huge page, since it blocks every `mmap` in the program while it runs.
-    pages.chunks_mut(2 << 20).all(|page| {
-        // SAFETY: the memory is ours, and this advice changes none of it.
-        unsafe { libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_POPULATE_WRITE) == 0 }
+    addresses.clone().step_by(2 << 20).all(|start| {
+        // SAFETY: this advice changes no byte.
+        unsafe {
+            libc::madvise(start as _, (addresses.end - start).min(2 << 20), libc::MADV_POPULATE_WRITE) == 0
+        }
     })
 }
 

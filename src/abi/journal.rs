@@ -50,9 +50,10 @@ phases! {
     DirectOut = 12 "direct_copy_out" "direct copy out",
     Unmap = 13 "unmap" "unmap",
     DirectIn = 14 "direct_copy_in" "direct copy in",
-    Map = 15 "map" "map and clear",
+    Map = 15 "map" "map, unpack and verify",
     Detach = 16 "detach" "let go of shared memory",
     Attach = 17 "attach" "share memory again",
+    Measure = 18 "measure" "measure for packing",
 }
 
 const _: () = assert!(Phase::ALL.len() <= PHASE_TOTALS.end - PHASE_TOTALS.start);

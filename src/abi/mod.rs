@@ -7,6 +7,7 @@ pub mod digest;
 pub mod journal;
 mod memory;
 mod notes;
+pub mod packing;
 pub mod page;
 pub mod peer;
 mod pieces;

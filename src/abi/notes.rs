@@ -25,10 +25,11 @@ pub enum Note {
     SharedMemoryLost = 19,
     MulticastHidden = 20,
     HandleNeedsDirect = 21,
+    CopyDamaged = 22,
 }
 
 impl Note {
-    pub(super) const ALL: [Self; 22] = [
+    pub(super) const ALL: [Self; 23] = [
         Self::EngineOff,
         Self::NoCheckpointApi,
         Self::ImportsNotRebound,
@@ -51,6 +52,7 @@ impl Note {
         Self::SharedMemoryLost,
         Self::MulticastHidden,
         Self::HandleNeedsDirect,
+        Self::CopyDamaged,
     ];
 
     /// True if the driver did the copy alone.
@@ -135,6 +137,9 @@ impl Note {
             }
             Self::HandleNeedsDirect => {
                 "it could not open memory from a process with the direct engine; start this one with `--engine direct` too"
+            }
+            Self::CopyDamaged => {
+                "some of its memory came back twice with other bytes than it left with, so it stays off the GPU; check the host's memory and the GPU"
             }
         }
     }

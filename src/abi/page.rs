@@ -111,6 +111,12 @@ pub enum Field {
     OwnCheckpoint = 53,
     /// The direct engine's `PeerId`, if it can pause and share. Words 55 and 56 are `Hazard`s.
     PeerId = 54,
+    /// Of `DirectImageBytes`, what the blocks that are not zeros take in host memory.
+    DirectPackedBytes = 57,
+    /// 1 while it is checkpointed with its contexts, and perhaps some of its memory, left on the GPU.
+    KeepsContext = 58,
+    /// Over all restores, those that did not have their digest at first.
+    BlocksCopiedAgain = 59,
 }
 
 #[derive(Clone, Copy)]
@@ -209,10 +215,18 @@ impl Page {
         }
     }
 
+    /// Counts a checkpoint.
+    pub fn begin_cycle(&self) {
+        self.clear_cycle();
+        self.add(Field::Checkpoints, 1);
+        self.stamp_checkpoint();
+    }
+
     pub fn clear_direct_cycle(&self) {
         self.0[Field::DirectImageBytes as usize..=Field::DirectInNanos as usize]
             .iter()
             .for_each(|word| word.store(0, Relaxed));
+        self.set(Field::DirectPackedBytes, 0);
     }
 
     pub fn state(&self) -> State {

@@ -19,6 +19,15 @@ pub struct Piece {
     pub index: u32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SavedBlock {
+    /// Of all such blocks.
+    pub count: u32,
+    pub gpu_address: u64,
+    /// In the block cache, unless it is packed.
+    pub offset: Option<u64>,
+}
+
 /// Where the images of one checkpoint are now safe.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredPlace {
@@ -80,6 +89,19 @@ impl Piece {
 
     pub(super) fn read(fields: &mut Fields) -> Option<Self> {
         Some(Self { extent: fields.word()?, index: fields.word()? })
+    }
+}
+
+impl SavedBlock {
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        let offset = self.offset.unwrap_or(u64::MAX);
+        [&self.count.to_le_bytes()[..], &self.gpu_address.to_le_bytes(), &offset.to_le_bytes()].concat()
+    }
+
+    pub(super) fn read(fields: &mut Fields) -> Option<Self> {
+        // As for an extent, the command makes a list of them.
+        let (count, gpu_address) = (fields.word().filter(|count| *count < 1 << 23)?, fields.long()?);
+        Some(Self { count, gpu_address, offset: Some(fields.long()?).filter(|offset| *offset != u64::MAX) })
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
 use super::peer::Peer;
 use super::pieces::Fields;
-pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, StoredPlace};
+pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, SavedBlock, StoredPlace};
 
 pub const VERSION: u16 = 1;
 pub const MAX_PAYLOAD: usize = 4096;
@@ -81,6 +81,12 @@ pub enum Request {
     /// Before a checkpoint, lets go of what is shared. After a restore, `Attach` takes it up again.
     Detach,
     Attach,
+    /// As `AllowDirect`, but the checkpoint frees only this much, or all the allocations, and leaves the contexts.
+    KeepContext {
+        bytes: u64,
+    },
+    /// The Nth of the direct engine's blocks that are off the GPU and not zeros, by their addresses there.
+    Block(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +112,8 @@ pub enum Reply {
         is_idle: bool,
     },
     Peers(Vec<Peer>),
+    /// The block's plain bytes follow the frame.
+    Block(SavedBlock),
     /// The images are not in the state that the request needs.
     Declined,
     /// Another connection holds the lease, or this one holds none.
@@ -221,6 +229,8 @@ impl Request {
             Self::Detach => Frame::new(19, &[]),
             Self::Attach => Frame::new(20, &[]),
             Self::Resume => Frame::new(21, &[]),
+            Self::KeepContext { bytes } => Frame::of(22, &[&bytes.to_le_bytes()]),
+            Self::Block(index) => Frame::new(23, &[index]),
         }
     }
 
@@ -272,6 +282,8 @@ impl Request {
             19 => frame.words().map(|[]| Self::Detach),
             20 => frame.words().map(|[]| Self::Attach),
             21 => frame.words().map(|[]| Self::Resume),
+            22 => Fields::exactly(&frame.payload, Fields::long).map(|bytes| Self::KeepContext { bytes }),
+            23 => frame.words().map(|[index]| Self::Block(index)),
             _ => None,
         }
     }
@@ -303,6 +315,7 @@ impl Reply {
                 138,
                 &[&peers.iter().flat_map(|peer| peer.to_word().to_le_bytes()).collect::<Vec<_>>()],
             ),
+            Self::Block(block) => Frame::of(139, &[&block.to_bytes()]),
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -336,6 +349,7 @@ impl Reply {
             (VERSION, 138) => Fields::exactly(&frame.payload, |fields| {
                 Some(Self::Peers(std::iter::from_fn(|| fields.long()).map(Peer::from_word).collect()))
             }),
+            (VERSION, 139) => Fields::exactly(&frame.payload, SavedBlock::read).map(Self::Block),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
             }
@@ -378,6 +392,8 @@ mod tests {
                 Request::Peers,
                 Request::Detach,
                 Request::Attach,
+                Request::KeepContext { bytes: 1 << 40 },
+                Request::Block(7),
             ]),
             any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
                 let (piece, store, manifest) =
@@ -431,6 +447,8 @@ mod tests {
                     .to_vec(),
             ),
             Reply::Headroom { bytes: 1 << 40, hugetlb: 3 },
+            Reply::Block(SavedBlock { count: 3, gpu_address: 1 << 40, offset: Some(0) }),
+            Reply::Block(SavedBlock { count: 3, gpu_address: 1 << 40, offset: None }),
             Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
             Reply::Unsupported { newest_version: 9 },
         ] {

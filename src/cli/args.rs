@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use super::bench::Shape;
-use super::cycle::{SwapArguments, TargetFlags};
+use super::cycle::{CheckpointFlags, SwapArguments, TargetFlags};
 use super::flags::RestoreFlags;
 use super::inspect::{Needle, parse_needle};
 use crate::telemetry::http::parse_address;
@@ -40,9 +40,8 @@ pub enum Command {
     Checkpoint {
         #[command(flatten)]
         arguments: TargetFlags,
-        /// Move its images to a directory or s3://BUCKET/PREFIX, and free the host memory; CUWAKE_STORE if given alone
-        #[arg(long, value_name = "STORE", num_args = 0..=1)]
-        to: Option<Option<String>>,
+        #[command(flatten)]
+        flags: CheckpointFlags,
     },
     /// Bring a target back onto the GPU
     Restore {
@@ -51,7 +50,7 @@ pub enum Command {
         #[command(flatten)]
         restore_options: RestoreFlags,
     },
-    /// Take one target off the GPU and bring another on; if that fails, the first comes back
+    /// Checkpoint one target to make room for another, and restore that one; if that fails, the first comes back
     Swap(SwapArguments),
     /// Show a target, or every process that has the shim
     Status {

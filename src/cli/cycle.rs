@@ -5,7 +5,8 @@ use clap::Args;
 use super::flags::{RestoreFlags, StepFlags, TraceFlag};
 use super::output;
 use crate::abi::cuda::State;
-use crate::abi::units::Bytes;
+use crate::abi::units::{Bytes, parse_size};
+use crate::ops::options::Amount;
 use crate::ops::report::{Report, Stored};
 use crate::ops::{cycle, swap};
 use crate::os::program;
@@ -26,6 +27,20 @@ pub struct TargetFlags {
 }
 
 #[derive(Args)]
+#[group(multiple = false)]
+pub struct CheckpointFlags {
+    /// Move its images to a directory or s3://BUCKET/PREFIX, and free the host memory; CUWAKE_STORE if given alone
+    #[arg(long, value_name = "STORE", num_args = 0..=1)]
+    to: Option<Option<String>>,
+    /// Free its memory and leave its context, so that it comes back sooner; needs the direct engine
+    #[arg(long)]
+    keep_context: bool,
+    /// Free at least this much, cheapest first, and leave the rest
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    free: Option<u64>,
+}
+
+#[derive(Args)]
 pub struct SwapArguments {
     /// The target that leaves the GPU
     #[arg(value_name = "OUT")]
@@ -33,6 +48,9 @@ pub struct SwapArguments {
     /// The target that comes onto it
     #[arg(value_name = "IN")]
     pub arriving: String,
+    /// Take all of OUT off the GPU, and not only as much as IN needs
+    #[arg(long)]
+    pub free_all: bool,
     #[command(flatten)]
     pub restore_options: RestoreFlags,
     #[command(flatten)]
@@ -46,14 +64,16 @@ pub struct SwapArguments {
 
 pub fn checkpoint(
     TargetFlags { target, options, tracing, json }: TargetFlags,
-    to: Option<Option<String>>,
+    CheckpointFlags { to, keep_context, free }: CheckpointFlags,
 ) -> anyhow::Result<()> {
     let (options, settings) = (options.into(), program::settings()?);
+    let amount =
+        if keep_context { Amount::AllButContexts } else { free.map_or(Amount::Everything, Amount::AtLeast) };
     let work = || match to {
         Some(location) => {
             cycle::checkpoint_to(&Store::chosen(location.as_deref())?, &target, options, &settings)
         }
-        None => cycle::checkpoint(&target, options, &settings),
+        None => cycle::checkpoint(&target, amount, options, &settings),
     };
     print(&trace::to_file(tracing.trace.as_deref(), work)?, json)
 }
@@ -67,10 +87,11 @@ pub fn restore(
 }
 
 pub fn swap(
-    SwapArguments { leaving, arriving, restore_options, options, tracing, json }: SwapArguments,
+    SwapArguments { leaving, arriving, free_all, restore_options, options, tracing, json }: SwapArguments,
 ) -> anyhow::Result<()> {
     let settings = program::settings()?;
-    let work = || swap::swap(&leaving, &arriving, &restore_options.into(), options.into(), &settings);
+    let work =
+        || swap::swap([&leaving, &arriving], free_all, &restore_options.into(), options.into(), &settings);
     let report = trace::to_file(tracing.trace.as_deref(), work)?;
     if json {
         output::json(&report)
@@ -109,6 +130,10 @@ fn print(report: &Report, json: bool) -> anyhow::Result<()> {
     }
     report.unchecked.iter().for_each(|check| output::remark(format_args!("not checked: {check}")));
     output::line(closing_line(report))?;
+    if let Some(bytes) = report.kept_bytes {
+        let memory = if bytes > 0 { format!(" and {} of its memory", Bytes(bytes)) } else { String::new() };
+        output::line(format_args!("left its context{memory} on the GPU"))?;
+    }
     report.stored.iter().try_for_each(|Stored { store, name, written_bytes, seconds }| {
         output::line(format_args!(
             "parked it in {store} as {name}: wrote {} in {seconds:.2} s",

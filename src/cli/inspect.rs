@@ -56,6 +56,8 @@ struct Image {
     map: String,
     /// Offsets from `address`.
     matches: Option<Vec<u64>>,
+    /// For the direct engine, their addresses on the GPU. Those in packed blocks are only here.
+    gpu_matches: Option<Vec<u64>>,
     match_count: Option<u64>,
 }
 
@@ -93,6 +95,40 @@ impl Found {
     }
 }
 
+/// Searches the direct engine's blocks as they were on the GPU. Returns the matches by their addresses there, and the
+/// offsets of those that lie plainly in the image.
+fn find_in_blocks(member: &Member, needle: &[u8]) -> anyhow::Result<Option<(Found, Vec<u64>)>> {
+    let Some(count) = ImageConnection::to(member)?.block(0)?.map(|(block, _)| block.count) else {
+        return Ok(None);
+    };
+    let reach = needle.len() - 1;
+    let blocks = in_parallel(
+        &Vec::from_iter(0..count),
+        || ImageConnection::to(member),
+        |connection, index| {
+            let (block, bytes) = connection.block(*index)?.context("someone else has begun to restore it")?;
+            Ok((block, Found::of(needle, bytes), [bytes[..reach].to_vec(), bytes[CHUNK - reach..].to_vec()]))
+        },
+    )?;
+    let (mut on_gpu, mut in_image) = (Found::default(), Found::default());
+    for (index, (block, found, [_, end])) in blocks.iter().enumerate() {
+        on_gpu.add(found, block.gpu_address);
+        block.offset.inspect(|offset| in_image.add(found, *offset));
+        let follows = |start: u64, next: u64| start.checked_add(CHUNK as u64) == Some(next);
+        if let Some((next, _, [start, _])) = blocks.get(index + 1)
+            && follows(block.gpu_address, next.gpu_address)
+        {
+            let seam = Found::of(needle, &[&end[..], start].concat());
+            on_gpu.add(&seam, next.gpu_address - reach as u64);
+            if let Some((_, next)) = block.offset.zip(next.offset).filter(|(own, next)| follows(*own, *next))
+            {
+                in_image.add(&seam, next - reach as u64);
+            }
+        }
+    }
+    Ok(Some((on_gpu, in_image.first)))
+}
+
 pub fn inspect(label: &str, needle: Option<Needle>, json: bool) -> anyhow::Result<()> {
     let target = Target::find(label, &program::settings()?)?;
     stored::check_members(&target.members)?;
@@ -118,6 +154,17 @@ pub fn inspect(label: &str, needle: Option<Needle>, json: bool) -> anyhow::Resul
 
 impl Image {
     fn of(member: &Member, extent: &Extent, needle: Option<&[u8]>) -> anyhow::Result<Self> {
+        let in_blocks =
+            needle.filter(|_| extent.id == BLOCK_CACHE).map(|needle| find_in_blocks(member, needle));
+        if let Some((on_gpu, in_image)) = in_blocks.transpose()?.flatten() {
+            let (match_count, gpu_matches) = (Some(on_gpu.count), Some(on_gpu.first));
+            return Ok(Self {
+                matches: Some(in_image),
+                gpu_matches,
+                match_count,
+                ..Self::of(member, extent, None)?
+            });
+        }
         let (zeros, reach) = (vec![0; CHUNK], needle.map_or(0, |needle| needle.len() - 1));
         let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
         let sightings = in_parallel(&pieces_of(extent), start, |(connection, scratch), piece| {
@@ -166,6 +213,7 @@ impl Image {
             dense_bytes: bytes_of(DENSE),
             stored_bytes,
             map,
+            gpu_matches: None,
             match_count: needle.map(|_| found.count),
             matches: needle.map(|_| found.first),
         })
@@ -196,6 +244,9 @@ impl Image {
         let _ = write!(text, "  each mark is {}", Bytes((pages_a_mark * CHUNK) as u64));
         for offset in self.matches.iter().flatten() {
             let _ = write!(text, "\n  found at offset {offset:#x}, address {:#x}", self.address + offset);
+        }
+        for address in self.gpu_matches.iter().flatten() {
+            let _ = write!(text, "\n  found on the GPU at {address:#x}");
         }
         match self.match_count {
             Some(0) => text + "\n  not found",

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use tracing::info_span;
 
-use super::options::{Options, RestoreOptions};
+use super::options::{Amount, Options, RestoreOptions};
 use super::report::{Report, Stored};
 use super::stored;
 use super::transaction::Transaction;
@@ -37,11 +37,16 @@ pub fn on_targets<T>(
     })
 }
 
-pub fn checkpoint(label: &str, options: Options, settings: &Settings) -> anyhow::Result<Report> {
+pub fn checkpoint(
+    label: &str,
+    amount: Amount,
+    options: Options,
+    settings: &Settings,
+) -> anyhow::Result<Report> {
     let started = Instant::now();
     on_targets(&[label], options, settings, |targets| {
         let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
-        transaction.checkpoint()?;
+        transaction.checkpoint(amount)?;
         Ok(Report::of(&transaction, State::Checkpointed, started))
     })
 }
@@ -82,7 +87,7 @@ pub fn checkpoint_to(
         stored::check_members(members)?;
         let save = store.begin_save()?;
         let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
-        transaction.checkpoint()?;
+        transaction.checkpoint(Amount::Everything)?;
         let (mut report, halfway) = (Report::of(&transaction, State::Checkpointed, started), Instant::now());
         let place = |member: &Member| {
             stored::place_of(member)

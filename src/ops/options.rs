@@ -49,3 +49,15 @@ pub struct RestoreOptions {
     /// It need not name every GPU.
     pub device_map: Vec<GpuPair>,
 }
+
+/// How much of a target a checkpoint takes off the GPU. With any but the first, the contexts may stay.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Amount {
+    Everything,
+    /// All that the direct engine holds. It is refused without that engine.
+    AllButContexts,
+    /// Everything, if the direct engine holds less.
+    AtLeast(u64),
+    /// As much of that as the direct engine holds. Everything, if it has nothing left.
+    UpTo(u64),
+}

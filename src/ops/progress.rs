@@ -54,7 +54,8 @@ pub fn showing<T>(observer: &dyn Observer, members: &[&Member], way: Way, work: 
                         .sum()
                 };
                 if is_wanted {
-                    let image = Some(sum(&[Field::ImageBytes])).filter(|bytes| *bytes > 0);
+                    let keeps_context = sum(&[Field::KeepsContext]) > 0;
+                    let image = Some(sum(&[Field::ImageBytes])).filter(|bytes| *bytes > 0 || keeps_context);
                     let total = image.map(|image| image + sum(way.direct_total));
                     observer.progress(Some(Progress { verb: way.verb, done: sum(&way.done), total }));
                 }

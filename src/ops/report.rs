@@ -21,6 +21,8 @@ pub struct Report {
     pub bytes: Option<u64>,
     pub seconds: f64,
     pub gb_per_second: Option<f64>,
+    /// If contexts stay on the GPU: the direct engine's memory that stays with them.
+    pub kept_bytes: Option<u64>,
     pub processes: Vec<Moved>,
     /// The checks that could not be made.
     pub unchecked: Vec<String>,
@@ -84,6 +86,7 @@ impl Report {
         };
         let processes: Vec<_> = transaction.handles.iter().map(moved).collect();
         let bytes = processes.iter().map(|process| process.stats.bytes).sum::<Option<u64>>();
+        let kept = transaction.target.members.iter().filter(|member| member.keeps_context());
         Self {
             target: transaction.target.label.clone(),
             state: goal.word(),
@@ -91,6 +94,7 @@ impl Report {
             bytes,
             seconds,
             gb_per_second: bytes.map(|bytes| gb_per_second(bytes, seconds)),
+            kept_bytes: kept.map(Member::direct_bytes_on_gpu).reduce(u64::saturating_add),
             processes,
             unchecked: transaction.checks.unchecked(),
             stored: None,

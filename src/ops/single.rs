@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 
-use super::options::{Options, RestoreOptions};
+use super::options::{Amount, Options, RestoreOptions};
 use super::transaction::{StepError, Transaction};
 use crate::abi::cuda::{CudaError, GpuPair, State, Step};
 use crate::abi::settings::Settings;
@@ -97,7 +97,7 @@ impl CudaProcess {
                 false => Transaction::begin(&target, options, Duration::ZERO, settings)?,
             };
             match transaction.handles[0].initial {
-                State::Running => transaction.checkpoint()?,
+                State::Running => transaction.checkpoint(Amount::Everything)?,
                 State::Checkpointed => {
                     transaction.restore(&RestoreOptions { device_map, ..RestoreOptions::default() })?
                 }

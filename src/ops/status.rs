@@ -9,6 +9,7 @@ use crate::abi::cuda::State;
 use crate::abi::page::{Field, Hazard, Page, Text};
 use crate::abi::protocol::{Reply, Request};
 use crate::abi::settings::Settings;
+use crate::abi::units::Bytes;
 use crate::gpu::{self, Gpus, driver};
 use crate::os::process::Process;
 use crate::os::runtime_dir::user_id;
@@ -33,6 +34,8 @@ pub struct Status {
     pub direct_bytes: Option<u64>,
     /// The image that is held now: what a restore needs on the GPU.
     pub image_bytes: Option<u64>,
+    /// It is checkpointed, and `gpu_bytes` stay on the GPU.
+    pub keeps_context: bool,
     /// The store and the manifest, while the image is there and not in memory.
     pub parked: Option<Stored>,
     pub pool: Option<Pool>,
@@ -134,6 +137,11 @@ impl Status {
             let advice = if is_awaited { "; a restore waits for it, so use `cuwake restore`" } else { "" };
             notes.push(format!("its image is in {store} as {name}{advice}"));
         }
+        if member.keeps_context() {
+            let left = Bytes(member.field(Field::DirectOffloaded));
+            notes
+                .push(format!("it has freed {left} and kept its context; a plain checkpoint frees the rest"));
+        }
         if state == Some(State::Failed) {
             notes.push("it is lost: the driver has given it up; restart it".to_owned());
         }
@@ -154,6 +162,7 @@ impl Status {
             gpu_bytes: member.gpu_bytes(gpus, state),
             direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
             image_bytes: staged.map(|_| member.image_bytes(state)),
+            keeps_context: member.keeps_context(),
             parked,
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),

@@ -1,12 +1,13 @@
-//! A swap: one target leaves the GPU and another enters. If that fails, the first comes back.
+//! A swap: one target stops and makes room, and another comes back. If that fails, the first comes back.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::anyhow;
 use serde::Serialize;
 
 use super::cycle;
-use super::options::{Options, RestoreOptions};
+use super::options::{Amount, Options, RestoreOptions};
 use super::report::Report;
 use super::transaction::{self, Transaction};
 use crate::abi::cuda::State;
@@ -22,16 +23,17 @@ pub struct SwapReport {
     pub seconds: f64,
 }
 
+/// Unless it `frees_all`, the leaving target gives up only as much as the other needs.
 pub fn swap(
-    leaving: &str,
-    arriving: &str,
+    [leaving, arriving]: [&str; 2],
+    frees_all: bool,
     restore_options: &RestoreOptions,
     options: Options,
     settings: &Settings,
 ) -> anyhow::Result<SwapReport> {
     let started = Instant::now();
     let [out, back] = cycle::on_targets(&[leaving, arriving], options, settings, |targets| {
-        exchange(&targets[0], &targets[1], restore_options, options, settings, started)
+        exchange(&targets[0], &targets[1], frees_all, restore_options, options, settings, started)
     })?;
     Ok(SwapReport { out, back, seconds: started.elapsed().as_secs_f64() })
 }
@@ -39,6 +41,7 @@ pub fn swap(
 fn exchange(
     leaving: &Target,
     arriving: &Target,
+    frees_all: bool,
     restore_options: &RestoreOptions,
     options: Options,
     settings: &Settings,
@@ -69,15 +72,35 @@ fn exchange(
     };
 
     // The locks on both targets' GPUs keep other restores out of the memory that is freed in between.
-    let locks =
-        back.wait_for_room(&back.off_gpu(), &out.on_gpu(), restore_options, back.checks.are_skipped())?;
+    let locks = back.wait_for_room(
+        &back.off_gpu(),
+        &out.with_contexts(),
+        restore_options,
+        back.checks.are_skipped(),
+    )?;
     (out.gpu_locks, back.gpu_locks) = (locks.clone(), locks);
 
-    out.checkpoint()?;
+    let lacking = |back: &Transaction| {
+        let required = back.checks.requirements_of(&back.off_gpu(), &restore_options.device_map).ok()?;
+        back.checks.lacking_with_headroom(&required).filter(|_| !frees_all)
+    };
+    out.checkpoint(
+        lacking(&back).map_or(Amount::Everything, |bytes| Amount::AtLeast(on_each_gpu(leaving, bytes))),
+    )?;
+    // Its memory may lie unevenly on its GPUs.
+    let is_short = !out.with_contexts().is_empty() && lacking(&back) != Some(0);
+    let made_room = if is_short { out.checkpoint(Amount::Everything) } else { Ok(()) };
     let (out_report, halfway) = (Report::of(&out, State::Checkpointed, started), Instant::now());
-    match back.restore(restore_options) {
+    match made_room.and_then(|()| back.restore(restore_options)) {
         Ok(()) => Ok([out_report, Report::of(&back, State::Running, halfway)]),
         Err(error) if out.roll_back() => Err(anyhow!("{error:#}\n  {} is back as it was", leaving.label)),
         Err(error) => Err(anyhow!("{error:#}\n{}", out.failure("bring back"))),
     }
+}
+
+/// What `target` must free in all, for each of its GPUs to gain `bytes`.
+fn on_each_gpu(target: &Target, bytes: u64) -> u64 {
+    let gpus: BTreeSet<_> =
+        target.members.iter().filter_map(Member::page).flat_map(|page| page.gpus()).collect();
+    bytes.saturating_mul(gpus.len() as u64)
 }

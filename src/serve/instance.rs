@@ -19,7 +19,7 @@ use super::plan::Stage;
 use crate::abi::cuda::{State, Uuid};
 use crate::abi::page::Field;
 use crate::abi::settings::Settings;
-use crate::ops::options::Options;
+use crate::ops::options::{Amount, Options};
 use crate::ops::{cycle, stored};
 use crate::os::process::Process;
 use crate::target::stats::CycleStats;
@@ -194,11 +194,20 @@ impl Instance {
     /// The host memory that the model's images take. For a stored model, what they would take once fetched.
     pub fn host_bytes(&self) -> u64 {
         let bytes = |member: &Member| {
-            let CycleStats { bytes, zero_bytes, .. } =
-                CycleStats::of(member.page().filter(|_| stored::is_stored(member))?);
-            bytes?.checked_sub(zero_bytes?)
+            let stats = CycleStats::of(member.page().filter(|_| stored::is_stored(member))?);
+            stats.bytes?.checked_sub(stats.zero_bytes?)?.checked_sub(stats.saved_by_packing_bytes?)
         };
         self.members().iter().map(|member| bytes(member).unwrap_or(member.field(Field::PoolBytes))).sum()
+    }
+
+    /// As `View::kept`.
+    pub fn kept(&self) -> Option<u64> {
+        let members = self.members();
+        members
+            .iter()
+            .filter(|it| it.keeps_context())
+            .map(Member::direct_bytes_on_gpu)
+            .reduce(u64::saturating_add)
     }
 
     /// Reads only `/proc` and the status pages, so it never waits for the model.
@@ -253,7 +262,9 @@ impl Instance {
         let restored: Vec<_> = members.iter().filter(is_restored).collect();
         for member in restored.iter().filter(|member| !stored::is_off_gpu(member)) {
             let options = Options { timeout: Duration::from_secs(60), ..Options::default() };
-            if let Err(error) = cycle::checkpoint(&member.pid.to_string(), options, settings) {
+            if let Err(error) =
+                cycle::checkpoint(&member.pid.to_string(), Amount::Everything, options, settings)
+            {
                 tracing::warn!("{member} is ended on the GPU: {error:#}");
             }
         }

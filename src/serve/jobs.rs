@@ -13,8 +13,8 @@ use super::upstream::Upstream;
 use crate::abi::cuda::State;
 use crate::abi::settings::Settings;
 use crate::gpu::{self, Gpus};
-use crate::ops::checks::Checks;
-use crate::ops::options::{Options, RestoreOptions};
+use crate::ops::checks::{Checks, Requirements};
+use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
 use crate::ops::{cycle, stored};
 use crate::store::Store;
@@ -40,14 +40,21 @@ impl JobRunner {
         Instance::adopt(&self.table.config.models[model].name, port, session)
     }
 
-    pub fn run(&self, job: Job, model: usize, instance: Option<Arc<Instance>>) -> anyhow::Result<()> {
+    /// `amount` is for a checkpoint.
+    pub fn run(
+        &self,
+        job: Job,
+        amount: Amount,
+        model: usize,
+        instance: Option<Arc<Instance>>,
+    ) -> anyhow::Result<()> {
         let Some(instance) = instance else {
             return if job == Job::Start { self.start(model) } else { Ok(()) };
         };
         let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
         match job {
             Job::Start => self.adopt(model, &instance),
-            Job::Checkpoint => cycle::checkpoint(&label, options, settings)
+            Job::Checkpoint => cycle::checkpoint(&label, amount, options, settings)
                 .and_then(|_| instance.refresh_processes(settings)),
             Job::Wake => cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop),
             Job::Store => {
@@ -87,7 +94,11 @@ impl JobRunner {
                     let mut transaction =
                         Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
                     let is_running = transaction.handles.iter().all(|handle| handle.is(State::Running));
-                    if is_running { Ok(true) } else { transaction.checkpoint().map(|()| false) }
+                    if is_running {
+                        Ok(true)
+                    } else {
+                        transaction.checkpoint(Amount::Everything).map(|()| false)
+                    }
                 })?;
             if is_running { self.check_health(model, instance) } else { Ok(()) }
         })
@@ -142,12 +153,18 @@ impl JobRunner {
         let (arriving, leaving) =
             (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
         let checks = Checks::new(None, gpu::BRIEFLY, &self.settings);
-        let is_off_gpu = |member: &&Member| member.is_alive() && stored::is_off_gpu(member);
         // If the check cannot be made here, the wake makes it again, and refuses with the cause.
-        let required =
-            checks.requirements_of(&arriving.iter().filter(is_off_gpu).collect::<Vec<_>>(), &[]).ok()?;
+        let required = requirements(&checks, &arriving)?;
         let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
         Some(checks.shortage(&required, &leaving).ok()??.to_string())
+    }
+
+    /// The most that any GPU lacks for a checkpointed model to wake and grow. `None` for any other, or if that cannot
+    /// be told.
+    pub fn lacking(&self, view: &View, instance: Option<&Instance>) -> Option<u64> {
+        let checks = Checks::new(None, gpu::BRIEFLY, &self.settings);
+        let members = instance.filter(|_| view.stage == Stage::Checkpointed)?.members();
+        checks.lacking_with_headroom(&requirements(&checks, &members)?)
     }
 
     fn has_memory_to_start(&self, model: usize, view: &View) -> bool {
@@ -156,4 +173,10 @@ impl JobRunner {
         let free = its_gpus.filter_map(|gpu| Some(gpu.memory().ok()?.free)).min();
         free.zip(self.table.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
     }
+}
+
+fn requirements(checks: &Checks, members: &[Member]) -> Option<Requirements> {
+    let is_away =
+        |member: &&Member| member.is_alive() && (stored::is_off_gpu(member) || member.keeps_context());
+    checks.requirements_of(&members.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()
 }

@@ -60,6 +60,7 @@ impl ModelState {
             unload_after: now,
             gpus: BTreeSet::new(),
             host_bytes: 0,
+            kept: None,
             idle: model.idle,
             min_stay: model.min_stay,
         };

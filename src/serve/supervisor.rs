@@ -13,6 +13,7 @@ use super::jobs::JobRunner;
 use super::metrics::ServeMetrics;
 use super::model_table::ModelState;
 use super::plan::{self, Job, Stage, View};
+use crate::ops::options::Amount;
 use crate::os::failure::is_refusal;
 use crate::snapshot::reaper::exit_code;
 
@@ -108,6 +109,7 @@ impl Supervisor {
             let state = &mut self.runner.table.states()[model];
             state.needs_check &= !needs_check;
             (state.view.gpus, state.view.host_bytes) = (instance.gpus(), instance.host_bytes());
+            state.view.kept = instance.kept();
             match observed {
                 ObservedState::Dead(why) => self.end_after_failure(state, model, why),
                 ObservedState::Stable(stage) if stage != state.view.stage => {
@@ -124,7 +126,11 @@ impl Supervisor {
         let (views, instances): (Vec<_>, Vec<_>) =
             table.states().iter().map(|state| (state.view(), state.instance.clone())).unzip();
         let shortage = |model, leaving: &[usize]| self.runner.shortage(model, leaving, &views, &instances);
-        let plan = plan::plan(&views, Instant::now(), table.config.host_memory, shortage);
+        let lacking = |model: usize| self.runner.lacking(&views[model], instances[model].as_deref());
+        let is_crowded = |model| lacking(model).is_some_and(|bytes| bytes > 0);
+        let plan = plan::plan(&views, Instant::now(), table.config.host_memory, shortage, is_crowded);
+        // With 0 lacking, the shortage is one that this figure misses.
+        let lacking = plan.makes_room_for.and_then(lacking).filter(|bytes| *bytes > 0);
 
         let mut states = table.states();
         for (model, why) in plan.blocked {
@@ -136,7 +142,11 @@ impl Supervisor {
             let got_request = job == Some(Job::Checkpoint) && state.view.in_flight > 0;
             state.view.is_draining = plan.draining.contains(&model) || got_request;
             match job.filter(|_| !got_request) {
-                Some(job) => self.begin(state, model, job),
+                Some(job) => {
+                    let on_each_gpu =
+                        |bytes: u64| Amount::UpTo(bytes.saturating_mul(state.view.gpus.len() as u64));
+                    self.begin_freeing(lacking.map_or(Amount::Everything, on_each_gpu), state, model, job)
+                }
                 None => state.admit_waiting(),
             }
             if got_request || (state.view.is_draining && state.view.in_flight == 0) {
@@ -146,10 +156,14 @@ impl Supervisor {
     }
 
     fn begin(&self, state: &mut ModelState, model: usize, job: Job) {
+        self.begin_freeing(Amount::Everything, state, model, job);
+    }
+
+    fn begin_freeing(&self, amount: Amount, state: &mut ModelState, model: usize, job: Job) {
         state.enter(Stage::Busy(job));
         let (this, instance) = (self.clone(), state.instance.clone());
         thread::spawn(move || {
-            let work = AssertUnwindSafe(|| this.runner.run(job, model, instance));
+            let work = AssertUnwindSafe(|| this.runner.run(job, amount, model, instance));
             let outcome =
                 catch_unwind(work).unwrap_or_else(|_| Err(anyhow!("an internal error; please report it")));
             let instance = this.runner.table.states()[model].instance.clone();
@@ -167,6 +181,7 @@ impl Supervisor {
         outcome: anyhow::Result<()>,
         observed: Option<ObservedState>,
     ) {
+        state.view.kept = state.instance.as_ref().and_then(|instance| instance.kept());
         let took = state.view.since.elapsed().as_secs_f64();
         self.metrics.count_job(model, job, outcome.is_ok());
         let is_refused = outcome.as_ref().is_err_and(is_refusal);
@@ -231,7 +246,9 @@ impl Supervisor {
         }
         let instances: Vec<_> = table.states().iter().map(|state| state.instance.clone()).collect();
         thread::scope(|scope| {
-            let end = |(model, instance)| scope.spawn(move || self.runner.run(Job::End, model, instance));
+            let end = |(model, instance)| {
+                scope.spawn(move || self.runner.run(Job::End, Amount::Everything, model, instance))
+            };
             let threads: Vec<_> = instances.into_iter().enumerate().map(end).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("ending does not panic"))
         })

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::{criu, files, host, shims, sockets};
 use crate::abi::page::Text;
 use crate::abi::settings::Settings;
-use crate::ops::options::{Options, RestoreOptions};
+use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
 use crate::ops::{cycle, stored};
 use crate::os::failure::{Failure, refused};
@@ -81,7 +81,7 @@ fn save_and_leave(
     let mut transaction =
         Transaction::begin(target, Options { needs_images: true, ..*options }, Duration::ZERO, settings)?;
     let was_on_gpu = transaction.off_gpu().is_empty();
-    transaction.checkpoint()?;
+    transaction.checkpoint(Amount::Everything)?;
     // CRIU cannot dump our connections, so only the process locks are kept.
     let locks = transaction.into_locks();
     let parked = stored::save_and_release(label, &target.members, store, &save);

@@ -143,9 +143,19 @@ impl Member {
     pub fn state_behind(&self, state: State) -> State {
         match state {
             State::Checkpointed if self.field(Field::Lost) != 0 => State::Failed,
+            State::Running if self.keeps_context() => State::Checkpointed,
             State::Running if self.field(Field::DirectOffloaded) > 0 => State::Restoring,
             state => state,
         }
+    }
+
+    /// True if it is checkpointed with its contexts still on the GPU.
+    pub fn keeps_context(&self) -> bool {
+        self.field(Field::KeepsContext) != 0
+    }
+
+    pub fn direct_bytes_on_gpu(&self) -> u64 {
+        self.field(Field::DirectBytes).saturating_sub(self.field(Field::DirectOffloaded))
     }
 
     /// The size of the image that it holds in `state`: what a restore needs on the GPU.
@@ -270,8 +280,8 @@ impl Member {
     /// All that it holds on the GPUs in `state`, to show. `None` where NVML cannot see it.
     pub fn gpu_bytes(&self, gpus: &Gpus, state: Option<State>) -> Option<u64> {
         let held = self.held_on(gpus);
-        let holds_nothing =
-            state == Some(State::Checkpointed) || self.page().is_some_and(|page| page.gpus().is_empty());
+        let holds_nothing = (state == Some(State::Checkpointed) && !self.keeps_context())
+            || self.page().is_some_and(|page| page.gpus().is_empty());
         (!held.is_empty() || holds_nothing).then(|| held.iter().map(|(_, bytes)| bytes).sum())
     }
 

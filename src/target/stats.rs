@@ -18,6 +18,8 @@ pub struct CycleStats {
     pub copied_bytes: Option<u64>,
     /// Of `bytes`, the direct engine's. The staged engine had the rest.
     pub direct_bytes: Option<u64>,
+    /// Of `bytes` less the zeros, what packing has spared the host's memory and the link.
+    pub saved_by_packing_bytes: Option<u64>,
 }
 
 impl CycleStats {
@@ -25,7 +27,12 @@ impl CycleStats {
         let (direct, unchanged) = (page.get(Field::DirectImageBytes), page.get(Field::DirectUnchangedBytes));
         let bytes = page.get(Field::ImageBytes) + direct;
         let zeros = page.get(Field::OutZeroBytes) + page.get(Field::DirectZeroBytes);
+        // A shim that does not pack leaves this 0.
+        let packed = Some(page.get(Field::DirectPackedBytes)).filter(|packed| *packed > 0);
+        let saved =
+            |packed: u64| direct.saturating_sub(page.get(Field::DirectZeroBytes).saturating_add(packed));
         Self {
+            saved_by_packing_bytes: Some(packed.map_or(0, saved)),
             bytes: Some(bytes),
             zero_bytes: Some(zeros),
             unchanged_bytes: Some(unchanged),
@@ -44,11 +51,13 @@ impl fmt::Display for CycleStats {
         write!(
             f,
             "{direct} direct and {staged} staged; {zeros} zeros, {unchanged} unchanged, {copied} copied"
-        )
+        )?;
+        let saved = self.saved_by_packing_bytes.filter(|bytes| *bytes > 0);
+        saved.map_or(Ok(()), |bytes| write!(f, "; packing saved {}", Bytes(bytes)))
     }
 }
 
-/// What crossed the link one way, and the time from each engine's first copy to its last.
+/// What was copied one way, before any packing, and the time from each engine's first copy to its last.
 pub struct CopyStats {
     bytes: u64,
     nanos: u64,

@@ -133,7 +133,7 @@ fn bench_times_every_method_and_says_whether_it_was_simulated() {
         let rows = report["rows"].as_array().unwrap();
         assert_eq!(
             rows.iter().map(|row| &row["method"]).collect::<Vec<_>>(),
-            ["driver", "pool", "threads", "preallocated", "direct", "direct-preallocated"]
+            ["driver", "pool", "threads", "preallocated", "direct", "direct-preallocated", "keep-context"]
         );
         assert_eq!((&rows[0]["warm"]["speedup"], &rows[1]["threads"]), (&1.0.into(), &1.into()));
         assert!(number(&rows[2]["warm"]["pool_bytes"]) + 64 * MIB < number(&report["image_bytes"]));
@@ -151,6 +151,7 @@ fn bench_shows_what_the_direct_engine_skips_in_a_server() {
         let bytes = |row: &serde_json::Value, cycle: &str, field: &str| number(&row[cycle][field]);
         let [changing, unused, filled] = ["changing", "server", "server-filled"].map(bench);
         assert_eq!(bytes(&unused, "first", "unchanged_bytes"), 0);
+        assert!(bytes(&bench("server --bf16"), "warm", "saved_by_packing_bytes") > 24 * MIB * 28 / 100);
         assert_eq!(
             [&changing, &unused, &filled].map(|row| bytes(row, "warm", "unchanged_bytes") / MIB),
             [0, 24, 54]

@@ -342,7 +342,7 @@ fn a_checkpoint_from_outside_may_catch_the_memory_halfway_back() {
 fn pages_that_a_failed_checkpoint_never_filled_are_not_counted_as_the_pool_s() {
     on_simulator(|rig| {
         let mut subject = rig.direct_subject("model");
-        let _fault = rig.fault(&subject, "download", "once 999 1");
+        let _fault = rig.fault(&subject, "download", "once 999 2");
         rig.cuwake("checkpoint model").exits(1, &["running, as before"]);
         let page = std::fs::read(subject.status_page()).unwrap();
         assert_eq!(Page::from_bytes(&page).get(Field::PoolBytes), 0);

@@ -40,7 +40,7 @@ fn it_tells_zero_repeated_and_dense_pages_apart_and_finds_bytes_across_them() {
         let images = rig.cuwake("inspect model --json").json()["images"].clone();
         let (staged, direct) = (&images[0], &images[1]);
         assert_eq!((&staged["engine"], &direct["engine"]), (&"staged".into(), &"direct".into()));
-        assert_eq!(["repeated_bytes", "dense_bytes"].map(|kind| number(&direct[kind]) / MIB), [16, 60]);
+        assert_eq!(["repeated_bytes", "dense_bytes"].map(|kind| number(&direct[kind]) / MIB), [16, 58]);
         assert_eq!(number(&direct["stored_bytes"]) / MIB, 56);
         assert!(
             staged["map"].as_str().unwrap().starts_with("..#") && number(&staged["zero_bytes"]) >= 4 * MIB

@@ -124,18 +124,20 @@ fn a_swap_has_a_track_for_each_process_with_or_without_the_shim() {
         let (direct, bare) = (rig.direct_subject("model"), rig.subject_without_shim());
         rig.cuwake(&format!("checkpoint {}", bare.pid)).success();
         rename(&direct, AWKWARD_NAME);
-        let there = trace_of(rig, &format!("swap {} {}", direct.pid, bare.pid));
+        let there = trace_of(rig, &format!("swap {} {} --free-all", direct.pid, bare.pid));
         assert_eq!(there.titles(bare.pid), "restore, unlock");
         let titles = there.titles(direct.pid);
         assert!(
-            titles.starts_with("lock, shut the gate, driver lock, driver unlock, digest, pool"),
+            titles.starts_with(
+                "lock, shut the gate, driver lock, driver unlock, digest, measure for packing, pool"
+            ),
             "{titles}"
         );
         assert!(titles.contains("pool, direct copy out, unmap, driver lock, driver setup"), "{titles}");
         assert_eq!(there.process_names()[1], format!("{AWKWARD_NAME}: pid {} (subject)", direct.pid));
 
         let back = trace_of(rig, &format!("swap {} {}", bare.pid, direct.pid));
-        assert!(back.titles(direct.pid).contains("direct copy in, map and clear"));
+        assert!(back.titles(direct.pid).contains("direct copy in, map, unpack and verify"));
     });
 }
 

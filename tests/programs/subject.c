@@ -63,6 +63,20 @@ static void add_vmm_block(u64 bytes) {
     fill_block(block_count++, next_seed++);
 }
 
+// The file's bytes go to an allocation of their size. Later it counts those that differ.
+static u64 with_file(const char *path, int compares) {
+    static u64 address;
+    int file = open(path, O_RDONLY);
+    u64 bytes = lseek(file, 0, SEEK_END), wrong = 0;
+    char *expected = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, file, 0), *found = malloc(bytes);
+    if (compares) MUST(cuMemcpyDtoH_v2(found, address, bytes));
+    else MUST((address && cuMemFree_v2(address)) || cuMemAlloc_v2(&address, bytes) || cuMemcpyHtoD_v2(address, expected, bytes));
+    for (u64 at = 0; compares && at < bytes; at++) wrong += found[at] != expected[at];
+    free(found);
+    MUST(munmap(expected, bytes) || close(file));
+    return compares ? wrong : address;
+}
+
 static u64 last_block(void) { return blocks[block_count - 1].address; }
 
 static void toggle_bit(u64 bit) {
@@ -288,6 +302,9 @@ int main(int argc, char **argv) {
         ON("context") make_context(number);
         ON("peers") for (int i = 0; i < 2; i++) MUST(cuDevicePrimaryCtxRetain(&graph, i) || cuCtxEnablePeerAccess(graph, 0));
         ON("random") add_block(number, next_seed++);
+        ON("weights") add_block(number, (u64)1 << 63 | next_seed++);
+        ON("upload") answer = with_file(word, 0);
+        ON("compare") answer = with_file(word, 1);
         ON("zeros") add_block(number, 0);
         ON("free") MUST(cuMemFree_v2(blocks[--block_count].address));
         ON("refill") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? next_seed++ : 0);

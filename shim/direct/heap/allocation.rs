@@ -1,32 +1,15 @@
-//! One piece of physical memory: how to make it again, where it is mapped, and what is known of each block.
+//! One piece of physical memory: how to make it again, and where it is mapped.
 
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 
+use super::block::Block;
 use super::mapping::{Mapping, Purpose};
 use crate::abi::cuda::{Access, CudaError, Location, MemoryProperties};
-use crate::abi::digest::{BLOCK, Digest};
+use crate::abi::digest::BLOCK;
 use crate::abi::page::{Field, Page};
 use crate::shim::direct::driver::{Driver, Handle, Outcome, made};
 use crate::shim::direct::sharing::{Answer, Claim, Offer, patiently};
-
-#[derive(Clone, Default)]
-pub struct Block {
-    /// The digest that the last scan found on the GPU; `None` is zeros.
-    pub found: Option<Digest>,
-    /// Its page in the block cache. After a scan, exactly the blocks that are not zeros have one.
-    pub page: Option<usize>,
-    /// The digest of what that page holds. It is cleared before a copy there starts, and set once the copy is
-    /// complete.
-    pub saved: Option<Digest>,
-}
-
-impl Block {
-    /// True if taking the GPU's memory away would lose its bytes.
-    pub fn is_unsaved(&self) -> bool {
-        self.found.is_some() && self.found != self.saved
-    }
-}
 
 pub enum Origin {
     Private,
@@ -47,6 +30,8 @@ pub struct Allocation {
     pub blocks: Vec<Block>,
     /// False while the block cache has the only copy of its bytes.
     pub is_loaded: bool,
+    /// The last scan has chosen to take it off the GPU.
+    pub is_leaving: bool,
     /// The handles that the program holds, or how often it has opened an IPC handle.
     pub references: usize,
     /// The context whose end frees it. The VMM API's memory has none.
@@ -67,6 +52,7 @@ impl Allocation {
             mappings: Vec::new(),
             blocks: vec![Block::default(); length / BLOCK],
             is_loaded: true,
+            is_leaving: false,
             references: 1,
             owner: None,
             copier: 0,

@@ -42,7 +42,7 @@ impl Heap {
     }
 
     fn make_resources(&mut self, context: Handle) -> Outcome<ContextResources> {
-        let key = if self.key.is_empty() { random_key().map(|key| self.key = key) } else { Ok(()) };
+        let key = if self.key.is_empty() { random_key().map(|key| self.key = key.into()) } else { Ok(()) };
         key.and_then(|()| ContextResources::new(self.driver, &self.engine.pool, &self.key)).inspect_err(
             |error| {
                 log!(Info, "cannot set the direct engine up: {error}");

@@ -1,23 +1,31 @@
 //! Every allocation that the engine has taken charge of, and the contexts that use them.
 //!
 //! `pointers` and `vmm` answer the program's two kinds of call, and `contexts` follows its contexts. For a checkpoint,
-//! `attachment` lets go of what is shared, and `transfer` moves the rest.
+//! `scan` finds what must move, `attachment` lets go of what is shared, and `offload` moves the rest. `reload` brings
+//! it back.
 
 mod allocation;
 mod attachment;
+mod block;
 mod contexts;
+mod links;
 mod mapping;
+mod offload;
 mod pointers;
+mod reload;
+mod scan;
 mod slabs;
-mod transfer;
 mod vmm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use self::allocation::Allocation;
 use self::allocation::Origin;
+use self::block::Block;
+pub use self::block::HostCopy;
 use self::slabs::Slabs;
 use super::driver::{Driver, Handle, Outcome};
 use super::events::Events;
@@ -28,6 +36,16 @@ use crate::abi::cuda::CudaError;
 use crate::abi::page::{Field, Hazard, Page};
 use crate::shim::memory::pool::BlockCache;
 use crate::shim::staged::Engine;
+
+/// How much a checkpoint takes off the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    Everything,
+    /// At least this many more bytes, or else all the allocations.
+    KeepContext {
+        bytes: u64,
+    },
+}
 
 /// A context that has allocated or imported, now or earlier.
 pub struct Context {
@@ -71,7 +89,7 @@ pub struct Heap {
     engine: &'static Engine,
     status: &'static Page,
     tables: &'static Tables,
-    key: Vec<u8>,
+    key: Arc<[u8]>,
     pub block_cache: BlockCache,
     pub contexts: BTreeMap<Handle, Context>,
     /// Contexts whose allocations are all the driver's.
@@ -88,6 +106,8 @@ pub struct Heap {
     kept_for_peers: BTreeSet<u64>,
     /// Freed while a graph was being captured, when nothing may wait for the GPU.
     pub deferred_frees: Vec<Freed>,
+    /// Of the last scan.
+    depth: Depth,
     /// From the start of a `detach` to the end of an `attach`.
     pub is_detached: bool,
     /// Peers or the CPU could have written to shared memory since it was last digested.
@@ -113,9 +133,22 @@ impl Heap {
             opened,
             kept_for_peers,
             deferred_frees,
+            depth: Depth::Everything,
             is_detached: false,
             may_have_stale_digests: false,
         }
+    }
+
+    fn moved(&mut self) -> impl Iterator<Item = &mut Allocation> {
+        self.allocations.values_mut().filter(|allocation| allocation.is_moved())
+    }
+
+    fn blocks(&mut self) -> impl Iterator<Item = &mut Block> {
+        self.moved().flat_map(|allocation| &mut allocation.blocks)
+    }
+
+    pub fn keeps_context(&self) -> bool {
+        self.depth != Depth::Everything
     }
 
     fn insert(&mut self, allocation: Allocation) -> u64 {
@@ -160,11 +193,8 @@ impl Heap {
         self.status.subtract(Field::DirectBytes, allocation.gpu_bytes());
         self.status.count_hazard(Hazard::Shared, -i64::from(allocation.is_on_host()));
         self.status.count_hazard(Hazard::Rdma, -i64::from(allocation.is_given_to_rdma));
-        allocation
-            .blocks
-            .iter()
-            .filter_map(|block| block.page)
-            .for_each(|page| self.block_cache.give_back(page));
+        let copies = allocation.blocks.iter().filter_map(|block| block.copy.as_ref());
+        copies.for_each(|copy| self.block_cache.give_back(copy.place.clone()));
         allocation.free(self.driver)
     }
 

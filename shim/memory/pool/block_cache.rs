@@ -1,4 +1,4 @@
-//! The pool's pages that hold the direct engine's copies, one block each.
+//! The pool's pages that hold the direct engine's copies of blocks, plain or packed.
 //!
 //! The cache is an image of its own, which the restore thread never touches. It shares only the free pages with the
 //! staged engine's images.
@@ -10,29 +10,36 @@ use super::Pool;
 use super::image::{Image, MOST_PAGES, PoolParts};
 use super::ranges::BLOCK_CACHE_RANGE;
 use super::region::{PAGE, Region};
+use super::space::Space;
 use crate::abi::page::Field;
 use crate::abi::settings::AfterRestore;
 
 pub struct BlockCache {
     pool: &'static Pool,
     image: Image,
-    free: BTreeSet<usize>,
-}
-
-pub struct Granted {
-    pub pages: Vec<usize>,
-    /// The kernel could not move every page as the block cache grew, so no older copy can be trusted.
-    pub lost_copies: bool,
+    space: Space,
 }
 
 impl BlockCache {
     pub fn new(pool: &'static Pool) -> Self {
-        Self { pool, image: Image::new(), free: BTreeSet::new() }
+        Self { pool, image: Image::new(), space: Space::default() }
     }
 
-    /// The address is valid until the next `take`.
-    pub fn address(&self, page: usize) -> usize {
-        self.image.region().addresses().start + page * PAGE
+    /// They are valid until the next `take`.
+    pub fn addresses_of(&self, place: &Range<usize>) -> Range<usize> {
+        let start = self.addresses().start;
+        start + place.start..start + place.end
+    }
+
+    /// `None` for a place from before the cache was released.
+    pub fn read(&self, place: &Range<usize>) -> Option<Vec<u8>> {
+        let start = (place.end <= self.addresses().len()).then(|| self.addresses_of(place).start)?;
+        // SAFETY: the place lies in the cache, which is borrowed.
+        Some(unsafe { std::slice::from_raw_parts(start as *const u8, place.len()) }.to_vec())
+    }
+
+    pub fn pages_of(place: &Range<usize>) -> Range<usize> {
+        place.start / PAGE..place.end.div_ceil(PAGE)
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -40,33 +47,28 @@ impl BlockCache {
     }
 
     pub fn is_free(&self, page: usize) -> bool {
-        self.free.contains(&page)
+        self.space.is_free(page)
     }
 
-    pub fn is_resident(&self, page: usize) -> bool {
-        self.image.is_resident(page)
+    fn is_resident(&self, page: usize) -> bool {
+        page < self.image.region().pages() && self.image.is_resident(page)
     }
 
-    /// Takes `count` unused pages, first those that have memory behind them. This adds no memory to the process.
-    pub fn take(&mut self, count: usize) -> Option<Granted> {
-        let had = self.image.region().pages();
-        let size = had + count.saturating_sub(self.free.len());
-        let mut lost_copies = false;
-        if size > had {
-            let page_worker = &self.pool.page_worker;
+    /// A place of each length, as offsets. This adds no memory to the process.
+    pub fn take(&mut self, lengths: &[usize]) -> Option<Vec<Range<usize>>> {
+        let mut space = self.space.clone();
+        let places = space.take(lengths, |page| self.is_resident(page));
+        if space.pages() > self.image.region().pages() {
+            let (size, page_worker) = (space.pages(), &self.pool.page_worker);
             let larger = (size <= MOST_PAGES).then(|| Region::map(size, page_worker.placement()))??;
-            lost_copies = !self.image.relocate(larger, page_worker);
-            self.free.extend(had..size);
+            self.image.relocate(larger, page_worker);
         }
-        let mut pages: Vec<_> = self.free.iter().copied().collect();
-        pages.sort_by_key(|page| !self.is_resident(*page));
-        pages.truncate(count);
-        pages.iter().for_each(|page| _ = self.free.remove(page));
-        Some(Granted { pages, lost_copies })
+        self.space = space;
+        Some(places)
     }
 
-    pub fn give_back(&mut self, page: usize) {
-        self.free.insert(page);
+    pub fn give_back(&mut self, place: Range<usize>) {
+        self.space.give_back(place);
     }
 
     /// Moves the pool's free pages behind the pages that were taken, and returns the bytes that those still lack.
@@ -80,11 +82,13 @@ impl BlockCache {
         (self.unbacked_runs().iter().map(Range::len).sum::<usize>() * PAGE) as u64
     }
 
-    /// Marks every taken page as resident. The caller must fault in each one that was not resident before.
-    pub fn commit(&mut self) {
+    /// Marks every taken page as resident. Returns those that were not, which the caller must fault in.
+    pub fn commit(&mut self) -> BTreeSet<usize> {
+        let runs = self.unbacked_runs();
         self.pool.page_worker.stop_preallocating();
-        self.image.make_resident(&self.unbacked_runs(), &mut self.pool.parts());
+        self.image.make_resident(&runs, &mut self.pool.parts());
         self.publish();
+        runs.into_iter().flatten().collect()
     }
 
     /// For GPUs on several nodes, whose lanes each run on their own.
@@ -94,13 +98,13 @@ impl BlockCache {
 
     /// The pages that were taken and have no memory yet.
     fn unbacked_runs(&self) -> Vec<Range<usize>> {
-        let is_unbacked = |page: &usize| !self.is_resident(*page) && !self.free.contains(page);
+        let is_unbacked = |page: &usize| !self.is_resident(*page) && !self.is_free(*page);
         let unbacked: Vec<_> = (0..self.image.region().pages()).filter(is_unbacked).collect();
         unbacked.chunk_by(|page, next| page + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect()
     }
 
     /// Takes the memory from behind pages that were taken and hold nothing.
-    pub fn empty(&mut self, pages: Vec<usize>) {
+    pub fn empty(&mut self, pages: BTreeSet<usize>) {
         pages.into_iter().for_each(|page| _ = self.image.evict(page, &mut self.pool.parts()));
         self.publish();
     }
@@ -119,8 +123,8 @@ impl BlockCache {
     /// Frees the pages that hold no copy, as far as the pool is past `CUWAKE_POOL`.
     pub fn trim(&mut self) {
         let (page_worker, mut parts) = (&self.pool.page_worker, self.pool.parts());
-        for page in self.free.iter().rev().copied() {
-            if self.image.is_resident(page) && page_worker.is_over_floor() {
+        for page in (0..self.space.pages()).rev() {
+            if self.image.is_resident(page) && self.space.is_free(page) && page_worker.is_over_floor() {
                 self.image.evict(page, &mut parts);
             }
         }
@@ -132,7 +136,7 @@ impl BlockCache {
         let is_asked = self.pool.after_restore == AfterRestore::Release;
         if is_asked {
             self.pool.page_worker.free_later(self.image.take_region(&self.pool.page_worker));
-            self.free.clear();
+            self.space = Space::default();
             self.publish();
         }
         is_asked

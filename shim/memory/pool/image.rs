@@ -76,16 +76,21 @@ impl Image {
     }
 
     /// Makes `region` the image's addresses. The pages keep their offsets, and those past its end are freed.
-    /// Returns false if the kernel could not move some, which then read as zeros.
-    pub fn relocate(&mut self, region: Region, page_worker: &PageWorker) -> bool {
+    pub fn relocate(&mut self, region: Region, page_worker: &PageWorker) {
         let mut old = mem::replace(&mut self.region, region);
-        let kept = old.pages().min(self.region.pages());
-        let (mut at, mut all_moved) = (0, true);
+        let (kept, mut at) = (old.pages().min(self.region.pages()), 0);
         while at < kept {
             let end = (at + 1..kept).find(|page| self.entries[*page].starts_mapping).unwrap_or(kept);
-            if !old.take_front(end - at).move_to(&mut self.region, at, page_worker.placement()) {
-                self.mark_freed(at..end, page_worker);
-                all_moved = false;
+            let moved = old.take_front(end - at).try_move_to(&mut self.region, at, page_worker.placement());
+            // They may be the only copy of memory that is off the GPU.
+            if let Err(mut unmoved) = moved {
+                for page in (at..end).filter(|page| self.entries[*page].resident) {
+                    self.region
+                        .bytes(page..page + 1)
+                        .copy_from_slice(unmoved.bytes(page - at..page - at + 1));
+                    unmoved.discard(page - at);
+                }
+                self.entries[at..end].iter_mut().for_each(|entry| entry.hugetlb = false);
             }
             at = end;
         }
@@ -95,7 +100,6 @@ impl Image {
         self.entries.resize(self.region.pages(), Entry::default());
         self.mark_mapping_edges(0..kept);
         self.mappings = self.entries.iter().filter(|entry| entry.starts_mapping).count();
-        all_moved
     }
 
     /// Gives up the addresses with their pages.

@@ -10,6 +10,7 @@ mod page_worker;
 mod ranges;
 mod region;
 mod residency;
+mod space;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -223,9 +224,7 @@ impl Pool {
     }
 
     fn begin_cycle(&self) {
-        self.status.clear_cycle();
-        self.status.add(Field::Checkpoints, 1);
-        self.status.stamp_checkpoint();
+        self.status.begin_cycle();
         self.status.set(Field::Threads, self.workers.size() as u64);
         self.status.set_state(State::Checkpointing);
     }
@@ -304,7 +303,7 @@ impl Pool {
         if *placed_by_driver {
             let inner = image.region().addresses();
             match Region::map(image.region().pages(), self.page_worker.placement()) {
-                Some(own) => _ = image.relocate(own, &self.page_worker),
+                Some(own) => image.relocate(own, &self.page_worker),
                 None => drop(image.take_region(&self.page_worker)),
             }
             // Only the two ends are unmapped, since another thread may have been given the middle already.

@@ -139,14 +139,18 @@ impl Region {
     /// Moves these pages, which must lie in one mapping, over those of `target` from page `at`. If the kernel
     /// refuses, they are freed and that part of `target` is as it was, or reads as zeros.
     pub fn move_to(self, target: &mut Self, at: usize, placement: Placement) -> bool {
+        self.try_move_to(target, at, placement).is_ok()
+    }
+
+    /// As `move_to`, but gives the pages back if the kernel refuses.
+    pub fn try_move_to(self, target: &mut Self, at: usize, placement: Placement) -> Result<(), Self> {
         let pages = at..at + self.pages;
-        let moved = target.receive(self.start, pages.clone(), 0);
-        if moved {
-            mem::forget(self)
-        } else {
-            target.remap_if_unmapped(pages, placement)
+        if target.receive(self.start, pages.clone(), 0) {
+            mem::forget(self);
+            return Ok(());
         }
-        moved
+        target.remap_if_unmapped(pages, placement);
+        Err(self)
     }
 
     /// Moves one page to the front of `target`, and leaves zeros in its place. Needs Linux 5.7. After a failure

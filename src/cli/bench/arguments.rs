@@ -17,6 +17,9 @@ pub struct Arguments {
     /// Zeros to put beside it, or the size of a server's cache [default: 0, or 56GiB for a server]
     #[arg(long, visible_alias = "cache", value_name = "SIZE", value_parser = parse_size)]
     pub zeros: Option<u64>,
+    /// Make the data bf16 numbers from a bell curve, which pack as weights do, in place of random bytes
+    #[arg(long)]
+    pub bf16: bool,
     /// Warm cycles after the first
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub cycles: u32,

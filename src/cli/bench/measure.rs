@@ -15,7 +15,7 @@ use crate::abi::page::{Field, Text};
 use crate::abi::settings::Settings;
 use crate::cli::console;
 use crate::ops::cycle;
-use crate::ops::options::{Force, Options, RestoreOptions};
+use crate::ops::options::{Amount, Force, Options, RestoreOptions};
 use crate::target::Target;
 use crate::target::stats::CycleStats;
 use crate::telemetry::trace;
@@ -57,9 +57,11 @@ fn measure(setup: &Setup, method: Method, title: &str, mut worker: Worker) -> an
         force: (shape.zeros > 0 && !method.is_direct()).then_some(Force::HostMemory),
         ..console::options()
     };
+    let amount = if method == Method::KeepContext { Amount::AllButContexts } else { Amount::Everything };
     let mut cycles = Vec::new();
     for _ in 0..=*warm_cycles {
-        let out = info_span!("cuwake checkpoint").in_scope(|| cycle::checkpoint(&pid, options, settings))?;
+        let out = info_span!("cuwake checkpoint")
+            .in_scope(|| cycle::checkpoint(&pid, amount, options, settings))?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
         let back = info_span!("cuwake restore")
             .in_scope(|| cycle::restore(&pid, &RestoreOptions::default(), options, settings))?;

@@ -29,6 +29,8 @@ pub enum Method {
     Direct,
     /// The direct engine, with CUWAKE_POOL set
     DirectPreallocated,
+    /// The direct engine, with `checkpoint --keep-context`
+    KeepContext,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
@@ -51,11 +53,12 @@ impl Method {
             Self::Preallocated => "pool + threads, preallocated",
             Self::Direct => "direct",
             Self::DirectPreallocated => "direct, preallocated",
+            Self::KeepContext => "direct, context kept",
         }
     }
 
     pub fn is_direct(self) -> bool {
-        matches!(self, Self::Direct | Self::DirectPreallocated)
+        matches!(self, Self::Direct | Self::DirectPreallocated | Self::KeepContext)
     }
 
     /// The variables that tune the copy threads and the pages are left as the user has set them.

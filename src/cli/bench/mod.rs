@@ -83,6 +83,7 @@ fn compare(
         random_bytes: size,
         zero_bytes: shape.zeros,
         workload: arguments.workload,
+        bf16: shape.bf16,
         image_bytes: None,
         gpu_held_open: true,
         link_out_gb_per_second: link_out,
@@ -111,7 +112,7 @@ fn shape_of(arguments: &Arguments, simulated: bool) -> anyhow::Result<Shape> {
         return Err(Failure::Usage("--size must be at least 1MiB".to_owned()).into());
     }
     let cache = if arguments.workload == Workload::ServerFilled { beside } else { 0 };
-    Ok(Shape { size, cache, zeros: beside - cache, is_server })
+    Ok(Shape { size, cache, zeros: beside - cache, is_server, bf16: arguments.bf16 })
 }
 
 /// Holds the GPU open from now on, for every row alike. Starts over on the simulated driver if need be.

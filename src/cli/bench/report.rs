@@ -83,6 +83,7 @@ pub struct Report {
     pub simulated: bool,
     pub cpus: usize,
     pub workload: Workload,
+    pub bf16: bool,
     pub random_bytes: u64,
     pub zero_bytes: u64,
     /// With the context.
@@ -176,7 +177,12 @@ impl fmt::Display for Report {
         {
             write!(f, ", {threads} threads ({kernel})")?;
         }
-        write!(f, "\n{} of random data", Bytes(self.random_bytes))?;
+        write!(
+            f,
+            "\n{} of random {}",
+            Bytes(self.random_bytes),
+            if self.bf16 { "bf16 numbers" } else { "data" }
+        )?;
         if self.zero_bytes > 0 {
             write!(f, " and {} of zeros", Bytes(self.zero_bytes))?;
         }

@@ -14,6 +14,9 @@ use crate::os::program;
 /// What a server's requests change between two cycles, at the front of each GiB of its cache.
 const USED_BY_REQUESTS: u64 = 4096;
 
+/// The bit of a seed that makes the kernels write bf16 weights.
+const WEIGHTS: u64 = 1 << 63;
+
 /// The bytes of each kind that the worker puts on the GPU.
 #[derive(Clone, Copy, Default, clap::Args)]
 pub struct Shape {
@@ -23,6 +26,8 @@ pub struct Shape {
     pub zeros: u64,
     #[arg(long)]
     pub is_server: bool,
+    #[arg(long)]
+    pub bf16: bool,
 }
 
 /// A run of words, and the seed of what they hold.
@@ -40,9 +45,10 @@ struct Workload {
 }
 
 impl Workload {
-    fn new(Shape { size, cache, zeros, is_server }: Shape) -> anyhow::Result<Self> {
+    fn new(Shape { size, cache, zeros, is_server, bf16 }: Shape) -> anyhow::Result<Self> {
         let gpu = Gpu::start()?;
-        let mut workload = Self { scratch: gpu.allocate(8)?, gpu, parts: Vec::new(), last_seed: 0 };
+        let last_seed = if bf16 { WEIGHTS } else { 0 };
+        let mut workload = Self { scratch: gpu.allocate(8)?, gpu, parts: Vec::new(), last_seed };
         for (total, has_data, is_cache) in [(size, true, false), (cache, true, true), (zeros, false, true)] {
             for at in (0..total).step_by(GIB as usize) {
                 let block =
@@ -125,6 +131,7 @@ impl Worker {
             .arg("bench-worker")
             .args([shape.size, shape.cache, shape.zeros].map(|bytes| bytes.to_string()))
             .args(shape.is_server.then_some("--is-server"))
+            .args(shape.bf16.then_some("--bf16"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         set_up(&mut command);

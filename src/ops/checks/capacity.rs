@@ -13,6 +13,9 @@ use crate::gpu::{Gpu, NEXT_TO_NOTHING};
 use crate::os::process::Process;
 use crate::target::{Member, registry};
 
+/// A program may allocate more once it runs again, so a target that makes way leaves it this part of the GPU too.
+const HEADROOM_DIVISOR: u64 = 20;
+
 /// What a restore needs, on the GPUs that it goes to.
 #[derive(Default)]
 pub struct Requirements(Vec<GpuRequirement>);
@@ -67,8 +70,9 @@ impl Checks<'_> {
         device_map: &[GpuPair],
     ) -> anyhow::Result<Requirements> {
         or_refuse("free GPU memory", "--force", || {
-            let is_guarded =
-                |member: &&Member| member.field(Field::GuardedBytes) > 0 || !member.may_have_context();
+            let is_guarded = |member: &&Member| {
+                member.field(Field::GuardedBytes) > 0 || !member.may_have_context() || member.keeps_context()
+            };
             if !members.is_empty() && members.iter().all(is_guarded) && self.opened()?.are_absent() {
                 self.note_unchecked(
                     "free GPU memory, since this command sees no GPU; the restore would wait for it"
@@ -177,6 +181,18 @@ impl Checks<'_> {
         }
         holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
         Ok(Some(Shortage { place, needed, free: Some(free), holders }))
+    }
+
+    /// The most that any GPU lacks for `required` and some room to grow. `None` if that cannot be told.
+    pub fn lacking_with_headroom(&self, required: &Requirements) -> Option<u64> {
+        let lacking = |uuid: Uuid| {
+            let memory = self.gpus().ok()?.find(uuid).ok()?.memory().ok()?;
+            let here = required.0.iter().filter(|requirement| requirement.gpus.contains(&uuid));
+            let needed = total(here.map(|it| it.bytes.saturating_add(it.margin) / it.gpus.len() as u64));
+            let headroom = (memory.free + memory.used) / HEADROOM_DIVISOR;
+            Some(needed.saturating_add(headroom).saturating_sub(memory.free))
+        };
+        required.gpus().into_iter().map(lacking).collect::<Option<Vec<_>>>()?.into_iter().max()
     }
 
     /// A process whose restore holds part of that memory, and waits for the rest.

@@ -75,9 +75,9 @@ impl Checks<'_> {
             let staged = member.is_staged();
             let pool = member.field(Field::PoolBytes).saturating_sub(member.field(Field::BlockCacheBytes));
             let (direct, for_direct) = if member.field(Field::DirectHeld) != 0 {
-                (member.field(Field::DirectBytes), member.field(Field::DirectNeeds))
+                (member.direct_bytes_on_gpu(), member.field(Field::DirectNeeds))
             } else if going_direct.iter().any(|other| std::ptr::eq(*other, *member)) {
-                (member.field(Field::DirectBytes), 0)
+                (member.direct_bytes_on_gpu(), 0)
             } else {
                 (0, 0)
             };

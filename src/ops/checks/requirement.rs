@@ -155,6 +155,15 @@ impl Checks<'_> {
         member.refresh()?;
         let staging = member.field(if member.is_staged() { Field::ImageBytes } else { Field::GuardedBytes });
         let away = member.field(Field::DirectOffloaded);
+        // A shortage loses nothing then, so there is no margin.
+        if let Some(page) = member.page().filter(|_| member.keeps_context()) {
+            return Ok(vec![GpuRequirement {
+                gpus: page.gpus(),
+                bytes: away,
+                margin: 0,
+                is_upper_bound: false,
+            }]);
+        }
         if let Some(mut requirements) = self.recorded_requirements(member) {
             // The shim's own count is exact, where NVML may have shown another container's pid.
             if let ([requirement], 1..) = (&mut requirements[..], staging) {

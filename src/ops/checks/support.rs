@@ -141,7 +141,7 @@ impl Checks<'_> {
         if member.page().is_none() {
             // An import leaves no trace outside the process.
             self.note_unchecked(format!(
-                "imported or multicast memory in {member}, since it runs without the shim"
+                "imported, multicast or host VMM memory in {member}, since it runs without the shim"
             ));
         }
         ensure!(!member.has_note(Note::UnwatchedCalls), "some of its CUDA calls are not watched");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 
-use crate::abi::protocol::{Extent, Piece, Reply, Request, StoredPlace};
+use crate::abi::protocol::{Extent, Piece, Reply, Request, SavedBlock, StoredPlace};
 use crate::store::manifest::Content;
 use crate::store::{Buffer, CHUNK};
 use crate::target::{Connection, Member};
@@ -53,18 +53,21 @@ impl<'a> ImageConnection<'a> {
     pub fn read(&mut self, (piece, length): (Piece, usize)) -> anyhow::Result<Option<&[u8]>> {
         match self.call(&Request::Read(piece), &[])? {
             Reply::Bytes(0) => Ok(None),
-            Reply::Bytes(sent) if sent as usize == length => {
-                let received = self
-                    .connection
-                    .as_mut()
-                    .context("it is not connected")?
-                    .receive(self.buffer.resized(length), PATIENCE);
-                received
-                    .with_context(|| gone_or(self.member, "its shim stopped sending"))
-                    .map(|()| Some(&*self.buffer))
-            }
+            Reply::Bytes(sent) if sent as usize == length => self.receive(length).map(Some),
             _ => bail!("someone else has begun to restore it"),
         }
+    }
+
+    /// One of the direct engine's blocks, unpacked. `None` past the last, or if the shim is one that does not pack.
+    pub fn block(&mut self, index: u32) -> anyhow::Result<Option<(SavedBlock, &[u8])>> {
+        let Reply::Block(block) = self.call(&Request::Block(index), &[])? else { return Ok(None) };
+        Ok(Some((block, self.receive(CHUNK)?)))
+    }
+
+    fn receive(&mut self, length: usize) -> anyhow::Result<&[u8]> {
+        let connection = self.connection.as_mut().context("it is not connected")?;
+        let received = connection.receive(self.buffer.resized(length), PATIENCE);
+        received.with_context(|| gone_or(self.member, "its shim stopped sending")).map(|()| &*self.buffer)
     }
 
     pub fn release(&mut self, place: StoredPlace) -> anyhow::Result<()> {

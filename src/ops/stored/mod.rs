@@ -29,11 +29,12 @@ pub fn is_stored(member: &Member) -> bool {
     member.field(Field::Stored) != 0
 }
 
-/// True if no restore has begun, going by the status page alone.
+/// True if nothing of it is on a GPU and no restore has begun, going by the status page alone.
 pub fn is_off_gpu(member: &Member) -> bool {
     !member.may_have_context()
         || member
             .page()
+            .filter(|_| !member.keeps_context())
             .is_some_and(|page| page.state() == State::Checkpointed && page.get(Field::AwaitsImage) == 0)
 }
 

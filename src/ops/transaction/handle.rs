@@ -43,6 +43,8 @@ pub struct Handle<'a> {
     pub has_moved: bool,
     /// Its next lock readies a checkpoint by the direct engine.
     pub may_go_direct: bool,
+    /// `initial`, while a checkpoint treats a member that has kept its context as running.
+    pub(super) resumed_from: Option<State>,
     link: Link,
     observer: &'static dyn Observer,
     pub(super) lock: Option<File>,
@@ -78,6 +80,10 @@ impl<'a> Handle<'a> {
                 _ => {}
             }
         }
+        // The driver would call it running.
+        if member.keeps_context() {
+            return Err(anyhow!("{member} has kept its context, and its shim does not answer; try again"));
+        }
         Self::through_driver(member, lock, deadline)
     }
 
@@ -99,6 +105,7 @@ impl<'a> Handle<'a> {
             device_map: Vec::new(),
             has_moved: false,
             may_go_direct: false,
+            resumed_from: None,
             link,
             observer: &Silent,
             lock,
@@ -125,8 +132,18 @@ impl<'a> Handle<'a> {
     }
 
     pub fn allow_direct(&mut self) {
+        self.choose_direct(&Request::AllowDirect);
+    }
+
+    /// Returns false if its shim cannot.
+    pub fn keep_context(&mut self, bytes: u64) -> bool {
+        self.choose_direct(&Request::KeepContext { bytes });
+        self.may_go_direct
+    }
+
+    fn choose_direct(&mut self, request: &Request) {
         if let (Link::Inside(connection), 1..) = (&mut self.link, self.member.field(Field::DirectEngine)) {
-            match connection.call(&Request::AllowDirect, PROMPTLY, || self.member.is_alive()) {
+            match connection.call(request, PROMPTLY, || self.member.is_alive()) {
                 Ok(reply) => self.may_go_direct = reply == Reply::Done,
                 Err(_) => self.link = Link::Broken,
             }

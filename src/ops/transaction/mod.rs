@@ -1,6 +1,7 @@
 //! Moves all the processes of a target together: check, lock all, checkpoint all; or check, restore all,
 //! unlock all. After a failure, each goes back to where it was.
 
+mod amount;
 mod gpu_lock;
 mod handle;
 mod pause;
@@ -20,7 +21,7 @@ pub use self::handle::Handle;
 use self::handle::milliseconds;
 pub use self::step_error::StepError;
 use super::checks::{Checks, Requirements};
-use super::options::{Options, RestoreOptions};
+use super::options::{Amount, Options, RestoreOptions};
 use super::stored;
 use crate::abi::cuda::{CudaError, GpuPair, State, Step};
 use crate::abi::settings::Settings;
@@ -143,6 +144,11 @@ impl<'a> Transaction<'a> {
         self.members_where(|handle| handle.is(State::Running) || handle.is(State::Locked))
     }
 
+    /// Those on the GPU, and those that are checkpointed and have kept their contexts.
+    pub fn with_contexts(&self) -> Vec<&'a Member> {
+        self.members_where(|it| it.is(State::Running) || it.is(State::Locked) || it.member.keeps_context())
+    }
+
     pub fn off_gpu(&self) -> Vec<&'a Member> {
         self.members_where(|handle| handle.is(State::Checkpointed))
     }
@@ -151,13 +157,14 @@ impl<'a> Transaction<'a> {
         self.handles.iter().filter(|handle| wanted(handle)).map(|handle| handle.member).collect()
     }
 
-    pub fn checkpoint(&mut self) -> anyhow::Result<()> {
+    pub fn checkpoint(&mut self, amount: Amount) -> anyhow::Result<()> {
         if !self.options.is_one_process {
-            self.handles.iter_mut().for_each(Handle::allow_direct);
+            self.plan(amount)?;
         }
         let may_go_direct = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
-        self.checks.before_lock(&self.on_gpu(), &may_go_direct)?;
-        self.check_peers()?;
+        let checked =
+            self.checks.before_lock(&self.on_gpu(), &may_go_direct).and_then(|()| self.check_peers());
+        checked.inspect_err(|_| self.undo_plan())?;
         let _signals = self.defer_signals();
         if !self.lock_all() {
             return Err(self.fail("checkpoint"));
@@ -246,6 +253,12 @@ impl<'a> Transaction<'a> {
         unchecked: bool,
     ) -> anyhow::Result<GpuLocks> {
         let _span = info_span!("wait for room");
+        let moves = restore_options.device_map.iter().any(|pair| pair.old != pair.new);
+        if let Some(member) = arriving.iter().find(|member| moves && member.keeps_context()) {
+            return Err(refused(format!(
+                "{member} has kept its context, which cannot change GPUs; use a plain `cuwake checkpoint` first"
+            )));
+        }
         if unchecked {
             // A forced restore still takes the GPU locks if it can.
             let locks = self
@@ -334,6 +347,7 @@ impl<'a> Transaction<'a> {
     /// Returns true if every process is back where it was.
     pub fn roll_back(&mut self) -> bool {
         let _signals = self.defer_signals();
+        self.undo_plan();
         let left_the_gpu =
             |handle: &Handle| handle.is(State::Checkpointed) && handle.initial != State::Checkpointed;
         // Someone else may have taken the memory already, and then staying checkpointed is what is safe.
@@ -350,6 +364,7 @@ impl<'a> Transaction<'a> {
             Err(error) => self.errors.push(format!("taking it off again was {error}")),
         }
         self.each(&Step::Unlock, |handle| handle.initial != State::Locked);
+        self.undo_plan();
         self.handles.iter().all(|handle| handle.is(handle.initial))
     }
 

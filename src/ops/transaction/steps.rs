@@ -153,6 +153,13 @@ fn advice(step: &Step, error: StepError) -> &'static str {
         (Step::Checkpoint, StepError::Driver(CudaError::OUT_OF_MEMORY)) => {
             ", since the host has too little memory for the image, or the GPU has not 8 MiB to spare"
         }
+        (Step::Checkpoint, StepError::Direct(CudaError::INVALID_IMAGE)) => {
+            ", since a block changed while it was packed, or did not unpack to the same bytes; nothing is lost"
+        }
+        (Step::Restore { .. } | Step::Unlock, StepError::Direct(CudaError::INVALID_IMAGE)) => {
+            ", since some blocks came back twice with other bytes than they left with; the image is kept, so check the \
+             host's memory and the GPU, and try again"
+        }
         (Step::Restore { .. } | Step::Unlock, StepError::Direct(_)) => {
             "; nothing is lost, so make sure that the GPU has room and try again"
         }

@@ -70,13 +70,23 @@ pub struct View {
     pub gpus: BTreeSet<Uuid>,
     /// The host memory that the model's images take. For a stored model, what they would take once fetched.
     pub host_bytes: u64,
+    /// For a checkpointed model that has kept its context: the memory that it could free without losing that.
+    pub kept: Option<u64>,
     pub idle: Option<Duration>,
     pub min_stay: Duration,
+}
+
+impl View {
+    fn holds_gpu(&self) -> bool {
+        self.stage == Stage::Awake || (self.stage == Stage::Checkpointed && self.kept.is_some())
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub jobs: Vec<(usize, Job)>,
+    /// The model that a checkpoint among `jobs` makes room for. Without one, it frees everything.
+    pub makes_room_for: Option<usize>,
     /// Awake models that get no new requests, and are checkpointed once their open ones have ended.
     pub draining: Vec<usize>,
     /// Models that would not fit even with every other one checkpointed, and why.
@@ -87,14 +97,24 @@ pub struct Plan {
 pub trait Shortage: Fn(usize, &[usize]) -> Option<String> {}
 impl<F: Fn(usize, &[usize]) -> Option<String>> Shortage for F {}
 
-pub fn plan(views: &[View], now: Instant, host_memory: Option<u64>, shortage: impl Shortage) -> Plan {
+/// `is_crowded` says whether a checkpointed model would have too little room to grow if it woke now.
+pub fn plan(
+    views: &[View],
+    now: Instant,
+    host_memory: Option<u64>,
+    shortage: impl Shortage,
+    is_crowded: impl Fn(usize) -> bool,
+) -> Plan {
     let mut plan = Plan { jobs: moves_in_host_memory(views, now, host_memory), ..Plan::default() };
+    // A model leaves the GPU wholly before it is stored.
+    let to_be_stored = plan.jobs.pop_if(|(model, job)| *job == Job::Store && views[*model].kept.is_some());
     // Only one job uses the GPUs at a time, because vLLM fails if free GPU memory changes while it starts.
     let uses_gpu =
         |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End));
     if !views.iter().any(uses_gpu) {
-        let job = next_gpu_job(views, now, shortage, &mut plan)
-            .or_else(|| Some((first_idle(views, now)?, Job::Checkpoint)));
+        let job = next_gpu_job(views, now, shortage, is_crowded, &mut plan).or_else(|| {
+            Some((to_be_stored.map(|(model, _)| model).or_else(|| first_idle(views, now))?, Job::Checkpoint))
+        });
         plan.jobs.extend(job);
     }
     // A model keeps draining during a short job on another GPU. Otherwise a busy one would admit new requests during
@@ -117,9 +137,11 @@ fn models_where(views: &[View], matches: impl Fn(&View) -> bool) -> Vec<usize> {
     (0..views.len()).filter(|model| matches(&views[*model])).collect()
 }
 
-/// The awake models on a model's GPUs.
+/// The other models that hold memory on a model's GPUs.
 pub fn neighbours(views: &[View], model: usize) -> Vec<usize> {
-    models_where(views, |other| other.stage == Stage::Awake && may_share_a_gpu(other, &views[model]))
+    let mut holders = models_where(views, |other| other.holds_gpu() && may_share_a_gpu(other, &views[model]));
+    holders.retain(|other| *other != model);
+    holders
 }
 
 fn may_share_a_gpu(a: &View, b: &View) -> bool {
@@ -154,6 +176,7 @@ fn next_gpu_job(
     views: &[View],
     now: Instant,
     shortage: impl Shortage,
+    is_crowded: impl Fn(usize) -> bool,
     plan: &mut Plan,
 ) -> Option<(usize, Job)> {
     // A start delays every wake. So a model with no queued request starts only when no request waits for a wake.
@@ -173,10 +196,23 @@ fn next_gpu_job(
         if ahead.iter().any(|earlier| may_share_a_gpu(earlier, view)) {
             continue;
         }
-        let Some(why) = shortage(model, &[]) else {
+        let neighbours = neighbours(views, model);
+        let is_checkpointed =
+            |other: &usize| views[*other].stage != Stage::Awake && views[*other].unload_after <= now;
+        let kept: Vec<_> = neighbours.iter().copied().filter(is_checkpointed).collect();
+        // Memory goes before any context does.
+        let first_kept =
+            kept.iter().copied().min_by_key(|other| (views[*other].kept == Some(0), views[*other].last_used));
+        let why = shortage(model, &[]);
+        let are_in_the_way =
+            || if why.is_some() { shortage(model, &kept).is_none() } else { is_crowded(model) };
+        if let Some(other) = first_kept.filter(|_| are_in_the_way()) {
+            plan.makes_room_for = Some(model);
+            return Some((other, Job::Checkpoint));
+        }
+        let Some(why) = why else {
             return Some((model, if view.stage == Stage::Down { Job::Start } else { Job::Wake }));
         };
-        let neighbours = neighbours(views, model);
         if let Some(why) = if neighbours.is_empty() { Some(why) } else { shortage(model, &neighbours) } {
             plan.blocked.push((model, why));
             continue;
@@ -184,7 +220,8 @@ fn next_gpu_job(
         let can_evict = |other: &usize| {
             let other = &views[*other];
             let is_unused = other.in_flight == 0 && other.last_used + other.min_stay <= now;
-            other.since + other.min_stay <= now
+            other.stage == Stage::Awake
+                && other.since + other.min_stay <= now
                 && other.unload_after <= now
                 && (view.waiting_since.is_some() || is_unused)
         };
@@ -192,7 +229,10 @@ fn next_gpu_job(
             (!views[*other].is_draining, views[*other].in_flight > 0, views[*other].last_used)
         };
         match neighbours.into_iter().filter(can_evict).min_by_key(eviction_order) {
-            Some(evicted) if views[evicted].in_flight == 0 => return Some((evicted, Job::Checkpoint)),
+            Some(evicted) if views[evicted].in_flight == 0 => {
+                plan.makes_room_for = Some(model);
+                return Some((evicted, Job::Checkpoint));
+            }
             evicted => plan.draining.extend(evicted),
         }
         ahead.push(view);
@@ -202,10 +242,12 @@ fn next_gpu_job(
 
 fn first_idle(views: &[View], now: Instant) -> Option<usize> {
     views.iter().position(|view| {
-        view.stage == Stage::Awake
+        let quiet_since =
+            if view.stage == Stage::Awake { view.last_used.max(view.since) } else { view.last_used };
+        view.holds_gpu()
             && view.in_flight == 0
             && view.waiting_since.is_none()
             && view.unload_after <= now
-            && view.idle.is_some_and(|idle| view.last_used.max(view.since) + idle <= now)
+            && view.idle.is_some_and(|idle| quiet_since + idle <= now)
     })
 }

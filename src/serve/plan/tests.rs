@@ -10,6 +10,7 @@ struct Host {
     views: Vec<View>,
     capacity: usize,
     budget: Option<u64>,
+    is_crowded: bool,
 }
 
 impl Host {
@@ -26,10 +27,11 @@ impl Host {
             unload_after: zero,
             gpus: [Uuid([1; 16])].into(),
             host_bytes: 10,
+            kept: None,
             idle: Some(Duration::from_secs(300)),
             min_stay: Duration::from_secs(5),
         };
-        Self { zero, views: stages.iter().map(view).collect(), capacity, budget: None }
+        Self { zero, views: stages.iter().map(view).collect(), capacity, budget: None, is_crowded: false }
     }
 
     fn at(&self, second: u64) -> Instant {
@@ -44,7 +46,7 @@ impl Host {
         let shortage = |model, leaving: &[usize]| {
             (neighbours(&self.views, model).len() - leaving.len() >= self.capacity).then(|| "full".to_owned())
         };
-        plan(&self.views, self.at(second), self.budget, shortage)
+        plan(&self.views, self.at(second), self.budget, shortage, |_| self.is_crowded)
     }
 }
 
@@ -119,6 +121,32 @@ fn images_go_to_the_store_oldest_first_and_before_another_is_fetched() {
     assert_eq!(host.plan(2), Plan::default());
     host.views[2].stage = Stored;
     assert_eq!(host.plan(2).jobs, [(3, Job::Fetch)]);
+}
+
+#[test]
+fn a_context_that_was_kept_goes_last_and_only_when_its_room_is_needed() {
+    let mut host = Host::new(&[Checkpointed, Checkpointed, Checkpointed, Awake], 4);
+    (host.views[0].kept, host.views[1].kept, host.views[1].last_used) = (Some(0), Some(9), host.at(1));
+    host.want(2, 2);
+    assert_eq!(host.plan(2).jobs, [(2, Job::Wake)]);
+    let frees =
+        |model| Plan { jobs: vec![(model, Job::Checkpoint)], makes_room_for: Some(2), ..Plan::default() };
+    host.is_crowded = true;
+    assert_eq!(host.plan(2), frees(1));
+    (host.is_crowded, host.capacity, host.views[1].kept) = (false, 3, Some(0));
+    assert_eq!(host.plan(2), frees(0));
+    host.capacity = 1;
+    assert_eq!((host.plan(2), host.plan(5)), (Plan::default(), frees(3)));
+}
+
+#[test]
+fn a_context_that_was_kept_goes_after_the_idle_time_and_before_a_move_to_the_store() {
+    let mut host = Host::new(&[Checkpointed], 1);
+    (host.views[0].kept, host.views[0].since) = (Some(0), host.at(200));
+    let frees_all = Plan { jobs: vec![(0, Job::Checkpoint)], ..Plan::default() };
+    assert_eq!((host.plan(299), &host.plan(300)), (Plan::default(), &frees_all));
+    host.budget = Some(1);
+    assert_eq!(host.plan(201), frees_all);
 }
 
 proptest! {

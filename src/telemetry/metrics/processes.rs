@@ -18,7 +18,7 @@ const STATES: [State; 6] = [
     State::Failed,
 ];
 
-const COUNTERS: [(&str, &str, Field); 6] = [
+const COUNTERS: [(&str, &str, Field); 7] = [
     ("checkpoints_total", "Checkpoints whose image went into the pool.", Field::Checkpoints),
     ("restores_total", "Restores by cuwake's commands.", Field::Restores),
     ("restore_page_faults_total", "Page faults in the process during those restores.", Field::RestoreFaults),
@@ -28,6 +28,7 @@ const COUNTERS: [(&str, &str, Field); 6] = [
         Field::SlowCheckpoints,
     ),
     ("driver_errors_total", "Steps that the driver failed, lock timeouts included.", Field::DriverErrors),
+    ("blocks_copied_again_total", "Blocks that a restore found wrong on the GPU.", Field::BlocksCopiedAgain),
     ("refusals_total", "Commands that were refused, counted on one process of the target.", Field::Refusals),
 ];
 
@@ -76,6 +77,8 @@ impl Series<'_> {
             let help = "1 for the state that the process is in.";
             self.add("state", help, &[("state", each.word())], (each == state).into());
         }
+        let help = "1 while it is checkpointed with its context left on the GPU.";
+        self.add("keeps_context", help, &[], member.keeps_context().into());
         let places = [
             ("gpu", member.gpu_bytes(gpus, Some(state))),
             ("host", Some(page.get(Field::PoolBytes))),
@@ -116,7 +119,10 @@ impl Series<'_> {
                 self.add("last_copy_bytes_per_second", help, &[("step", step)], rate * 1e9);
             }
         }
-        let CycleStats { zero_bytes, unchanged_bytes, copied_bytes, .. } = CycleStats::of(page);
+        let CycleStats { zero_bytes, unchanged_bytes, copied_bytes, saved_by_packing_bytes, .. } =
+            CycleStats::of(page);
+        let help = "What packing saved of the last checkpoint's bytes.";
+        self.add("last_saved_by_packing_bytes", help, &[], saved_by_packing_bytes.unwrap_or(0) as f64);
         for (kind, bytes) in [("zero", zero_bytes), ("unchanged", unchanged_bytes), ("copied", copied_bytes)]
         {
             let help = "What became of the last checkpoint's bytes.";

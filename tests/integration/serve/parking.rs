@@ -59,6 +59,30 @@ fn the_least_recently_used_model_makes_room() {
 }
 
 #[test]
+fn models_keep_their_contexts_through_switches_until_they_are_idle() {
+    on_site(1, "min_stay = 0\nidle = 3s", |mut site| {
+        // Room for both contexts, and the memory of one model.
+        site.rig.set("CUWAKE_SIM_MEMORY", "250MiB");
+        let command = format!("command = '{}'", Site::command().replace("} 16", "} 128"));
+        let _serve = site.custom_model("a", &command).custom_model("b", &command).serve();
+        ["a", "b", "a"].into_iter().for_each(|name| site.ask(name));
+        site.rig.record_events();
+        ["b", "a", "b"].into_iter().for_each(|name| site.ask(name));
+        assert!(
+            !site.rig.events().iter().any(|event| event.contains("checkpoint") || event.contains("restore"))
+        );
+        assert_eq!(
+            (site.health("a")["state"].clone(), site.rig.status("a")["keeps_context"].clone()),
+            ("parked".into(), true.into())
+        );
+        wait_until("the GPU is free", || {
+            ["a", "b"].iter().all(|name| site.rig.status(name)["gpu_bytes"] == 0)
+        });
+        site.ask("a");
+    });
+}
+
+#[test]
 fn models_start_one_at_a_time_and_beside_each_other_if_their_size_is_known() {
     on_site(2, "", |mut site| {
         site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "gpu_memory = 40M");

@@ -4,7 +4,7 @@ use super::*;
 use crate::rig::{finish, skip};
 
 /// The page's figures that depend on the host, besides times: two pids, `IN RAM` and `HUGE`.
-const VARYING: [&str; 4] = ["4101", "4102", "140", "100"];
+const VARYING: [&str; 5] = ["4101", "4102", "102", "90", "100"];
 const SEPARATOR: &str = "-- end of step --";
 
 /// Each `sh` block, with the `text` block after it. A step with no `text` block must print nothing.
