@@ -23,6 +23,7 @@ wheel/bin/pip install -q --disable-pip-version-check maturin
 (cd "$checkout" && "$scratch/wheel/bin/maturin" build "${quick[@]}" --compatibility manylinux_2_28 --out "$scratch")
 wheel/bin/pip install -q --disable-pip-version-check --no-index cuwake-*manylinux_2_28*.whl
 bench wheel
+wheel/bin/python -c 'from importlib.metadata import entry_points as all; all(group="vllm.general_plugins")["cuwake"].load()()'
 # maturin checks the command, but cannot see the libraries inside it.
 newest=$(objdump -T wheel/bin/cuwake "$(wheel/bin/cuwake lib)" "$(wheel/bin/cuwake lib --simulate)/libcuda.so.1" |
     grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)

@@ -1,5 +1,6 @@
 //! The control socket. Each client gets a thread, so one that is slow or silent holds up no other.
 
+pub mod cache;
 mod clients;
 mod images;
 mod session;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::cache;
 use super::clients::{Clients, Connection};
 use super::images::Images;
 use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
@@ -128,6 +129,7 @@ impl<'a> Session<'a> {
                 self.depth = Some(Depth::KeepContext { bytes });
                 Reply::Done
             }
+            Request::DropCache { wait_ms } => Reply::Cache(cache::ask(Duration::from_millis(wait_ms.into()))),
             Request::Block(index) => {
                 self.copies = self.copies.take().or_else(|| Direct::get()?.offloaded_copies());
                 let stream = self.stream_for_pieces();

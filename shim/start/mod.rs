@@ -7,3 +7,4 @@ mod calls;
 mod dlsym;
 mod library_init;
 mod lifecycle;
+mod plugins;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use super::bench::Shape;
-use super::cycle::{CheckpointFlags, SwapArguments, TargetFlags};
+use super::cycle::{CacheFlag, CheckpointFlags, SwapArguments, TargetFlags};
 use super::flags::RestoreFlags;
 use super::inspect::{Needle, parse_needle};
 use crate::telemetry::http::parse_address;
@@ -42,6 +42,8 @@ pub enum Command {
         arguments: TargetFlags,
         #[command(flatten)]
         flags: CheckpointFlags,
+        #[command(flatten)]
+        cache: CacheFlag,
     },
     /// Bring a target back onto the GPU
     Restore {

@@ -5,10 +5,11 @@ use clap::Args;
 use super::flags::{RestoreFlags, StepFlags, TraceFlag};
 use super::output;
 use crate::abi::cuda::State;
+use crate::abi::settings::Settings;
 use crate::abi::units::{Bytes, parse_size};
-use crate::ops::options::Amount;
+use crate::ops::options::{Amount, Options};
 use crate::ops::report::{Report, Stored};
-use crate::ops::{cycle, swap};
+use crate::ops::{cache, cycle, swap};
 use crate::os::program;
 use crate::store::Store;
 use crate::telemetry::trace;
@@ -24,6 +25,19 @@ pub struct TargetFlags {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct CacheFlag {
+    /// First have an idle vLLM forget its KV cache, so that there is less to move; needs the cuwake wheel beside it
+    #[arg(long)]
+    drop_cache: bool,
+}
+
+impl CacheFlag {
+    fn apply(&self, target: &str, options: Options, settings: &Settings) -> anyhow::Result<()> {
+        if self.drop_cache { cache::drop_cache(target, options, settings) } else { Ok(()) }
+    }
 }
 
 #[derive(Args)]
@@ -52,6 +66,8 @@ pub struct SwapArguments {
     #[arg(long)]
     pub free_all: bool,
     #[command(flatten)]
+    pub cache: CacheFlag,
+    #[command(flatten)]
     pub restore_options: RestoreFlags,
     #[command(flatten)]
     pub options: StepFlags,
@@ -65,15 +81,18 @@ pub struct SwapArguments {
 pub fn checkpoint(
     TargetFlags { target, options, tracing, json }: TargetFlags,
     CheckpointFlags { to, keep_context, free }: CheckpointFlags,
+    cache: CacheFlag,
 ) -> anyhow::Result<()> {
     let (options, settings) = (options.into(), program::settings()?);
     let amount =
         if keep_context { Amount::AllButContexts } else { free.map_or(Amount::Everything, Amount::AtLeast) };
-    let work = || match to {
-        Some(location) => {
-            cycle::checkpoint_to(&Store::chosen(location.as_deref())?, &target, options, &settings)
+    let store = to.map(|location| Store::chosen(location.as_deref())).transpose()?;
+    let work = || {
+        cache.apply(&target, options, &settings)?;
+        match &store {
+            Some(store) => cycle::checkpoint_to(store, &target, options, &settings),
+            None => cycle::checkpoint(&target, amount, options, &settings),
         }
-        None => cycle::checkpoint(&target, amount, options, &settings),
     };
     print(&trace::to_file(tracing.trace.as_deref(), work)?, json)
 }
@@ -87,11 +106,13 @@ pub fn restore(
 }
 
 pub fn swap(
-    SwapArguments { leaving, arriving, free_all, restore_options, options, tracing, json }: SwapArguments,
+    SwapArguments { leaving, arriving, free_all, cache, restore_options, options, tracing, json }: SwapArguments,
 ) -> anyhow::Result<()> {
-    let settings = program::settings()?;
-    let work =
-        || swap::swap([&leaving, &arriving], free_all, &restore_options.into(), options.into(), &settings);
+    let (options, settings) = (options.into(), program::settings()?);
+    let work = || {
+        cache.apply(&leaving, options, &settings)?;
+        swap::swap([&leaving, &arriving], free_all, &restore_options.into(), options, &settings)
+    };
     let report = trace::to_file(tracing.trace.as_deref(), work)?;
     if json {
         output::json(&report)

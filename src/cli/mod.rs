@@ -55,7 +55,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
             let path = if simulate { embedded::simulated_driver()? } else { embedded::shim()? };
             output::line(path.display())
         }
-        Command::Checkpoint { arguments, flags } => cycle::checkpoint(arguments, flags),
+        Command::Checkpoint { arguments, flags, cache } => cycle::checkpoint(arguments, flags, cache),
         Command::Restore { arguments, restore_options } => cycle::restore(arguments, restore_options),
         Command::Swap(arguments) => cycle::swap(arguments),
         Command::Metrics { listen, store } => metrics::metrics(listen, store.as_deref()),

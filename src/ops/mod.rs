@@ -1,6 +1,7 @@
 //! The operations on a target: launch, checkpoint, restore, swap and status. They take plain options, return plain
 //! reports and print nothing.
 
+pub mod cache;
 pub mod checks;
 pub mod cycle;
 pub mod embedded;

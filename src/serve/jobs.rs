@@ -16,7 +16,7 @@ use crate::gpu::{self, Gpus};
 use crate::ops::checks::{Checks, Requirements};
 use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
-use crate::ops::{cycle, stored};
+use crate::ops::{cache, cycle, stored};
 use crate::store::Store;
 use crate::target::Member;
 
@@ -54,8 +54,17 @@ impl JobRunner {
         let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
         match job {
             Job::Start => self.adopt(model, &instance),
-            Job::Checkpoint => cycle::checkpoint(&label, amount, options, settings)
-                .and_then(|_| instance.refresh_processes(settings)),
+            Job::Checkpoint => {
+                let config = &self.table.config.models[model];
+                // Keeping the cache is only slower.
+                if let Some(Err(error)) =
+                    config.drop_cache.then(|| cache::drop_cache(&label, options, settings))
+                {
+                    tracing::warn!("{}: it keeps its cache: {error:#}", config.name);
+                }
+                cycle::checkpoint(&label, amount, options, settings)
+                    .and_then(|_| instance.refresh_processes(settings))
+            }
             Job::Wake => cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop),
             Job::Store => {
                 let store = Store::chosen(self.table.config.store.as_deref())?;

@@ -17,6 +17,7 @@ mod direct_faults;
 mod direct_gate;
 mod doctor;
 mod driver_contract;
+mod drop_cache;
 mod endurance;
 mod frameworks;
 mod guard;

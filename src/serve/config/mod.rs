@@ -71,6 +71,8 @@ pub struct ModelKeys {
     #[serde(default)]
     pub env: BTreeMap<String, Spanned<Text>>,
     pub gpu_memory: Option<Size>,
+    #[serde(default)]
+    pub drop_cache: bool,
     pub idle: Option<Idle>,
     pub min_stay: Option<Time>,
 }
@@ -103,6 +105,7 @@ pub struct Model {
     pub log: Option<PathBuf>,
     pub start_timeout: Duration,
     pub gpu_memory: Option<u64>,
+    pub drop_cache: bool,
     pub idle: Option<Duration>,
     pub min_stay: Duration,
 }
@@ -230,6 +233,7 @@ impl Config {
             health: keys.health.map_or("/health".to_owned(), |path| path.0),
             log: keys.log,
             start_timeout: keys.start_timeout.map_or(Duration::from_secs(900), |time| time.0),
+            drop_cache: keys.drop_cache,
             gpu_memory: keys.gpu_memory.map(|size| size.0),
             idle: keys.idle.map_or(idle, |idle| idle.0),
             min_stay: keys.min_stay.map_or(min_stay, |time| time.0),

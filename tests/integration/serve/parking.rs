@@ -83,6 +83,16 @@ fn models_keep_their_contexts_through_switches_until_they_are_idle() {
 }
 
 #[test]
+fn a_model_that_cannot_drop_its_cache_is_parked_with_it() {
+    on_site(1, "idle = 50ms", |mut site| {
+        let serve = site.model("a", "drop_cache = true").serve();
+        site.wait_for("a", "state", "parked");
+        assert!(serve.stderr().contains("a: it keeps its cache"), "{}", serve.stderr());
+        site.ask("a");
+    });
+}
+
+#[test]
 fn models_start_one_at_a_time_and_beside_each_other_if_their_size_is_known() {
     on_site(2, "", |mut site| {
         site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "gpu_memory = 40M");

@@ -7,6 +7,9 @@
 //! The header never changes, and a kind keeps its number and meaning. A shim answers a version or kind that
 //! it does not know with `Unsupported`, so a newer command can fall back to what that shim speaks.
 
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -29,6 +32,14 @@ pub enum Admit {
     OneLaunch = 1,
     /// For a few milliseconds.
     Everything = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheAnswer {
+    Dropped = 0,
+    Busy = 1,
+    Failed = 2,
+    NoListener = 3,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +98,10 @@ pub enum Request {
     },
     /// The Nth of the direct engine's blocks that are off the GPU and not zeros, by their addresses there.
     Block(u32),
+    /// Asks the program to turn its cache into zeros.
+    DropCache {
+        wait_ms: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -114,6 +129,7 @@ pub enum Reply {
     Peers(Vec<Peer>),
     /// The block's plain bytes follow the frame.
     Block(SavedBlock),
+    Cache(CacheAnswer),
     /// The images are not in the state that the request needs.
     Declined,
     /// Another connection holds the lease, or this one holds none.
@@ -231,6 +247,7 @@ impl Request {
             Self::Resume => Frame::new(21, &[]),
             Self::KeepContext { bytes } => Frame::of(22, &[&bytes.to_le_bytes()]),
             Self::Block(index) => Frame::new(23, &[index]),
+            Self::DropCache { wait_ms } => Frame::new(24, &[wait_ms]),
         }
     }
 
@@ -284,6 +301,7 @@ impl Request {
             21 => frame.words().map(|[]| Self::Resume),
             22 => Fields::exactly(&frame.payload, Fields::long).map(|bytes| Self::KeepContext { bytes }),
             23 => frame.words().map(|[index]| Self::Block(index)),
+            24 => frame.words().map(|[wait_ms]| Self::DropCache { wait_ms }),
             _ => None,
         }
     }
@@ -316,6 +334,7 @@ impl Reply {
                 &[&peers.iter().flat_map(|peer| peer.to_word().to_le_bytes()).collect::<Vec<_>>()],
             ),
             Self::Block(block) => Frame::of(139, &[&block.to_bytes()]),
+            Self::Cache(answer) => Frame::new(140, &[*answer as u32]),
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -350,142 +369,14 @@ impl Reply {
                 Some(Self::Peers(std::iter::from_fn(|| fields.long()).map(Peer::from_word).collect()))
             }),
             (VERSION, 139) => Fields::exactly(&frame.payload, SavedBlock::read).map(Self::Block),
+            (VERSION, 140) => frame.words().and_then(|[answer]| {
+                use CacheAnswer::*;
+                [Dropped, Busy, Failed, NoListener].get(answer as usize).copied().map(Self::Cache)
+            }),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
             }
             _ => None,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::collection::vec;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn wire(frame: Frame) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        frame.write(&mut bytes).unwrap();
-        bytes
-    }
-
-    fn requests() -> impl Strategy<Value = Request> {
-        let pair = any::<[[u8; 16]; 2]>().prop_map(|[old, new]| GpuPair { old: Uuid(old), new: Uuid(new) });
-        let step = prop_oneof![
-            any::<u32>().prop_map(|timeout_ms| Step::Lock { timeout_ms }),
-            Just(Step::Checkpoint),
-            vec(pair, 0..64).prop_map(|device_map| Step::Restore { device_map }),
-            Just(Step::Unlock),
-        ];
-        prop_oneof![
-            proptest::sample::select(vec![
-                Request::Page,
-                Request::State,
-                Request::KeepLock,
-                Request::DropClients,
-                Request::AllowDirect,
-                Request::Headroom,
-                Request::Pause { admit: Admit::OneLaunch, wait_us: 7 },
-                Request::Resume,
-                Request::Peers,
-                Request::Detach,
-                Request::Attach,
-                Request::KeepContext { bytes: 1 << 40 },
-                Request::Block(7),
-            ]),
-            any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
-                let (piece, store, manifest) =
-                    (Piece { extent, index }, "s3://é".to_owned(), length.to_string());
-                proptest::sample::select(vec![
-                    Request::Extents,
-                    Request::Read(piece),
-                    Request::Release(StoredPlace {
-                        checkpoint: index.into(),
-                        token,
-                        process: extent,
-                        store,
-                        manifest,
-                    }),
-                    Request::Write { token, piece, length: length.into() },
-                    Request::FinishFetch { token },
-                ])
-            }),
-            any::<(u32, u32)>().prop_map(|(wait_ms, lease_ms)| Request::Begin { wait_ms, lease_ms }),
-            (step, any::<u32>()).prop_map(|(step, cpu_sharers)| Request::Step { step, cpu_sharers }),
-        ]
-    }
-
-    /// Released shims read these bytes, so they must never change.
-    #[test]
-    fn version_one_is_frozen() {
-        let lock = Request::Step { step: Step::Lock { timeout_ms: 258 }, cpu_sharers: 1 };
-        assert_eq!(wire(lock.encode()), b"CUWK\x01\0\x04\0\x08\0\0\0\x01\0\0\0\x02\x01\0\0");
-        let locked = Reply::State(Ok(State::Locked));
-        assert_eq!(wire(locked.encode()), b"CUWK\x01\0\x82\0\x08\0\0\0\0\0\0\0\x01\0\0\0");
-    }
-
-    #[test]
-    fn replies_round_trip() {
-        let failure = Reply::State(Err(CudaError::NOT_READY));
-        for reply in [
-            Reply::Done,
-            Reply::Page(vec![7; 4096]),
-            failure,
-            Reply::Busy,
-            Reply::Extents {
-                checkpoint: 1 << 40,
-                extents: vec![Extent { id: BLOCK_CACHE, address: 1 << 46, length: 3 }; 2],
-            },
-            Reply::Bytes(7),
-            Reply::Declined,
-            Reply::Paused { is_idle: true },
-            Reply::Peers(
-                [true, false]
-                    .map(|has_exited| Peer { id: crate::abi::peer::PeerId::new(u64::MAX, 7), has_exited })
-                    .to_vec(),
-            ),
-            Reply::Headroom { bytes: 1 << 40, hugetlb: 3 },
-            Reply::Block(SavedBlock { count: 3, gpu_address: 1 << 40, offset: Some(0) }),
-            Reply::Block(SavedBlock { count: 3, gpu_address: 1 << 40, offset: None }),
-            Reply::DirectFailed(CudaError::OUT_OF_MEMORY),
-            Reply::Unsupported { newest_version: 9 },
-        ] {
-            assert_eq!(Reply::decode(Frame::read(&mut &wire(reply.encode())[..]).unwrap()), Some(reply));
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::abi::seeded(20_000))]
-
-        #[test]
-        fn requests_round_trip(request in requests()) {
-            let frame = Frame::read(&mut &wire(request.encode())[..]).unwrap();
-            prop_assert_eq!(Request::decode(&frame), Some(request));
-        }
-
-        /// Whatever the parser accepts is exactly the encoding of what it returns.
-        #[test]
-        fn damaged_messages_are_rejected_or_read_exactly(
-            request in requests(),
-            edits in vec((0..24usize, prop_oneof![0..12u8, any::<u8>()]), 0..4),
-            tail in vec(any::<u8>(), 0..40),
-            cut in prop_oneof![Just(usize::MAX), 0..64usize],
-        ) {
-            let mut bytes = [wire(request.encode()), tail].concat();
-            for (at, value) in edits {
-                let at = at % bytes.len();
-                bytes[at] = value;
-            }
-            bytes.truncate(cut);
-            if let Ok(frame) = Frame::read(&mut &bytes[..]) {
-                prop_assert!(frame.payload.len() <= MAX_PAYLOAD);
-                if let Some(request) = Request::decode(&frame) {
-                    prop_assert!(bytes.starts_with(&wire(request.encode())));
-                }
-                Reply::decode(frame);
-            }
         }
     }
 }

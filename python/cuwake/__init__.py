@@ -1,0 +1,1 @@
+"""cuwake's plugins for model servers."""
