@@ -114,8 +114,12 @@ impl Work {
                     to.as_mut_ptr().copy_from(from as _, length);
                     damage_if_asked(to);
                 }),
-                Task::Download { to, from, length } => device_bytes(from, length, device, Use::Read)
-                    .map(|from| from.as_ptr().copy_to(to as _, length)),
+                Task::Download { to, from, length } => {
+                    device_bytes(from, length, device, Use::Read).map(|from| {
+                        damage_if_asked(from);
+                        from.as_ptr().copy_to(to as _, length)
+                    })
+                }
                 Task::Copy { to, receiver, from, sender, length } => {
                     let from = device_bytes(from, length, sender, Use::Read)?.as_ptr();
                     device_bytes(to, length, receiver, Use::Write)

@@ -24,15 +24,17 @@ def register() -> None:
     shim = ctypes.CDLL(None)
     if not hasattr(shim, "cuwake_wait_for_cache_request"):
         return
-    from vllm.v1.engine.core import EngineCoreProc
+    from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
 
-    run_busy_loop = EngineCoreProc.run_busy_loop
+    def with_listener(run_busy_loop: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def run(engine: Any) -> Any:
+            threading.Thread(target=listen, args=(shim, asker(engine)), name="cuwake", daemon=True).start()
+            return run_busy_loop(engine)
 
-    def run_with_listener(engine: Any) -> Any:
-        threading.Thread(target=listen, args=(shim, asker(engine)), name="cuwake-cache", daemon=True).start()
-        return run_busy_loop(engine)
+        return run
 
-    EngineCoreProc.run_busy_loop = run_with_listener
+    for kind in (EngineCoreProc, DPEngineCoreProc):
+        kind.run_busy_loop = with_listener(kind.run_busy_loop)
 
 
 def asker(engine: Any) -> Callable[[], int]:

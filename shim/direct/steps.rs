@@ -61,7 +61,10 @@ impl Direct {
                 Err(StepError::Engine(CudaError::NOT_SUPPORTED))
             }
             Step::Restore { device_map } if self.transfer_thread.hold_if_away() => self.restore(device_map),
-            Step::Checkpoint => self.checkpoint_by_driver(),
+            Step::Checkpoint => {
+                self.transfer_thread.hold_if_away();
+                self.checkpoint_by_driver()
+            }
             Step::Unlock if depth.is_some() && self.transfer_thread.keeps_context() => self.lift(),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(StepError::Driver),
@@ -194,9 +197,10 @@ impl Direct {
     }
 
     fn checkpoint_by_driver(&self) -> Result<(), StepError> {
-        self.drive(&Step::Checkpoint).map_err(StepError::Driver)?;
-        self.transfer_thread.set_keeps_context(false);
-        Ok(())
+        let kept = self.transfer_thread.keeps_context();
+        let result = self.drive(&Step::Checkpoint).map_err(StepError::Driver);
+        self.transfer_thread.set_keeps_context(kept && result.is_err());
+        result
     }
 
     fn restore(&self, device_map: &[GpuPair]) -> Result<(), StepError> {

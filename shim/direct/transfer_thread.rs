@@ -38,10 +38,8 @@ struct Progress {
     is_scanned: bool,
     is_offloaded: bool,
     is_detached: bool,
-    /// The last offload was to leave the contexts.
+    /// The last scan was for a checkpoint that leaves the contexts.
     left_context: bool,
-    /// It is checkpointed in that way. The driver calls it running, so only a command's restore ends this.
-    keeps_context: bool,
     /// The command's lock has been lifted, and only the gate holds the program.
     is_lifted: bool,
     /// An offload has begun since the gate was shut.
@@ -49,12 +47,6 @@ struct Progress {
     asked: Option<Job>,
     running: Option<Job>,
     answer: Option<Outcome>,
-}
-
-impl Progress {
-    fn is_away(&self) -> bool {
-        self.is_offloaded || self.is_detached || self.keeps_context
-    }
 }
 
 pub struct TransferThread {
@@ -83,7 +75,7 @@ impl TransferThread {
         // An earlier command's job may still be running.
         let is_ending = |progress: &mut Progress| progress.running.is_some();
         self.changed.wait_while_until(&mut progress, is_ending, deadline);
-        let is_free = (!progress.is_offloaded || progress.keeps_context) && progress.running.is_none();
+        let is_free = (!progress.is_offloaded || self.keeps_context()) && progress.running.is_none();
         if is_free {
             gate::shut();
             progress.is_shut = true;
@@ -96,7 +88,7 @@ impl TransferThread {
     /// returns true.
     pub(super) fn hold_if_away(&self) -> bool {
         let mut progress = self.progress.lock();
-        let is_away = progress.is_away();
+        let is_away = self.is_away(&progress);
         if is_away {
             self.set_held(&mut progress, true);
         }
@@ -115,7 +107,7 @@ impl TransferThread {
     /// True if the gate must not admit anything, since the digests would be stale or the memory missing.
     pub(super) fn has_stopped(&self) -> bool {
         let progress = self.progress.lock();
-        progress.is_scanned || progress.is_away()
+        progress.is_scanned || self.is_away(&progress)
     }
 
     pub(super) fn is_detached(&self) -> bool {
@@ -138,14 +130,19 @@ impl TransferThread {
         self.progress.lock().left_context
     }
 
+    /// The driver calls such a process running, so only a command's restore brings its memory back. The status page
+    /// has the only record, since the restore thread clears it when anyone has the driver take the contexts off.
     pub(super) fn keeps_context(&self) -> bool {
-        self.progress.lock().keeps_context
+        self.status.get(Field::KeepsContext) != 0
     }
 
     /// The caller must hold the gate.
     pub(super) fn set_keeps_context(&self, keeps_context: bool) {
-        self.progress.lock().keeps_context = keeps_context;
         self.status.set(Field::KeepsContext, keeps_context.into());
+    }
+
+    fn is_away(&self, progress: &Progress) -> bool {
+        progress.is_offloaded || progress.is_detached || self.keeps_context()
     }
 
     pub fn release_hold(&self) {
@@ -161,7 +158,7 @@ impl TransferThread {
     }
 
     fn open_gate_if_idle(&self, progress: &mut Progress) {
-        if progress.is_shut && !progress.is_held && !progress.is_away() && progress.running.is_none() {
+        if progress.is_shut && !progress.is_held && !self.is_away(progress) && progress.running.is_none() {
             if std::mem::take(&mut progress.has_offloaded) {
                 self.heap.lock().finish_restore();
             }
@@ -193,12 +190,12 @@ impl TransferThread {
     /// The state to report when the driver says `state`. The driver says running during an offload or a reload.
     pub fn effective_state(&self, state: State) -> State {
         let progress = self.progress.lock();
-        // Another tool may have had the driver take the context off.
-        self.status.set(Field::KeepsContext, (progress.keeps_context && state != State::Checkpointed).into());
+        // In case the pool did not see that checkpoint.
+        (state == State::Checkpointed).then(|| self.set_keeps_context(false));
         match state {
             State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
             State::Running if progress.is_lifted && progress.running.is_none() => State::Locked,
-            State::Running if progress.keeps_context && progress.running != Some(Job::Reload) => {
+            State::Running if self.keeps_context() && progress.running != Some(Job::Reload) => {
                 State::Checkpointed
             }
             State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
@@ -217,16 +214,17 @@ impl TransferThread {
         let mut progress = self.progress.lock();
         loop {
             let must_return =
-                |progress: &Progress| progress.is_away() && !progress.is_held && !progress.keeps_context;
+                |progress: &Progress| self.is_away(progress) && !progress.is_held && !self.keeps_context();
             if let Some(job) = progress.asked.take() {
                 progress.answer = Some(self.run(job, &mut progress));
-            } else if !must_return(&progress) {
-                if progress.keeps_context
-                    && !progress.is_held
-                    && let Some(mut heap) = self.heap.try_lock()
-                {
+            } else if self.keeps_context() {
+                if let Some(mut heap) = self.heap.try_lock().filter(|_| !progress.is_held) {
                     heap.block_cache.trim();
                 }
+                // The restore thread cannot wake this one.
+                while self.changed.wait_for(&mut progress, RETRY).timed_out() && self.keeps_context() {}
+                self.open_gate_if_idle(&mut progress);
+            } else if !must_return(&progress) {
                 self.changed.wait(&mut progress);
             } else {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
@@ -265,7 +263,7 @@ impl TransferThread {
     fn run(&self, job: Job, progress: &mut MutexGuard<Progress>) -> Outcome {
         progress.running = Some(job);
         progress.has_offloaded |= job == Job::Offload;
-        let (started, keeps_context) = (Instant::now(), progress.keeps_context);
+        let (started, keeps_context) = (Instant::now(), self.keeps_context());
         let (outcome, is_offloaded, is_detached, left_context) = MutexGuard::unlocked(progress, || {
             let mut heap = self.heap.lock();
             let outcome = sys::catch_panic(|| match job {
@@ -292,7 +290,8 @@ impl TransferThread {
         (progress.running, progress.is_offloaded, progress.is_detached) = (None, is_offloaded, is_detached);
         progress.left_context = left_context;
         if matches!(job, Job::Scan(_)) {
-            progress.is_scanned = outcome.is_ok();
+            // An earlier scan still holds for what is off the GPU.
+            progress.is_scanned = outcome.is_ok() || keeps_context;
         }
         if !is_detached {
             self.status.withdraw(Note::WaitsForPeer);

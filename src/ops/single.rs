@@ -92,7 +92,8 @@ impl CudaProcess {
         let target = self.as_target(options.timeout)?;
         let options = Options { is_one_process: true, needs_images: true, ..options };
         let toggle = || {
-            let mut transaction = match target.members[0].is_stopped() {
+            // The driver calls a process that has kept its context running, and so must its flags.
+            let mut transaction = match target.members[0].is_stopped() || target.members[0].keeps_context() {
                 true => Transaction::begin_from_outside(&target, options, settings)?,
                 false => Transaction::begin(&target, options, Duration::ZERO, settings)?,
             };

@@ -17,6 +17,7 @@ use crate::ops::checks::{Checks, Requirements};
 use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
 use crate::ops::{cache, cycle, stored};
+use crate::os::failure::is_refusal;
 use crate::store::Store;
 use crate::target::Member;
 
@@ -65,7 +66,14 @@ impl JobRunner {
                 cycle::checkpoint(&label, amount, options, settings)
                     .and_then(|_| instance.refresh_processes(settings))
             }
-            Job::Wake => cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop),
+            Job::Wake => {
+                let woken = cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop);
+                // It may have lacked room on one GPU of several, which the checks can tell once it has left them all.
+                if woken.as_ref().is_err_and(|error| !is_refusal(error)) && instance.kept().is_some() {
+                    let _ = cycle::checkpoint(&label, Amount::Everything, options, settings);
+                }
+                woken
+            }
             Job::Store => {
                 let store = Store::chosen(self.table.config.store.as_deref())?;
                 cycle::checkpoint_to(&store, &label, options, settings).map(drop)

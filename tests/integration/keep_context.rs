@@ -166,6 +166,43 @@ fn another_tool_or_a_store_may_take_the_rest() {
 }
 
 #[test]
+fn the_cuda_checkpoint_flags_take_it_for_running_as_the_driver_does() {
+    on_simulator(|rig| {
+        let mut subject = rig.set("CUWAKE_SIM_MEMORY", "1GiB").direct_subject("model");
+        let (mut hog, pid) = (rig.subject_without_shim(), subject.pid);
+        let flags = |flags: &str| rig.cuda_checkpoint(&format!("{flags} --pid {pid}"));
+        for [out, back] in [
+            [&["--toggle"][..]; 2],
+            [&["--action lock", "--action checkpoint"], &["--action restore", "--action unlock"]],
+        ] {
+            checkpoint(rig, "--free 30M");
+            assert_eq!(flags("--get-state").success().stdout, "running\n");
+            out.iter().for_each(|step| _ = flags(step).success());
+            hog.tell(&format!("leave {LARGE}"));
+            flags(back[0]).exits(1, &["short"]);
+            hog.tell("give-back");
+            back.iter().for_each(|step| _ = flags(step).success());
+            subject.assert_intact();
+        }
+    });
+}
+
+#[test]
+fn each_gpu_needs_room_for_its_own_share() {
+    on_simulator(|rig| {
+        let mut subject =
+            rig.set("CUWAKE_SIM_GPUS", "2").set("CUWAKE_SIM_MEMORY", "1GiB").direct_subject("model");
+        subject.tell("context 1").tell(&format!("random {}", 16 * MIB));
+        checkpoint(rig, "--keep-context");
+        let mut hog = rig.subject_without_shim();
+        hog.tell(&format!("leave {DATA}"));
+        rig.cuwake("restore model").exits(3, &["GPU 0 is 26 MiB short"]);
+        hog.tell("give-back");
+        rig.cuwake("restore model").success();
+    });
+}
+
+#[test]
 fn ranks_keep_their_contexts_and_share_again() {
     on_simulator(|rig| {
         for how in ["vmm", "legacy", "host"] {

@@ -190,12 +190,15 @@ fn a_damaged_copy_never_reaches_the_program_and_is_kept() {
 }
 
 #[test]
-fn a_block_that_does_not_pack_as_it_was_measured_stays_on_the_gpu() {
+fn a_block_that_changes_or_does_not_unpack_fails_the_checkpoint_and_not_the_restore() {
     on_simulator(|rig| {
         let mut subject = with_weights(rig);
-        let _fault = rig.fault(&subject, "pack", "once 1 9");
-        rig.cuwake("checkpoint model").exits(1, &["did not unpack", "running, as before"]);
-        subject.tell("check");
-        rig.cycle(&mut subject);
+        for (call, wrong_words) in [("pack", "0"), ("flip-bit", "1")] {
+            let _fault =
+                rig.fault(subject.tell("refill").tell(&format!("weights {WEIGHTS}")), call, "once 1 3");
+            rig.cuwake("checkpoint model").exits(1, &["changed while it was copied", "running, as before"]);
+            assert_eq!(subject.ask("check"), wrong_words);
+        }
+        rig.cycle(subject.tell("refill"));
     });
 }

@@ -56,6 +56,10 @@ class EngineCoreProc:
             self._handle_client_request(*self.input_queue.get())
 
 
+class DPEngineCoreProc(EngineCoreProc):
+    pass
+
+
 def main():
     context = ctypes.c_void_p()
     assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0

@@ -37,6 +37,9 @@ use crate::abi::page::{Field, Hazard, Page};
 use crate::shim::memory::pool::BlockCache;
 use crate::shim::staged::Engine;
 
+/// The blocks that are checked at once behind a copy: about 15 ms of the link.
+const BATCH: usize = 512;
+
 /// How much a checkpoint takes off the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {

@@ -4,13 +4,14 @@
 //! call, this can be tried again, or undone by a reload.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::time::Duration;
 
-use super::Heap;
 use super::allocation::Allocation;
 use super::block::{Block, HostCopy};
+use super::{BATCH, Heap};
 use crate::abi::cuda::CudaError;
-use crate::abi::digest::BLOCK;
+use crate::abi::digest::{BLOCK, Finding};
 use crate::abi::journal::{self, Phase};
 use crate::abi::page::Field;
 use crate::shim::direct::driver::Outcome;
@@ -99,7 +100,7 @@ fn offload(
 ) -> Outcome {
     // The driver's checkpoint waits for freed memory to be scrubbed, so what can go soonest goes first.
     allocations.sort_by_cached_key(|allocation| allocation.share_of(Block::is_unsaved));
-    let (mut moves, mut plan) = (Vec::new(), Vec::new());
+    let (mut moves, mut digests, mut plan) = (Vec::new(), Vec::new(), Vec::<(Vec<_>, Range<usize>)>::new());
     for allocation in allocations {
         let first = moves.len();
         for (index, block) in allocation.blocks.iter().enumerate().filter(|(_, block)| block.is_unsaved()) {
@@ -109,20 +110,36 @@ fn offload(
                 BlockCache::pages_of(&copy.place).filter(|page| unbacked.remove(page)).collect();
             let pages = pages.first().map_or(0..0, |first| *first..first + pages.len());
             let unbacked = cache.addresses_of(&(pages.start * BLOCK..pages.end * BLOCK));
+            digests.push(block.found);
             moves.push(Move { unbacked, ..copy.as_move(allocation.address_of(index), cache) });
         }
-        plan.push((allocation, first..moves.len()));
+        // A few at a time, since each check takes about a millisecond.
+        match plan.last_mut().filter(|(_, group)| (1..BATCH).contains(&group.len())) {
+            Some((allocations, group)) => {
+                allocations.push(allocation);
+                group.end = moves.len();
+            }
+            None => plan.push((vec![allocation], first..moves.len())),
+        }
     }
     // SAFETY: each block has a place of its own, and the heap is borrowed meanwhile.
     unsafe {
         ring.transfer(Direction::Out, &moves, |transfer| {
             transfer.allow(moves.len());
-            for (allocation, mut own_moves) in plan {
-                own_moves.try_for_each(|index| transfer.wait_for(index))?;
-                let copies = allocation.blocks.iter_mut().filter_map(|block| block.copy.as_mut());
-                copies.for_each(|copy| copy.is_complete = true);
-                allocation.is_loaded = false;
-                allocation.give_up_memory(ring.driver, ring.status)?;
+            for (allocations, group) in plan {
+                group.clone().try_for_each(|index| transfer.wait_for(index))?;
+                // A block that something wrote to since the scan could never pass its restore's check.
+                let copied: Vec<_> = moves[group.clone()].iter().map(|it| it.device).collect();
+                let findings = ring.resources.kernels.digest(ring.driver, &copied)?;
+                if !findings.into_iter().map(Finding::digest).eq(digests[group].iter().copied()) {
+                    return Err(CudaError::INVALID_IMAGE);
+                }
+                for allocation in allocations {
+                    let copies = allocation.blocks.iter_mut().filter_map(|block| block.copy.as_mut());
+                    copies.for_each(|copy| copy.is_complete = true);
+                    allocation.is_loaded = false;
+                    allocation.give_up_memory(ring.driver, ring.status)?;
+                }
             }
             Ok(())
         })

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::allocation::Allocation;
 use super::block::Block;
-use super::{Depth, Heap};
+use super::{BATCH, Depth, Heap};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Digest};
 use crate::abi::page::{Field, Note};
@@ -15,9 +15,6 @@ use crate::shim::direct::driver::{Handle, Outcome};
 use crate::shim::direct::ring::{Direction, Move, Ring, Transfer};
 use crate::shim::memory::pool::BlockCache;
 use crate::shim::sys::log::{log, note};
-
-/// The blocks that are unpacked and checked at once, behind the copy: about 15 ms of the link.
-const BATCH: usize = 512;
 
 impl Heap {
     /// Reloads whatever is offloaded. After a failure, it gives up the memory that it has not filled.

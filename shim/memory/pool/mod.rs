@@ -225,6 +225,7 @@ impl Pool {
 
     fn begin_cycle(&self) {
         self.status.begin_cycle();
+        self.status.set(Field::KeepsContext, 0);
         self.status.set(Field::Threads, self.workers.size() as u64);
         self.status.set_state(State::Checkpointing);
     }

@@ -155,14 +155,8 @@ impl Checks<'_> {
         member.refresh()?;
         let staging = member.field(if member.is_staged() { Field::ImageBytes } else { Field::GuardedBytes });
         let away = member.field(Field::DirectOffloaded);
-        // A shortage loses nothing then, so there is no margin.
-        if let Some(page) = member.page().filter(|_| member.keeps_context()) {
-            return Ok(vec![GpuRequirement {
-                gpus: page.gpus(),
-                bytes: away,
-                margin: 0,
-                is_upper_bound: false,
-            }]);
+        if member.keeps_context() {
+            return Ok(self.requirements_beside_contexts(member, away));
         }
         if let Some(mut requirements) = self.recorded_requirements(member) {
             // The shim's own count is exact, where NVML may have shown another container's pid.
@@ -189,6 +183,22 @@ impl Checks<'_> {
         }
         let gpus = if gpus.is_empty() { self.possible_gpus(member)? } else { gpus };
         Ok(gpus.into_iter().filter(|_| bytes > 0).map(|gpu| requirement(vec![gpu], true)).collect())
+    }
+
+    /// A shortage loses nothing then, so there is no margin.
+    fn requirements_beside_contexts(&self, member: &Member, away: u64) -> Vec<GpuRequirement> {
+        let requirement = |gpus, bytes| GpuRequirement { gpus, bytes, margin: 0, is_upper_bound: false };
+        let gpus = member.page().map(|page| page.gpus()).unwrap_or_default();
+        let on_each = || {
+            let (record, held) = (self.record_of(member)?, self.footprint(member).ok()?.shares);
+            let lacking = |share: &Share| {
+                let uuid = share.uuid.parse().ok()?;
+                let (_, held) = held.iter().find(|(gpu, _)| gpu.uuid == uuid)?;
+                Some(requirement(vec![uuid], share.bytes.saturating_sub((*held)?)))
+            };
+            record.gpus.iter().map(lacking).collect()
+        };
+        (gpus.len() > 1).then(on_each).flatten().unwrap_or_else(|| vec![requirement(gpus, away)])
     }
 
     fn recorded_requirements(&self, member: &Member) -> Option<Vec<GpuRequirement>> {

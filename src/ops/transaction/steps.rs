@@ -154,7 +154,7 @@ fn advice(step: &Step, error: StepError) -> &'static str {
             ", since the host has too little memory for the image, or the GPU has not 8 MiB to spare"
         }
         (Step::Checkpoint, StepError::Direct(CudaError::INVALID_IMAGE)) => {
-            ", since a block changed while it was packed, or did not unpack to the same bytes; nothing is lost"
+            ", since a block changed while it was copied, or did not unpack to the same bytes; nothing is lost"
         }
         (Step::Restore { .. } | Step::Unlock, StepError::Direct(CudaError::INVALID_IMAGE)) => {
             ", since some blocks came back twice with other bytes than they left with; the image is kept, so check the \
