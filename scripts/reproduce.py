@@ -22,6 +22,7 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "bench-staged": benches.staged,
     "bench-direct": benches.direct,
     "allocators": allocators.compare,
+    "weights": benches.weights,
     "calls": benches.calls,
     "endurance": benches.endurance,
     "vllm-staged": engines.vllm_staged,
@@ -65,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--nvidia", type=Path, metavar="FILE", help="NVIDIA's cuda-checkpoint")
     add("--criu", type=Path, metavar="DIR", help="holds criu and plugins/, as from build-criu.sh")
     add("--tests", type=Path, metavar="FILE", help="the integration tests' binary, where there is no cargo")
+    add("--weights", type=Path, metavar="FILE", help="a model's .safetensors, to see how far it packs")
     add("--disk", type=Path, default=Path("/var/tmp"), metavar="DIR", help="for a store on a disk")
     add("--logs", type=Path, metavar="DIR", help="keep the servers' output and some traces there")
     add(

@@ -5,7 +5,9 @@ import shlex
 import shutil
 import subprocess
 
-from .setup import ROOT, Lacks, Setup, cuwake_path, say
+from .setup import ROOT, Lacks, Setup, cuwake, cuwake_path, expect, say
+
+BLOCK = 2 << 20
 
 
 def bench(setup: Setup, flags: str, before: str = "", trace: str = "") -> None:
@@ -26,8 +28,30 @@ def staged(setup: Setup) -> None:
 def direct(setup: Setup) -> None:
     bench(setup, "--workload server --only driver,direct,direct-preallocated --cycles 1")
     bench(setup, "--workload server --only threads --cycles 1")
+    bench(setup, "--workload server --bf16 --only direct,keep-context")
     for before in ("", "env CUDA_DEVICE_MAX_CONNECTIONS=1"):
         bench(setup, "--size 1GiB --only direct", before)
+
+
+def weights(setup: Setup) -> None:
+    """The simulated driver packs to the same bytes as a GPU."""
+    if setup.weights is None:
+        raise Lacks("--weights")
+    words = ["cuwake", "run", "--engine", "direct", "--", setup.compile(ROOT / "tests/programs/subject.c")]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+
+        def ask(request: str) -> str:
+            assert program.stdout is not None
+            print(request, file=program.stdin, flush=True)
+            return str(program.stdout.readline()).strip()
+
+        ask("context 0")
+        ask(f"upload {setup.weights}")
+        saved = cuwake("checkpoint", str(program.pid))["processes"][0]["saved_by_packing_bytes"]
+        cuwake("restore", str(program.pid))
+        expect(ask(f"compare {setup.weights}") == "0", "some bytes came back wrong")
+    blocks = -(-setup.weights.stat().st_size // BLOCK) * BLOCK
+    say(f"{blocks / 2**20:.0f} MiB packed to {(blocks - saved) / setup.weights.stat().st_size:.4f}")
 
 
 def calls(setup: Setup) -> None:

@@ -23,9 +23,9 @@ def decoding_rate(server: Server) -> float:
     return 256 / seconds(lambda: server.answer(256))
 
 
-def checked_cycles(server: Server, expected: Answer, rounds: range) -> list[Cycle]:
+def checked_cycles(server: Server, expected: Answer, rounds: range, flags: str = "") -> list[Cycle]:
     def one() -> Cycle:
-        cycle = server.cycle()
+        cycle = server.cycle(flags=flags)
         server.check(expected)
         return cycle
 
@@ -115,6 +115,8 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
     with gpu_held_open():
         report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(5)))
         trace_cycle(setup, server, "held")
+    report("context kept", checked_cycles(server, expected, setup.times(5), "--keep-context"))
+    server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"), "--keep-context")
     capacity_and_decoding(setup, server)
 
 
@@ -133,6 +135,19 @@ def vllm_direct(setup: Setup) -> None:
         report("cache filled and unchanged", [server.cycle() for _ in range(2)])
         expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
         say("identical answers after each cycle with the cache unused, and digests after the others")
+        if not setup.is_rehearsal:
+            dropping_the_cache(server)
+
+
+def dropping_the_cache(server: Server) -> None:
+    """vLLM must have the cuwake wheel beside it."""
+    expected, cycles = server.reference(TOKENS), []
+    with gpu_held_open():
+        for _ in range(3):
+            fill_cache(server)
+            cycles.append(server.cycle(flags="--drop-cache"))
+            expect(server.reference(TOKENS) == expected, "the answer differs")
+    report("cache filled and dropped, with the GPU held open", cycles)
 
 
 def vllm_plain(setup: Setup) -> None:

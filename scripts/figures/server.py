@@ -85,10 +85,11 @@ class Server:
     def processes(self) -> Any:
         return cuwake("status", str(self.pid))["processes"]
 
-    def cycle(self, while_parked: Callable[[], object] = lambda: None) -> Cycle:
-        """The wall time of the two commands."""
-        out = seconds(lambda: output_of("cuwake", "checkpoint", str(self.pid)))
-        expect(not any(process["gpu_bytes"] for process in self.processes()), "it is still on the GPU")
+    def cycle(self, while_parked: Callable[[], object] = lambda: None, flags: str = "") -> Cycle:
+        """The wall time of the two commands. `flags` are for the checkpoint."""
+        out = seconds(lambda: output_of("cuwake", "checkpoint", str(self.pid), *flags.split()))
+        has_left = not any(process["gpu_bytes"] for process in self.processes())
+        expect(has_left or "--keep-context" in flags, "it is still on the GPU")
         while_parked()
         return out, seconds(lambda: output_of("cuwake", "restore", str(self.pid)))
 

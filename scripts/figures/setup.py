@@ -31,6 +31,7 @@ class Setup:
         self.nvidia: Path | None = arguments.nvidia and arguments.nvidia.absolute()
         self.criu: Path | None = arguments.criu and arguments.criu.absolute()
         self.tests: Path | None = arguments.tests and arguments.tests.absolute()
+        self.weights: Path | None = arguments.weights and arguments.weights.absolute()
         self.disk: Path = arguments.disk
         self.logs: Path = (arguments.logs or scratch).absolute()
         self.is_rehearsal: bool = arguments.rehearse

@@ -78,7 +78,7 @@ impl Kernels {
         let _ = driver.cuMemFree_v2(self.scratch);
     }
 
-    /// Do this before each round of digests, since a stray write by the program could have weakened the key.
+    /// Do this each time that the program has run, since a stray write by the program could have weakened the key.
     pub fn set_key(&self, driver: &Driver, key: &[u8]) -> Outcome {
         (0..).step_by(BLOCK).zip(key.chunks(BLOCK)).try_for_each(|(at, part)| self.upload(driver, at, part))
     }

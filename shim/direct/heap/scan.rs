@@ -38,7 +38,11 @@ impl Heap {
                 driver.within(context, || allocation.prepare_copy(driver, context, device))
             });
             self.allocations = allocations;
-            prepared.and_then(|()| self.digest(|_| true))
+            prepared?;
+            for (handle, context) in &self.contexts {
+                driver.within(*handle, || context.resources.kernels.set_key(driver, &self.key))?;
+            }
+            self.digest(|_| true)
         })?;
         self.choose_leaving(depth);
         self.find_places()
@@ -46,10 +50,8 @@ impl Heap {
 
     /// Also drops the copies that are out of date.
     pub(super) fn digest(&mut self, is_wanted: fn(&Allocation) -> bool) -> Outcome {
-        let Self { driver, key, contexts, allocations, block_cache, .. } = self;
-        let digest = |kernels: &Kernels, blocks: &[u64]| {
-            kernels.set_key(driver, key).and_then(|()| kernels.digest(driver, blocks))
-        };
+        let Self { driver, contexts, allocations, block_cache, .. } = self;
+        let digest = |kernels: &Kernels, blocks: &[u64]| kernels.digest(driver, blocks);
         for (block, finding) in ask_kernels(driver, contexts, allocations, |it, _| is_wanted(it), digest)? {
             if std::mem::replace(&mut block.found, finding.digest()) != block.found
                 && let Some(outdated) = block.copy.take()
