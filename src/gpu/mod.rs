@@ -12,6 +12,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use tracing::info_span;
 
@@ -39,7 +40,10 @@ pub struct Gpu {
     source: Source,
     limit: Duration,
     processes: Mutex<Option<ProcessList>>,
+    /// Within `Gpus::at_one_moment`, whether `processes` has been brought up to date there.
+    is_current: Mutex<Option<bool>>,
     mps_clients: Mutex<Option<Vec<i32>>>,
+    is_split: OnceCell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -122,6 +126,16 @@ impl Gpus {
         self.get(uuid).or(only).ok_or_else(|| anyhow!("this command cannot see {uuid}"))
     }
 
+    /// During `work`, each GPU is asked for its processes only once. Otherwise a look at each of N ranks on N GPUs
+    /// would take N² calls.
+    pub fn at_one_moment<T>(&self, work: impl FnOnce() -> T) -> T {
+        let set = |is_current| self.list.iter().for_each(|gpu| *gpu.is_current.lock() = is_current);
+        set(Some(false));
+        let result = work();
+        set(None);
+        result
+    }
+
     /// What a process holds on each GPU that lists it.
     pub fn held_by(&self, pid: i32) -> anyhow::Result<Vec<(Uuid, u64)>> {
         let mut held = Vec::new();
@@ -168,7 +182,8 @@ impl Gpus {
 
 impl Gpu {
     fn new(uuid: Uuid, model: String, index: u32, source: Source, limit: Duration) -> Self {
-        Self { uuid, model, index, source, limit, processes: Mutex::default(), mps_clients: Mutex::default() }
+        let (processes, is_current, mps_clients, is_split) = Default::default();
+        Self { uuid, model, index, source, limit, processes, is_current, mps_clients, is_split }
     }
 
     pub fn has_nvml(&self) -> bool {
@@ -213,6 +228,12 @@ impl Gpu {
         if !self.has_nvml() {
             return Ok(ProcessList::default());
         }
+        let mut is_current = self.is_current.lock();
+        let known = self.processes.lock().clone().filter(|_| *is_current == Some(true));
+        known.map_or_else(|| self.list_processes().inspect(|_| *is_current = is_current.and(Some(true))), Ok)
+    }
+
+    fn list_processes(&self) -> anyhow::Result<ProcessList> {
         // Under MIG, NVML may show neither figure.
         let used = self.ask(|device| device.memory_info())?.map_or(u64::MAX, |memory| memory.used);
         let mut processes = self.processes.lock();
@@ -247,8 +268,8 @@ impl Gpu {
     }
 
     pub fn is_split_by_mig(&self) -> anyhow::Result<bool> {
-        Ok(is_mig_instance(&self.model)
-            || self.ask(|device| device.mig_mode())?.is_some_and(|mode| mode.current != 0))
+        let ask = || anyhow::Ok(self.ask(|device| device.mig_mode())?.is_some_and(|mode| mode.current != 0));
+        Ok(is_mig_instance(&self.model) || *self.is_split.get_or_try_init(ask)?)
     }
 }
 

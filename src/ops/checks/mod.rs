@@ -88,7 +88,18 @@ impl<'a> Checks<'a> {
         if self.are_skipped() || members.is_empty() {
             return Ok(());
         }
-        let _span = info_span!("check");
+        info_span!("check").in_scope(|| self.at_one_moment(|| self.check_each(members, going_direct)))
+    }
+
+    /// As `Gpus::at_one_moment`. If they cannot be opened, `work` finds that out.
+    pub fn at_one_moment<T>(&self, work: impl FnOnce() -> T) -> T {
+        match self.opened() {
+            Ok(gpus) => gpus.at_one_moment(work),
+            Err(_) => work(),
+        }
+    }
+
+    fn check_each(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         for member in members {
             or_refuse(format_args!("that the driver can bring {member} back"), "--force", || {
                 self.driver_supports(member, goes_direct(member, going_direct))

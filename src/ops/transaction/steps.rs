@@ -68,7 +68,8 @@ impl<'a> Transaction<'a> {
             Step::Checkpoint => {
                 let record =
                     || members.iter().map(|member| self.checks.record_requirements(member)).collect();
-                let drafts: Vec<_> = info_span!("record the sizes").in_scope(record);
+                let drafts: Vec<_> =
+                    info_span!("record the sizes").in_scope(|| self.checks.at_one_moment(record));
                 let failures = progress::showing(self.options.observer, &members, progress::OUT, take);
                 for (member, draft) in members.iter().zip(drafts) {
                     // After a step that failed or is still under way, there may be no image to find.
