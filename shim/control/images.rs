@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use parking_lot::RwLock;
 
 use crate::abi::page::{Field, Page, Text};
-use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, SavedBlock, StoredPlace};
+use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, SavedBlock, StoredPlace, Window};
 use crate::shim::direct::{Direct, HostCopy};
 use crate::shim::staged::Engine;
 use crate::shim::sys;
@@ -36,12 +36,30 @@ fn extents() -> Option<Vec<Extent>> {
     let none_staged = || (engine.status.get(Field::KeepsContext) != 0).then(Default::default);
     let staged = (0..).zip(engine.pool.images_to_store().or_else(none_staged)?);
     let block_cache = Direct::get().map_or(Some(0..0), |direct| direct.block_cache_to_store())?;
-    let extent = |(id, range): (u32, Range<usize>)| Extent {
-        id,
-        address: range.start as u64,
-        length: range.len() as u64,
-    };
     Some(staged.chain([(BLOCK_CACHE, block_cache)]).map(extent).filter(|extent| extent.length > 0).collect())
+}
+
+fn extent((id, range): (u32, Range<usize>)) -> Extent {
+    Extent { id, address: range.start as u64, length: range.len() as u64 }
+}
+
+pub fn block_cache() -> Option<Extent> {
+    Some(extent((BLOCK_CACHE, Direct::get()?.block_cache()?)))
+}
+
+impl Stored {
+    /// The store goes on the status page first, so that whoever finds the pages gone knows where to look.
+    fn announce(status: &Page, place: &StoredPlace, extents: Vec<Extent>) -> Self {
+        status.set_text(Text::Store, &place.store);
+        status.set_text(Text::Manifest, &place.manifest);
+        status.set_token(place.token);
+        status.set(Field::StoredAs, place.process.into());
+        status.set(Field::Stored, 1);
+        let flags = |extent: Extent| {
+            (extent, (0..extent.length.div_ceil(PIECE as u64)).map(|_| AtomicBool::new(false)).collect())
+        };
+        Self { token: place.token, extents: extents.into_iter().map(flags).collect() }
+    }
 }
 
 fn addresses(extent: &Extent, index: u32) -> Option<Range<usize>> {
@@ -59,7 +77,10 @@ impl Images {
 
     pub fn read(&self, piece: Piece, mut stream: &UnixStream) -> io::Result<()> {
         let stored = self.stored.read();
-        let find = || addresses(extents()?.iter().find(|extent| extent.id == piece.extent)?, piece.index);
+        let find = || match piece.extent {
+            BLOCK_CACHE => addresses(&block_cache()?, piece.index),
+            id => addresses(extents()?.iter().find(|extent| extent.id == id)?, piece.index),
+        };
         let Some(range) = find().filter(|_| stored.is_none()) else {
             return Reply::Declined.encode().write(&mut stream);
         };
@@ -103,22 +124,45 @@ impl Images {
         let (None, Some(engine), Some(extents)) = (&*stored, Engine::get(), extents()) else {
             return Reply::Declined;
         };
-        // The store goes on the status page first, so that whoever finds the pages gone knows where to look.
-        status.set_text(Text::Store, &place.store);
-        status.set_text(Text::Manifest, &place.manifest);
-        status.set_token(place.token);
-        status.set(Field::StoredAs, place.process.into());
-        status.set(Field::Stored, 1);
+        let announced = Stored::announce(status, place, extents);
         let release_pool = || engine.pool.release_to_store(place.checkpoint);
-        if !Direct::get().map_or_else(release_pool, |direct| direct.empty_block_cache_if(release_pool)) {
-            status.set(Field::Stored, 0);
+        let is_released =
+            Direct::get().map_or_else(release_pool, |direct| direct.empty_block_cache_if(release_pool));
+        *stored = is_released.then_some(announced);
+        status.set(Field::Stored, is_released.into());
+        if is_released { Reply::Done } else { Reply::Declined }
+    }
+
+    /// As `release_to_store`, for a block cache that has gone there a window at a time.
+    pub fn finish_streaming_out(&self, status: &Page, place: &StoredPlace) -> Reply {
+        let mut stored = self.stored.write();
+        let (None, Some(direct), Some(extent)) = (&*stored, Direct::get(), block_cache()) else {
             return Reply::Declined;
-        }
-        let flags = |extent: Extent| {
-            (extent, (0..extent.length.div_ceil(PIECE as u64)).map(|_| AtomicBool::new(false)).collect())
         };
-        *stored = Some(Stored { token: place.token, extents: extents.into_iter().map(flags).collect() });
-        Reply::Done
+        *stored =
+            Some(Stored::announce(status, place, vec![extent])).filter(|_| direct.finish_streaming_out());
+        status.set(Field::Stored, stored.is_some().into());
+        if stored.is_some() { Reply::Done } else { Reply::Declined }
+    }
+
+    /// Declines unless the window's pieces have been written back, and the one before it.
+    pub fn load_window(&self, status: &Page, window: Window) -> Reply {
+        let mut stored = self.stored.write();
+        let streamed = stored.as_ref().filter(|_| status.get(Field::Streamed) != 0);
+        let pieces =
+            streamed.and_then(|it| it.extents.first()?.1.get(window.spent().start..window.end as usize));
+        let (Some(direct), Some(pieces)) =
+            (Direct::get(), pieces.filter(|it| it.iter().all(|it| it.load(SeqCst))))
+        else {
+            return Reply::Declined;
+        };
+        pieces.iter().take(window.spent().len()).for_each(|is_back| is_back.store(false, SeqCst));
+        let loaded = direct.load_window(window);
+        if status.get(Field::Streamed) == 0 {
+            *stored = None;
+            status.set(Field::Stored, 0);
+        }
+        loaded.map_or_else(Reply::DirectFailed, |()| Reply::Done)
     }
 
     /// Reads one piece of `length` bytes from the stream. A length of 0 means zeros, which the piece holds already.
@@ -138,9 +182,10 @@ impl Images {
             Some((range.start, &is_back[piece.index as usize]))
         };
         // A driver whose restore has failed may have given the buffer up.
-        let Some((address, is_back)) =
-            find().filter(|_| Engine::get().is_some_and(|engine| !engine.pool.is_idle()))
-        else {
+        let Some((address, is_back)) = find().filter(|_| {
+            Engine::get()
+                .is_some_and(|engine| !engine.pool.is_idle() || engine.status.get(Field::Streamed) != 0)
+        }) else {
             return io::copy(&mut stream.take(length.into()), &mut io::sink()).map(|_| Reply::Declined);
         };
         is_back.store(false, SeqCst);
@@ -164,6 +209,7 @@ impl Images {
             return Reply::Declined;
         };
         Direct::get().inspect(|direct| direct.recount_block_cache());
+        status.set(Field::Streamed, 0);
         status.set(Field::Stored, 0);
         engine.pool.finish_fetch();
         Reply::Done

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::cache;
 use super::clients::{Clients, Connection};
-use super::images::Images;
+use super::images::{self, Images};
 use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
@@ -95,12 +95,16 @@ impl<'a> Session<'a> {
             | Request::Resume
             | Request::Detach
             | Request::Attach
+            | Request::SaveWindow(_)
+            | Request::Streamed(_)
+            | Request::LoadWindow(_)
                 if self.lease.is_none() =>
             {
                 Reply::Busy
             }
             Request::Step { step, cpu_sharers } => {
-                reply_to(self.take(&step, cpu_sharers as usize), step.leads_to())
+                let result = self.take(&step, cpu_sharers as usize);
+                reply_to(result, self.state_after(&step))
             }
             Request::Pause { admit, wait_us } => {
                 let wait = Duration::from_micros(wait_us.into());
@@ -146,6 +150,15 @@ impl<'a> Session<'a> {
             }
             Request::Extents => images.list(status),
             Request::Release(place) => images.release_to_store(status, &place),
+            Request::SaveWindow(window) => match Direct::get().map(|direct| direct.save_window(window)) {
+                Some(Ok(())) => {
+                    Reply::Extents { checkpoint: 0, extents: Vec::from_iter(images::block_cache()) }
+                }
+                Some(failure) => reply_to(failure, State::Locked),
+                None => Reply::Declined,
+            },
+            Request::Streamed(place) => images.finish_streaming_out(status, &place),
+            Request::LoadWindow(window) => images.load_window(status, window),
             Request::FinishFetch { token } => images.finish_fetch(status, token),
             Request::Read(piece) => return images.read(piece, self.stream_for_pieces()),
             Request::Write { token, piece, length } => {
@@ -249,17 +262,23 @@ impl<'a> Session<'a> {
             Step::Restore { device_map } => {
                 status.move_gpus(device_map);
                 status.set(Field::Lost, 0);
-                status.add(Field::Restores, 1);
+                status.add(Field::Restores, (self.state_after(step) == State::Locked).into());
                 status.add(Field::RestoreFaults, sys::page_faults() - faults);
                 status.set(Field::RestoreNanos, took.as_nanos() as u64);
             }
             Step::Lock { .. } => self.look_for_hazards(),
             Step::Unlock => {}
         }
-        let stays_off = *step == Step::Unlock && status.get(Field::KeepsContext) != 0;
-        status.set_state(if stays_off { State::Checkpointed } else { step.leads_to() });
-        self.must_unlock = step.leads_to() == State::Locked;
+        status.set_state(self.state_after(step));
+        self.must_unlock = self.state_after(step) == State::Locked;
         Ok(())
+    }
+
+    /// For a step that has succeeded.
+    fn state_after(&self, step: &Step) -> State {
+        let stays_off =
+            matches!(step, Step::Restore { .. } | Step::Unlock) && self.status.get(Field::KeepsContext) != 0;
+        if stays_off { State::Checkpointed } else { step.leads_to() }
     }
 
     fn pool_was_not_used(&self) {

@@ -25,7 +25,7 @@ use super::transfer_thread::Job;
 use crate::abi::cuda::{CudaError, GpuPair, State, Step, mapped};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Hazard, Note};
-use crate::abi::protocol::Admit;
+use crate::abi::protocol::{Admit, Window};
 use crate::shim::intercept::gate::{self, routes};
 use crate::shim::sys::log::{log, note};
 use crate::shim::sys::timing;
@@ -66,6 +66,7 @@ impl Direct {
                 self.checkpoint_by_driver()
             }
             Step::Unlock if depth.is_some() && self.transfer_thread.keeps_context() => self.lift(),
+            Step::Unlock if self.is_streamed() => self.wait_for_stream(),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(StepError::Driver),
         };
@@ -219,6 +220,9 @@ impl Direct {
             return reload().map_err(StepError::Engine);
         }
         self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
+        if self.is_streamed() {
+            return self.wait_for_stream();
+        }
         let error = match self.unlocked(reload) {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => {
@@ -230,6 +234,35 @@ impl Direct {
         // The driver's own restore has succeeded, so it has followed the map and has lost nothing.
         self.status.move_gpus(device_map);
         Err(StepError::Engine(error))
+    }
+
+    fn is_streamed(&self) -> bool {
+        self.status.get(Field::Streamed) != 0
+    }
+
+    /// Unlocks the driver, and leaves the process checkpointed with its context.
+    fn wait_for_stream(&self) -> Result<(), StepError> {
+        self.transfer_thread.hold_if_away();
+        self.lift()?;
+        self.transfer_thread.set_keeps_context(true);
+        self.transfer_thread.set_lifted(false);
+        Ok(())
+    }
+
+    /// The process must be locked for a direct checkpoint.
+    pub fn save_window(&self, window: Window) -> Result<(), StepError> {
+        if !self.transfer_thread.may_offload() {
+            return Err(StepError::Engine(CudaError::ILLEGAL_STATE));
+        }
+        self.lift()?;
+        self.transfer_thread.run_and_wait(Job::SaveWindow(window)).map_err(StepError::Engine)
+    }
+
+    /// The process must have kept its context.
+    pub fn load_window(&self, window: Window) -> Outcome {
+        let thread = &self.transfer_thread;
+        let is_ready = thread.keeps_context() && thread.driver_runs() && thread.hold_if_away();
+        if is_ready { thread.run_and_wait(Job::LoadWindow(window)) } else { Err(CudaError::ILLEGAL_STATE) }
     }
 
     fn unlock(&self) -> Result<(), StepError> {

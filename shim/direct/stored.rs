@@ -21,7 +21,19 @@ impl Direct {
         if !self.transfer_thread.is_offloaded() {
             return Some(0..0);
         }
+        self.block_cache()
+    }
+
+    pub fn block_cache(&self) -> Option<Range<usize>> {
         Some(self.try_lock_heap()?.block_cache.addresses())
+    }
+
+    /// Frees the block cache, which a store has in whole. From here on only a command's restore opens the gate.
+    pub fn finish_streaming_out(&self) -> bool {
+        let is_done = self.transfer_thread.may_offload()
+            && self.try_lock_heap().is_some_and(|mut heap| heap.finish_saving());
+        is_done.then(|| self.transfer_thread.set_keeps_context(true));
+        is_done
     }
 
     pub fn offloaded_copies(&self) -> Option<Vec<(u64, HostCopy)>> {

@@ -13,6 +13,7 @@ use super::heap::{Depth, Heap};
 use crate::abi::cuda::{CheckpointApi, CudaError, State};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
+use crate::abi::protocol::Window;
 use crate::shim::intercept::gate;
 use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
@@ -27,6 +28,8 @@ pub enum Job {
     Detach,
     Offload,
     Reload,
+    SaveWindow(Window),
+    LoadWindow(Window),
     Attach,
 }
 
@@ -230,7 +233,12 @@ impl TransferThread {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
                 if let Some(has_room) = has_room.filter(|_| must_return(&progress)) {
                     // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
-                    if progress.is_offloaded && (!has_room || self.run(Job::Reload, &mut progress).is_err()) {
+                    if self.status.get(Field::Streamed) != 0 {
+                        // Only a command can bring its memory.
+                        self.set_keeps_context(true);
+                    } else if progress.is_offloaded
+                        && (!has_room || self.run(Job::Reload, &mut progress).is_err())
+                    {
                         note(self.status, Note::WaitsToReturn);
                     } else if must_return(&progress) && self.run(Job::Attach, &mut progress).is_err() {
                         note(self.status, Note::WaitsForPeer);
@@ -271,6 +279,11 @@ impl TransferThread {
                 Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
                 Job::Attach => heap.attach(),
                 Job::Offload => heap.offload(),
+                Job::SaveWindow(window) => heap.save_window(window),
+                Job::LoadWindow(window) => {
+                    heap.leave_as_now();
+                    heap.load_window(window)
+                }
                 Job::Reload => {
                     // A deeper checkpoint may have been prepared since, and then refused.
                     keeps_context.then(|| heap.leave_as_now());

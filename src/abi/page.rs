@@ -117,6 +117,8 @@ pub enum Field {
     KeepsContext = 58,
     /// Over all restores, those that did not have their digest at first.
     BlocksCopiedAgain = 59,
+    /// 1 while it is `Stored` with only the block cache in the store, which may come back a window at a time.
+    Streamed = 60,
 }
 
 #[derive(Clone, Copy)]

@@ -19,6 +19,24 @@ pub struct Piece {
     pub index: u32,
 }
 
+/// Pieces of the block cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Window {
+    pub fn pages(self) -> std::ops::Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    /// Those that no later window needs, once this one's blocks are back on the GPU.
+    pub fn spent(self) -> std::ops::Range<usize> {
+        self.start.saturating_sub(1) as usize..self.end.saturating_sub(1) as usize
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SavedBlock {
     /// Of all such blocks.

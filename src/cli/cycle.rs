@@ -8,7 +8,8 @@ use crate::abi::cuda::State;
 use crate::abi::settings::Settings;
 use crate::abi::units::{Bytes, parse_size};
 use crate::ops::options::{Amount, Options};
-use crate::ops::report::{Report, Stored};
+use crate::ops::report::Report;
+use crate::ops::stored::Stored;
 use crate::ops::{cache, cycle, swap};
 use crate::os::program;
 use crate::store::Store;
@@ -91,7 +92,7 @@ pub fn checkpoint(
         cache.apply(&target, options, &settings)?;
         match &store {
             Some(store) => cycle::checkpoint_to(store, &target, options, &settings),
-            None => cycle::checkpoint(&target, amount, options, &settings),
+            None => cycle::checkpoint(&target, amount, None, options, &settings),
         }
     };
     print(&trace::to_file(tracing.trace.as_deref(), work)?, json)

@@ -36,8 +36,8 @@ pub fn drop_cache(label: &str, options: Options, settings: &Settings) -> anyhow:
         }
         if !has_dropped {
             bail!(refused(format!(
-                "{label} has no way to drop its cache.\n  For vLLM, `pip install cuwake` beside it, and start it again \
-                 with `cuwake run`."
+                "{label} has no way to drop its cache.\n  For vLLM, install cuwake's wheel in its environment, and \
+                 start it again."
             )));
         }
         Ok(())

@@ -6,8 +6,8 @@ use anyhow::{Context, bail};
 use tracing::info_span;
 
 use super::options::{Amount, Options, RestoreOptions};
-use super::report::{Report, Stored};
-use super::stored;
+use super::report::Report;
+use super::stored::{self, Stored};
 use super::transaction::Transaction;
 use crate::abi::cuda::State;
 use crate::abi::page::Note;
@@ -37,17 +37,19 @@ pub fn on_targets<T>(
     })
 }
 
+/// `store`, or else `CUWAKE_STORE`, takes what the host's memory cannot.
 pub fn checkpoint(
     label: &str,
     amount: Amount,
+    store: Option<&str>,
     options: Options,
     settings: &Settings,
 ) -> anyhow::Result<Report> {
     let started = Instant::now();
     on_targets(&[label], options, settings, |targets| {
         let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
-        transaction.checkpoint(amount)?;
-        Ok(Report::of(&transaction, State::Checkpointed, started))
+        let stored = transaction.checkpoint_or_stream(amount, store)?;
+        Ok(Report { stored, ..Report::of(&transaction, State::Checkpointed, started) })
     })
 }
 
@@ -61,7 +63,7 @@ pub fn restore(
     on_targets(&[label], options, settings, |targets| {
         let mut transaction = Transaction::begin(
             &targets[0],
-            Options { needs_images: true, ..options },
+            Options { needs_images: true, may_stream: true, ..options },
             restore_options.wait,
             settings,
         )?;
@@ -87,7 +89,11 @@ pub fn checkpoint_to(
         stored::check_members(members)?;
         let save = store.begin_save()?;
         let mut transaction = Transaction::begin(&targets[0], options, Duration::ZERO, settings)?;
-        transaction.checkpoint(Amount::Everything)?;
+        if let stored @ Some(_) =
+            transaction.checkpoint_or_stream(Amount::Everything, Some(&store.location))?
+        {
+            return Ok(Report { stored, ..Report::of(&transaction, State::Checkpointed, started) });
+        }
         let (mut report, halfway) = (Report::of(&transaction, State::Checkpointed, started), Instant::now());
         let place = |member: &Member| {
             stored::place_of(member)

@@ -17,6 +17,8 @@ pub struct Options {
     pub is_one_process: bool,
     /// Fetch stored images before anything else.
     pub needs_images: bool,
+    /// Except those that the host cannot hold, which the restore then streams.
+    pub may_stream: bool,
 }
 
 impl Default for Options {
@@ -28,6 +30,7 @@ impl Default for Options {
             observer: &Silent,
             is_one_process: false,
             needs_images: false,
+            may_stream: false,
         }
     }
 }

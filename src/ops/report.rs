@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use super::stored::Stored;
 use super::transaction::{Handle, Transaction};
 use crate::abi::cuda::State;
 use crate::abi::page::{Field, Page};
@@ -27,16 +28,6 @@ pub struct Report {
     /// The checks that could not be made.
     pub unchecked: Vec<String>,
     pub stored: Option<Stored>,
-}
-
-/// What `--to` did.
-#[derive(Serialize)]
-pub struct Stored {
-    pub store: String,
-    pub name: String,
-    /// Of new chunks.
-    pub written_bytes: u64,
-    pub seconds: f64,
 }
 
 #[derive(Serialize)]

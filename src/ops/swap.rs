@@ -56,7 +56,7 @@ fn exchange(
     }
     // Always in the same order, so that two opposite swaps cannot deadlock.
     let begin = |target, other: &Target| {
-        let options = Options { needs_images: std::ptr::eq(other, leaving), ..options };
+        let options = Options { needs_images: std::ptr::eq(other, leaving), may_stream: true, ..options };
         Transaction::begin(
             target,
             options,
@@ -84,13 +84,18 @@ fn exchange(
         let required = back.checks.requirements_of(&back.off_gpu(), &restore_options.device_map).ok()?;
         back.checks.lacking_with_headroom(&required).filter(|_| !frees_all)
     };
-    out.checkpoint(
-        lacking(&back).map_or(Amount::Everything, |bytes| Amount::AtLeast(on_each_gpu(leaving, bytes))),
-    )?;
+    let amount =
+        lacking(&back).map_or(Amount::Everything, |bytes| Amount::AtLeast(on_each_gpu(leaving, bytes)));
+    let mut stored = out.checkpoint_or_stream(amount, None)?;
     // Its memory may lie unevenly on its GPUs.
     let is_short = !out.with_contexts().is_empty() && lacking(&back) != Some(0);
-    let made_room = if is_short { out.checkpoint(Amount::Everything) } else { Ok(()) };
-    let (out_report, halfway) = (Report::of(&out, State::Checkpointed, started), Instant::now());
+    let made_room = if is_short {
+        out.checkpoint_or_stream(Amount::Everything, None).map(|more| stored = more)
+    } else {
+        Ok(())
+    };
+    let (out_report, halfway) =
+        (Report { stored, ..Report::of(&out, State::Checkpointed, started) }, Instant::now());
     match made_room.and_then(|()| back.restore(restore_options)) {
         Ok(()) => Ok([out_report, Report::of(&back, State::Running, halfway)]),
         Err(error) if out.roll_back() => Err(anyhow!("{error:#}\n  {} is back as it was", leaving.label)),

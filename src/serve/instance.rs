@@ -6,6 +6,8 @@ use std::io;
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -33,6 +35,8 @@ pub struct Instance {
     pub port: u16,
     /// The session id, which is also the root process's pid.
     pub session: i32,
+    /// Its last job was a fetch. If that left it in the store, the wake streams it from there.
+    pub wakes_from_store: AtomicBool,
     root: Option<Process>,
     known: Mutex<KnownProcesses>,
     up_since: OnceLock<Instant>,
@@ -102,6 +106,7 @@ impl Instance {
         Ok(Self {
             port,
             session,
+            wakes_from_store: AtomicBool::new(false),
             root: Process::find(session)?,
             known: Mutex::default(),
             up_since: OnceLock::new(),
@@ -228,7 +233,9 @@ impl Instance {
         };
         if let Some(member) = self.lost_member() {
             ObservedState::Dead(format!("the driver has lost {member}"))
-        } else if live.iter().any(|member| stored::is_stored(member)) {
+        } else if live.iter().any(|member| {
+            stored::is_stored(member) && !(member.is_streamed() && self.wakes_from_store.load(SeqCst))
+        }) {
             ObservedState::Stable(Stage::Stored)
         } else if all_are(State::Running, &live) {
             ObservedState::Stable(Stage::Awake)
@@ -263,7 +270,7 @@ impl Instance {
         for member in restored.iter().filter(|member| !stored::is_off_gpu(member)) {
             let options = Options { timeout: Duration::from_secs(60), ..Options::default() };
             if let Err(error) =
-                cycle::checkpoint(&member.pid.to_string(), Amount::Everything, options, settings)
+                cycle::checkpoint(&member.pid.to_string(), Amount::Everything, None, options, settings)
             {
                 tracing::warn!("{member} is ended on the GPU: {error:#}");
             }

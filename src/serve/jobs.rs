@@ -1,6 +1,7 @@
 //! Runs the jobs that start, checkpoint, wake, store, fetch and end a model, and checks whether one fits on its GPUs.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -53,6 +54,8 @@ impl JobRunner {
             return if job == Job::Start { self.start(model) } else { Ok(()) };
         };
         let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
+        let store = self.table.config.store.as_deref();
+        instance.wakes_from_store.store(job == Job::Fetch, SeqCst);
         match job {
             Job::Start => self.adopt(model, &instance),
             Job::Checkpoint => {
@@ -63,24 +66,25 @@ impl JobRunner {
                 {
                     tracing::warn!("{}: it keeps its cache: {error:#}", config.name);
                 }
-                cycle::checkpoint(&label, amount, options, settings)
+                cycle::checkpoint(&label, amount, store, options, settings)
                     .and_then(|_| instance.refresh_processes(settings))
             }
             Job::Wake => {
                 let woken = cycle::restore(&label, &RestoreOptions::default(), options, settings).map(drop);
                 // It may have lacked room on one GPU of several, which the checks can tell once it has left them all.
                 if woken.as_ref().is_err_and(|error| !is_refusal(error)) && instance.kept().is_some() {
-                    let _ = cycle::checkpoint(&label, Amount::Everything, options, settings);
+                    let _ = cycle::checkpoint(&label, Amount::Everything, store, options, settings);
                 }
                 woken
             }
             Job::Store => {
-                let store = Store::chosen(self.table.config.store.as_deref())?;
+                let store = Store::chosen(store)?;
                 cycle::checkpoint_to(&store, &label, options, settings).map(drop)
             }
             Job::Fetch => cycle::on_targets(&[&label], options, settings, |targets| {
                 let _locks = ProcessLocks::take(&targets[0], options)?;
-                stored::fetch(&targets[0].members, None)
+                let members = &targets[0].members;
+                if stored::must_stream(members) { Ok(()) } else { stored::fetch(members, None) }
             }),
             Job::End => {
                 instance.end(self.table.is_closed(), settings).map(|()| self.lock_files[model].clear())

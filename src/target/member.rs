@@ -154,6 +154,11 @@ impl Member {
         self.field(Field::KeepsContext) != 0
     }
 
+    /// True if the direct engine's memory is in a store, and can come from there a window at a time.
+    pub fn is_streamed(&self) -> bool {
+        self.field(Field::Streamed) != 0
+    }
+
     pub fn direct_bytes_on_gpu(&self) -> u64 {
         self.field(Field::DirectBytes).saturating_sub(self.field(Field::DirectOffloaded))
     }

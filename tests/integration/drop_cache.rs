@@ -37,7 +37,7 @@ fn a_program_without_a_plugin_is_refused_with_the_way_to_get_one() {
     on_simulator(|rig| {
         let (subject, _other) = (rig.direct_subject("model"), rig.subject("other"));
         for command in ["checkpoint model", "swap model other"] {
-            rig.cuwake(&format!("{command} --drop-cache")).exits(3, &["pip install cuwake"]);
+            rig.cuwake(&format!("{command} --drop-cache")).exits(3, &["install cuwake's wheel"]);
         }
         assert_eq!(rig.state(&subject), "running");
     });

@@ -4,6 +4,7 @@ mod bucket;
 mod http;
 mod port;
 mod rig;
+mod streaming;
 mod subject;
 
 mod build_script;

@@ -21,9 +21,13 @@ pub struct Ranks {
 impl Ranks {
     /// They are at rest until told to go.
     pub fn start(rig: &Rig, count: usize, how: &str, depth: usize) -> Self {
+        Self::start_with(rig, count, how, depth, 2)
+    }
+
+    pub fn start_with(rig: &Rig, count: usize, how: &str, depth: usize, mebibytes: u64) -> Self {
         let gpus = if rig.simulated { count } else { 1 };
         let arguments = format!(
-            "run --name ranks --engine direct -- {} {count} {gpus} {how} {depth} 2",
+            "run --name ranks --engine direct -- {} {count} {gpus} {how} {depth} {mebibytes}",
             program("ranks")
         );
         rig.set("CUWAKE_SIM_GPUS", gpus.to_string());

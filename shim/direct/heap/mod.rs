@@ -15,6 +15,7 @@ mod pointers;
 mod reload;
 mod scan;
 mod slabs;
+mod stream;
 mod vmm;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -111,6 +112,8 @@ pub struct Heap {
     pub deferred_frees: Vec<Freed>,
     /// Of the last scan.
     depth: Depth,
+    /// The end of the last window that has passed to or from a store.
+    streamed_to: Option<u32>,
     /// From the start of a `detach` to the end of an `attach`.
     pub is_detached: bool,
     /// Peers or the CPU could have written to shared memory since it was last digested.
@@ -137,6 +140,7 @@ impl Heap {
             kept_for_peers,
             deferred_frees,
             depth: Depth::Everything,
+            streamed_to: None,
             is_detached: false,
             may_have_stale_digests: false,
         }

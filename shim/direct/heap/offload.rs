@@ -23,7 +23,7 @@ const IMPORTERS_DETACH: Duration = Duration::from_secs(2);
 
 impl Heap {
     /// Other processes or the CPU may have written to shared memory since the scan, for as long as they had it mapped.
-    fn rescan_shared(&mut self) -> Outcome {
+    pub(super) fn rescan_shared(&mut self) -> Outcome {
         let status = self.status;
         self.detach()?;
         self.tables.sharing.wait_for_importers_to_detach(IMPORTERS_DETACH)?;
@@ -39,7 +39,7 @@ impl Heap {
     /// The gate must have been shut since the last `scan`.
     pub fn offload(&mut self) -> Outcome {
         self.rescan_shared()?;
-        let (status, began) = (self.status, journal::now());
+        let (status, is_streamed) = (self.status, self.is_streamed());
         let mut count = |field, bytes: fn(&Block) -> usize| {
             let leaving = self.moved().filter(|allocation| allocation.is_leaving);
             status.set(field, leaving.flat_map(|it| &it.blocks).map(bytes).sum::<usize>() as u64);
@@ -49,16 +49,27 @@ impl Heap {
         count(Field::DirectZeroBytes, |block| if block.has_data() { 0 } else { BLOCK });
         count(Field::DirectUnchangedBytes, |block| block.saved().map_or(0, |_| BLOCK));
         count(Field::DirectPackedBytes, |block| block.copy.as_ref().map_or(0, |copy| copy.place.len()));
+        if is_streamed {
+            status.set(Field::DirectUnchangedBytes, 0);
+        }
+        status.set(Field::DirectNeeds, 0);
+        self.copy_out(if is_streamed { 0..0 } else { 0..usize::MAX }, true)
+    }
 
-        let mut unbacked = self.block_cache.commit();
+    /// Copies the unsaved blocks whose places start in `window`.
+    pub(super) fn copy_out(&mut self, window: Range<usize>, unmaps: bool) -> Outcome {
+        let (status, began) = (self.status, journal::now());
+        let copies = self.blocks().filter_map(|block| block.copy.as_ref()).filter(|copy| !copy.is_complete);
+        let places = copies.map(|copy| &copy.place).filter(|place| window.contains(&place.start));
+        let pages = places.flat_map(BlockCache::pages_of).collect();
+        let mut unbacked = self.block_cache.commit(pages);
         let nodes: Vec<_> = self.contexts.values().map(|context| context.resources.numa_node).collect();
         if nodes.iter().any(|node| *node != nodes[0]) {
             self.block_cache.place_near_writers();
         }
-        status.set(Field::DirectNeeds, 0);
         status.record((Phase::Pool, began..journal::now()));
         self.on_each_link(Field::DirectOutNanos, |ring, cache, all| {
-            offload(ring, cache, all, unbacked.clone())
+            copy_out(ring, cache, all, unbacked.clone(), &window, unmaps)
         })
         .inspect_err(|_| {
             // Pages that got no copy must count against the host's memory again next time.
@@ -92,11 +103,13 @@ impl Heap {
     }
 }
 
-fn offload(
+fn copy_out(
     ring: &Ring,
     cache: &BlockCache,
     mut allocations: Vec<&mut Allocation>,
     mut unbacked: BTreeSet<usize>,
+    window: &Range<usize>,
+    unmaps: bool,
 ) -> Outcome {
     // The driver's checkpoint waits for freed memory to be scrubbed, so what can go soonest goes first.
     allocations.sort_by_cached_key(|allocation| allocation.share_of(Block::is_unsaved));
@@ -106,6 +119,10 @@ fn offload(
         for (index, block) in allocation.blocks.iter().enumerate().filter(|(_, block)| block.is_unsaved()) {
             let copy =
                 block.copy.as_ref().filter(|_| allocation.is_loaded).ok_or(CudaError::ILLEGAL_STATE)?;
+            if !window.contains(&copy.place.start) {
+                // It would be unmapped without a copy.
+                if unmaps { return Err(CudaError::ILLEGAL_STATE) } else { continue }
+            }
             let pages: Vec<_> =
                 BlockCache::pages_of(&copy.place).filter(|page| unbacked.remove(page)).collect();
             let pages = pages.first().map_or(0..0, |first| *first..first + pages.len());
@@ -136,9 +153,11 @@ fn offload(
                 }
                 for allocation in allocations {
                     let copies = allocation.blocks.iter_mut().filter_map(|block| block.copy.as_mut());
-                    copies.for_each(|copy| copy.is_complete = true);
-                    allocation.is_loaded = false;
-                    allocation.give_up_memory(ring.driver, ring.status)?;
+                    copies.for_each(|copy| copy.is_complete |= window.contains(&copy.place.start));
+                    if unmaps {
+                        allocation.is_loaded = false;
+                        allocation.give_up_memory(ring.driver, ring.status)?;
+                    }
                 }
             }
             Ok(())

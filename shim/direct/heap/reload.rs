@@ -4,6 +4,7 @@
 //! any call, this can be tried again.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::allocation::Allocation;
 use super::block::Block;
@@ -19,13 +20,21 @@ use crate::shim::sys::log::{log, note};
 impl Heap {
     /// Reloads whatever is offloaded. After a failure, it gives up the memory that it has not filled.
     pub fn reload(&mut self) -> Outcome {
-        self.status.set(Field::DirectInBytes, 0);
+        if self.is_streamed() { Err(CudaError::NOT_FOUND) } else { self.reload_part(0..usize::MAX) }
+    }
+
+    /// Reloads the blocks whose places end in `window`. The first window also clears the zeros, and the last, which
+    /// has no end, finishes.
+    pub(super) fn reload_part(&mut self, window: Range<usize>) -> Outcome {
+        if window.start == 0 {
+            self.status.set(Field::DirectInBytes, 0);
+        }
         self.follow_devices()?;
         let key = self.key.clone();
         self.on_each_link(Field::DirectInNanos, |ring, cache, allocations| {
             let mut offloaded: Vec<_> = allocations.into_iter().filter(|it| !it.is_loaded).collect();
             let Ring { driver, resources, status, .. } = ring;
-            reload(ring, cache, &key, &mut offloaded).inspect_err(|_| {
+            reload(ring, cache, &key, &mut offloaded, &window).inspect_err(|_| {
                 // Work that met an unmapped address would cost the program its context.
                 if driver.within(ring.context, || resources.wait_until_idle(driver)).is_ok() {
                     offloaded
@@ -71,30 +80,40 @@ struct Load {
     digests: Vec<Digest>,
 }
 
-fn reload(ring: &Ring, cache: &BlockCache, key: &[u8], offloaded: &mut [&mut Allocation]) -> Outcome {
+fn reload(
+    ring: &Ring,
+    cache: &BlockCache,
+    key: &[u8],
+    offloaded: &mut [&mut Allocation],
+    window: &Range<usize>,
+) -> Outcome {
     // Those with most to copy for their size come first, so that the link never waits for a mapping.
     offloaded.sort_by_cached_key(|allocation| std::cmp::Reverse(allocation.share_of(Block::has_data)));
-    let mut load = Load::default();
+    let (mut load, mut counts, clears) = (Load::default(), Vec::new(), window.start == 0);
     for allocation in &*offloaded {
+        let before = load.moves.len();
         for (index, block) in allocation.blocks.iter().enumerate() {
             let address = allocation.address_of(index);
-            match block.found {
-                Some(digest) => {
-                    load.moves.push(block.saved().ok_or(CudaError::ILLEGAL_STATE)?.as_move(address, cache));
-                    load.digests.push(digest);
-                }
-                None => load.zeros.push(address),
+            let Some(digest) = block.found else {
+                load.zeros.extend(clears.then_some(address));
+                continue;
+            };
+            let copy = block.saved().ok_or(CudaError::ILLEGAL_STATE)?;
+            if window.contains(&(copy.place.end - 1)) {
+                load.moves.push(copy.as_move(address, cache));
+                load.digests.push(digest);
             }
         }
+        counts.push(load.moves.len() - before);
     }
     let wrong = load.put(ring, key, Direction::In, |transfer| {
-        for allocation in &mut *offloaded {
+        for (allocation, count) in offloaded.iter_mut().zip(counts) {
             allocation.map_for_copy(ring.driver, ring.status)?;
-            transfer.allow(allocation.blocks.iter().filter(|block| block.has_data()).count());
+            transfer.allow(count);
             // The driver does not promise that new memory is zeros.
             let mut address = allocation.address_of(0);
             for run in allocation.blocks.chunk_by(|a, b| a.has_data() == b.has_data()) {
-                if !run[0].has_data() {
+                if clears && !run[0].has_data() {
                     clear(ring, address, run.len())?;
                 }
                 address += (run.len() * BLOCK) as u64;
@@ -114,7 +133,7 @@ fn reload(ring: &Ring, cache: &BlockCache, key: &[u8], offloaded: &mut [&mut All
             return Err(CudaError::INVALID_IMAGE);
         }
     }
-    offloaded.iter_mut().for_each(|allocation| allocation.is_loaded = true);
+    offloaded.iter_mut().for_each(|allocation| allocation.is_loaded = window.end == usize::MAX);
     Ok(())
 }
 

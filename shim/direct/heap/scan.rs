@@ -64,7 +64,7 @@ impl Heap {
 
     /// Each GPU gives the same share of what it has left.
     fn choose_leaving(&mut self, depth: Depth) {
-        self.depth = depth;
+        (self.depth, self.streamed_to) = (depth, None);
         self.moved().for_each(|it| it.is_leaving = depth == Depth::Everything || !it.is_loaded);
         let Depth::KeepContext { bytes } = depth else { return };
         let mut shares = BTreeMap::<Handle, Vec<_>>::new();
@@ -87,6 +87,9 @@ impl Heap {
 
     /// Measures each leaving block that has no copy, and gives it a place of that size.
     pub(super) fn find_places(&mut self) -> Outcome {
+        if self.is_streamed() {
+            return Ok(());
+        }
         let Self { driver, status, contexts, allocations, block_cache, .. } = self;
         // A place that was never filled would count against the host's memory.
         for block in allocations.values_mut().filter(|it| !it.is_leaving).flat_map(|it| &mut it.blocks) {

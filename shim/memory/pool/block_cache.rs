@@ -60,7 +60,8 @@ impl BlockCache {
         let places = space.take(lengths, |page| self.is_resident(page));
         if space.pages() > self.image.region().pages() {
             let (size, page_worker) = (space.pages(), &self.pool.page_worker);
-            let larger = (size <= MOST_PAGES).then(|| Region::map(size, page_worker.placement()))??;
+            let larger =
+                (size <= MOST_PAGES).then(|| Region::map_unaccounted(size, page_worker.placement()))??;
             self.image.relocate(larger, page_worker);
         }
         self.space = space;
@@ -82,13 +83,13 @@ impl BlockCache {
         (self.unbacked_runs().iter().map(Range::len).sum::<usize>() * PAGE) as u64
     }
 
-    /// Marks every taken page as resident. Returns those that were not, which the caller must fault in.
-    pub fn commit(&mut self) -> BTreeSet<usize> {
-        let runs = self.unbacked_runs();
+    /// Marks these pages as resident. Returns those that were not, which the caller must fault in.
+    pub fn commit(&mut self, mut pages: BTreeSet<usize>) -> BTreeSet<usize> {
+        pages.retain(|page| !self.is_resident(*page));
         self.pool.page_worker.stop_preallocating();
-        self.image.make_resident(&runs, &mut self.pool.parts());
+        self.image.make_resident(&runs_of(&Vec::from_iter(pages.iter().copied())), &mut self.pool.parts());
         self.publish();
-        runs.into_iter().flatten().collect()
+        pages
     }
 
     /// For GPUs on several nodes, whose lanes each run on their own.
@@ -99,13 +100,14 @@ impl BlockCache {
     /// The pages that were taken and have no memory yet.
     fn unbacked_runs(&self) -> Vec<Range<usize>> {
         let is_unbacked = |page: &usize| !self.is_resident(*page) && !self.is_free(*page);
-        let unbacked: Vec<_> = (0..self.image.region().pages()).filter(is_unbacked).collect();
-        unbacked.chunk_by(|page, next| page + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect()
+        runs_of(&Vec::from_iter((0..self.image.region().pages()).filter(is_unbacked)))
     }
 
-    /// Takes the memory from behind pages that were taken and hold nothing.
+    /// Takes the memory from behind pages whose bytes are not needed.
     pub fn empty(&mut self, pages: BTreeSet<usize>) {
-        pages.into_iter().for_each(|page| _ = self.image.evict(page, &mut self.pool.parts()));
+        for page in pages.range(..self.image.region().pages()) {
+            self.image.evict(*page, &mut self.pool.parts());
+        }
         self.publish();
     }
 
@@ -147,4 +149,8 @@ impl BlockCache {
         self.pool.status.set(Field::BlockCacheBytes, (resident * PAGE) as u64);
         self.pool.status.set_pool_range(BLOCK_CACHE_RANGE, self.image.region().addresses());
     }
+}
+
+fn runs_of(pages: &[usize]) -> Vec<Range<usize>> {
+    pages.chunk_by(|page, next| page + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect()
 }

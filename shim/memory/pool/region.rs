@@ -49,11 +49,15 @@ pub unsafe fn unmap(range: Range<usize>) {
 impl Region {
     /// Address space alone, to move pages into. Its bytes must not be used until then.
     pub fn reserve(pages: usize) -> Option<Self> {
+        Self::reserve_with(pages, 0)
+    }
+
+    fn reserve_with(pages: usize, flags: c_int) -> Option<Self> {
         let length = pages.checked_mul(PAGE)?;
         let alignment = if length >= TABLE { TABLE } else { PAGE };
         // SAFETY: the kernel picks a free range, and we give back only its two ends.
         unsafe {
-            let padded = map_anonymous(0, length + alignment, libc::PROT_NONE, 0)?;
+            let padded = map_anonymous(0, length + alignment, libc::PROT_NONE, flags)?;
             let start = padded.next_multiple_of(alignment);
             unmap(padded..start);
             unmap(start + length..padded + length + alignment);
@@ -64,10 +68,18 @@ impl Region {
     /// Zeros that take no memory yet. It is accounted as the driver's own buffer would be, so an image that
     /// can never fit fails here and not in the OOM killer.
     pub fn map(pages: usize, placement: Placement) -> Option<Self> {
-        let region = Self::reserve(pages)?;
-        region.advise(0..pages, placement);
+        Self::reserve(pages)?.opened(placement)
+    }
+
+    /// As `map`, for what may be larger than the host's memory, since it passes through to a store.
+    pub fn map_unaccounted(pages: usize, placement: Placement) -> Option<Self> {
+        Self::reserve_with(pages, libc::MAP_NORESERVE)?.opened(placement)
+    }
+
+    fn opened(self, placement: Placement) -> Option<Self> {
+        self.advise(0..self.pages, placement);
         // SAFETY: the range is ours. Unlike a second mmap, this leaves no hole if it fails.
-        (unsafe { libc::mprotect(region.start as _, pages * PAGE, READ_WRITE) } == 0).then_some(region)
+        (unsafe { libc::mprotect(self.start as _, self.pages * PAGE, READ_WRITE) } == 0).then_some(self)
     }
 
     /// Whether this many hugetlb pages are free for this process just now.

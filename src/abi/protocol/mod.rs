@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
 use super::peer::Peer;
 use super::pieces::Fields;
-pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, SavedBlock, StoredPlace};
+pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, SavedBlock, StoredPlace, Window};
 
 pub const VERSION: u16 = 1;
 pub const MAX_PAYLOAD: usize = 4096;
@@ -98,6 +98,12 @@ pub enum Request {
     },
     /// The Nth of the direct engine's blocks that are off the GPU and not zeros, by their addresses there.
     Block(u32),
+    /// After a lock, fills these pieces for `Read`, and frees those before them. It answers with the extent.
+    SaveWindow(Window),
+    /// The store has every piece. The block cache is freed, and the checkpoint then copies nothing.
+    Streamed(StoredPlace),
+    /// Puts pieces that `Write` has brought on the GPU, and frees them.
+    LoadWindow(Window),
     /// Asks the program to turn its cache into zeros.
     DropCache {
         wait_ms: u32,
@@ -248,6 +254,9 @@ impl Request {
             Self::KeepContext { bytes } => Frame::of(22, &[&bytes.to_le_bytes()]),
             Self::Block(index) => Frame::new(23, &[index]),
             Self::DropCache { wait_ms } => Frame::new(24, &[wait_ms]),
+            Self::SaveWindow(Window { start, end }) => Frame::new(25, &[start, end]),
+            Self::Streamed(ref place) => Frame::of(26, &[&place.to_bytes()]),
+            Self::LoadWindow(Window { start, end }) => Frame::new(27, &[start, end]),
         }
     }
 
@@ -302,6 +311,9 @@ impl Request {
             22 => Fields::exactly(&frame.payload, Fields::long).map(|bytes| Self::KeepContext { bytes }),
             23 => frame.words().map(|[index]| Self::Block(index)),
             24 => frame.words().map(|[wait_ms]| Self::DropCache { wait_ms }),
+            25 => frame.words().map(|[start, end]| Self::SaveWindow(Window { start, end })),
+            26 => Fields::exactly(&frame.payload, StoredPlace::read).map(Self::Streamed),
+            27 => frame.words().map(|[start, end]| Self::LoadWindow(Window { start, end })),
             _ => None,
         }
     }

@@ -32,6 +32,8 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::Attach,
             Request::KeepContext { bytes: 1 << 40 },
             Request::Block(7),
+            Request::SaveWindow(Window { start: 3, end: 7 }),
+            Request::LoadWindow(Window { start: 3, end: 7 }),
             Request::DropCache { wait_ms: 7 },
         ]),
         any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {

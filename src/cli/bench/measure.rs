@@ -61,7 +61,7 @@ fn measure(setup: &Setup, method: Method, title: &str, mut worker: Worker) -> an
     let mut cycles = Vec::new();
     for _ in 0..=*warm_cycles {
         let out = info_span!("cuwake checkpoint")
-            .in_scope(|| cycle::checkpoint(&pid, amount, options, settings))?;
+            .in_scope(|| cycle::checkpoint(&pid, amount, None, options, settings))?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
         let back = info_span!("cuwake restore")
             .in_scope(|| cycle::restore(&pid, &RestoreOptions::default(), options, settings))?;

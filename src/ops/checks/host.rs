@@ -13,6 +13,9 @@ use crate::target::Member;
 /// An image is about 10 MiB more than NVML counts for the process.
 const UNCOUNTED: u64 = 16 * MIB;
 
+/// What a stream to a store needs at least.
+const SMALLEST_WINDOW: u64 = 8 * MIB;
+
 /// For each limit: the room under it, and what the processes under it need.
 #[derive(Default)]
 struct Budget(BTreeMap<Option<PathBuf>, (u64, u64)>);
@@ -36,19 +39,34 @@ impl Budget {
 }
 
 impl Checks<'_> {
+    /// True if the last check has refused for lack of host memory, some of which the direct engine wanted.
+    pub fn could_stream(&self) -> bool {
+        self.could_stream.take()
+    }
+
+    /// From here on the direct engine's memory counts as going to a store.
+    pub fn count_on_streaming(&self) {
+        self.streams.set(true);
+    }
+
     pub(super) fn host_has_room(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         let mut overdrawn = self.budget(members, going_direct, false)?.overdrawn();
         if overdrawn.is_some() && self.opened()?.all().iter().any(|gpu| !gpu.has_nvml()) {
             overdrawn = self.budget(members, going_direct, true)?.overdrawn();
         }
         let Some((limit, (required, needed))) = overdrawn else { return Ok(()) };
+        let needs_some =
+            |member: &&Member| member.field(Field::DirectHeld) != 0 && member.field(Field::DirectNeeds) > 0;
+        self.could_stream.set(!self.streams.get() && members.iter().any(needs_some));
+        let or_store =
+            if self.could_stream.get() { ", or name a store with --to or CUWAKE_STORE" } else { "" };
         let (place, fix) = match limit {
             Some(file) => (format!("under the cgroup's limit ({})", file.display()), "Raise the limit"),
             None => ("on this host".to_owned(), "Free some memory"),
         };
         Err(refused(format!(
             "the checkpoint may need {} more of host memory, and {} is free {place}.\n  \
-             {fix}. With the shim, zeros take no memory: if enough of the GPU's bytes are zeros, \
+             {fix}{or_store}. With the shim, zeros take no memory: if enough of the GPU's bytes are zeros, \
              use --force=host-memory.",
             Bytes(needed),
             Bytes(required)
@@ -75,7 +93,8 @@ impl Checks<'_> {
             let staged = member.is_staged();
             let pool = member.field(Field::PoolBytes).saturating_sub(member.field(Field::BlockCacheBytes));
             let (direct, for_direct) = if member.field(Field::DirectHeld) != 0 {
-                (member.direct_bytes_on_gpu(), member.field(Field::DirectNeeds))
+                let most = if self.streams.get() { SMALLEST_WINDOW } else { u64::MAX };
+                (member.direct_bytes_on_gpu(), member.field(Field::DirectNeeds).min(most))
             } else if going_direct.iter().any(|other| std::ptr::eq(*other, *member)) {
                 (member.direct_bytes_on_gpu(), 0)
             } else {

@@ -11,7 +11,7 @@ mod peers;
 mod requirement;
 mod support;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
@@ -34,6 +34,8 @@ pub struct Checks<'a> {
     limit: Duration,
     gpus: OnceCell<Gpus>,
     unchecked: RefCell<BTreeSet<String>>,
+    could_stream: Cell<bool>,
+    streams: Cell<bool>,
 }
 
 /// Makes a check. An error in it becomes a refusal that names it, and `flag` as the way past.
@@ -57,7 +59,8 @@ fn goes_direct(member: &Member, going_direct: &[&Member]) -> bool {
 
 impl<'a> Checks<'a> {
     pub fn new(force: Option<Force>, limit: Duration, settings: &'a Settings) -> Self {
-        Self { force, settings, limit, gpus: OnceCell::new(), unchecked: RefCell::default() }
+        let (gpus, unchecked, could_stream, streams) = Default::default();
+        Self { force, settings, limit, gpus, unchecked, could_stream, streams }
     }
 
     fn opened(&self) -> anyhow::Result<&Gpus> {

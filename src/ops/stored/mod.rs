@@ -9,6 +9,7 @@ mod read_ahead;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
+use serde::Serialize;
 use tracing::info_span;
 
 pub use self::connection::{ImageConnection, pieces_of};
@@ -21,9 +22,19 @@ use crate::abi::units::Bytes;
 use crate::os::failure::refused;
 use crate::store::liveness::Owner;
 use crate::store::manifest::{self, Content, Extent, Images, Manifest, STORED_PREFIX};
-use crate::store::{Save, Scratch, Store, in_parallel};
+use crate::store::{Hash, Save, Scratch, Store, in_parallel};
 use crate::target::Member;
 use crate::target::stats::measure_pool;
+
+/// What a checkpoint has put in a store.
+#[derive(Serialize)]
+pub struct Stored {
+    pub store: String,
+    pub name: String,
+    /// Of new chunks.
+    pub written_bytes: u64,
+    pub seconds: f64,
+}
 
 pub fn is_stored(member: &Member) -> bool {
     member.field(Field::Stored) != 0
@@ -64,13 +75,33 @@ pub fn save_and_release(
     store: &Store,
     save: &Save,
 ) -> anyhow::Result<(String, Manifest)> {
+    let holders: Vec<_> = members.iter().filter(|member| member.may_have_context()).collect();
+    let saved = holders.iter().map(|member| save_images(member, save).with_context(|| member.to_string()));
+    let (checkpoints, processes): (Vec<_>, Vec<_>) = saved.collect::<anyhow::Result<_>>()?;
+    let (name, manifest) = commit(label, &holders, processes, store, save)?;
+
+    for ((member, checkpoint), process) in holders.iter().zip(checkpoints).zip(0..) {
+        let (earlier, token) = (place_of(member), token_of(&manifest)?);
+        let place =
+            StoredPlace { checkpoint, token, process, store: store.location.clone(), manifest: name.clone() };
+        ImageConnection::to(member)?.release(place).with_context(|| member.to_string())?;
+        remove_if_spare(earlier, store);
+    }
+    Ok((name, manifest))
+}
+
+/// Writes the manifest of these members' images, and returns it with its name.
+pub fn commit(
+    label: &str,
+    holders: &[&Member],
+    processes: Vec<Images>,
+    store: &Store,
+    save: &Save,
+) -> anyhow::Result<(String, Manifest)> {
     ensure!(
         store.location.len() <= Text::Store.capacity() && !store.location.contains(char::is_control),
         "the store's name is too long or has control characters"
     );
-    let holders: Vec<_> = members.iter().filter(|member| member.may_have_context()).collect();
-    let saved = holders.iter().map(|member| save_images(member, save).with_context(|| member.to_string()));
-    let (checkpoints, processes): (Vec<_>, Vec<_>) = saved.collect::<anyhow::Result<_>>()?;
     let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     let token = manifest::new_token()?;
     let name = format!("{STORED_PREFIX}{token}");
@@ -78,30 +109,20 @@ pub fn save_and_release(
     let owners: Option<_> = holders.iter().map(owner).collect();
     let (target, owners) = (label.to_owned(), owners.unwrap_or_default());
     let manifest = Manifest { created, target, token, in_use: true, owners, processes, snapshot: None };
-    save.commit(&name, &manifest)?;
-
-    for ((member, checkpoint), process) in holders.iter().zip(checkpoints).zip(0..) {
-        let earlier = place_of(member)
-            .filter(|(location, name)| *location == store.location && name.starts_with(STORED_PREFIX));
-        let place = StoredPlace {
-            checkpoint,
-            token: token_of(&manifest)?,
-            process,
-            store: store.location.clone(),
-            manifest: name.clone(),
-        };
-        ImageConnection::to(member)?.release(place).with_context(|| member.to_string())?;
-        // It was kept so that this save could share its chunks.
-        if let Some((_, earlier)) = earlier
-            && store.find(&earlier).is_ok_and(|found| found.is_some_and(|earlier| !earlier.in_use))
-        {
-            let _ = store.remove(&earlier).and_then(|()| store.owe_sweep());
-        }
-    }
-    Ok((name, manifest))
+    save.commit(&name, &manifest).map(|()| (name, manifest))
 }
 
-fn token_of(manifest: &Manifest) -> anyhow::Result<[u8; 16]> {
+/// For a process's `earlier` place, which was kept so that a later save could share its chunks.
+pub fn remove_if_spare(earlier: Option<(String, String)>, store: &Store) {
+    if let Some((_, name)) =
+        earlier.filter(|(location, name)| *location == store.location && name.starts_with(STORED_PREFIX))
+        && store.find(&name).is_ok_and(|found| found.is_some_and(|earlier| !earlier.in_use))
+    {
+        let _ = store.remove(&name).and_then(|()| store.owe_sweep());
+    }
+}
+
+pub fn token_of(manifest: &Manifest) -> anyhow::Result<[u8; 16]> {
     manifest::token_bytes(&manifest.token).context("the manifest's token is malformed")
 }
 
@@ -110,50 +131,74 @@ fn save_images(member: &Member, save: &Save) -> anyhow::Result<(u64, Images)> {
     let (checkpoint, extents) = ImageConnection::to(member)?.extents()?;
     let mut saved = Vec::new();
     for extent in extents {
-        let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
-        let chunks = in_parallel(&pieces_of(&extent), start, |(connection, scratch), piece| {
-            connection.read(*piece)?.map_or(Ok(None), |bytes| save.add(bytes, scratch))
-        })?;
+        let chunks = save_pieces(member, &pieces_of(&extent), save)?;
         saved.push(Extent { id: extent.id, content: Content { length: extent.length, chunks } });
     }
     Ok((checkpoint, Images { extents: saved }))
 }
 
+pub fn save_pieces(
+    member: &Member,
+    pieces: &[(Piece, usize)],
+    save: &Save,
+) -> anyhow::Result<Vec<Option<Hash>>> {
+    let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
+    in_parallel(pieces, start, |(connection, scratch), piece| {
+        connection.read(*piece)?.map_or(Ok(None), |bytes| save.add(bytes, scratch))
+    })
+}
+
+/// For a member that is stored: its store, and its manifest's name and content.
+pub fn manifest_of(member: &Member) -> anyhow::Result<(Store, String, Manifest)> {
+    let (location, name) =
+        place_of(member).with_context(|| format!("{member} does not say where its image is"))?;
+    let store = Store::chosen(Some(&location))?;
+    let manifest = store.manifest(&name)?;
+    ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
+    Ok((store, name, manifest))
+}
+
 /// Does nothing for members that are not stored. The caller must hold their locks.
 pub fn fetch(members: &[Member], force: Option<Force>) -> anyhow::Result<()> {
     while let Some(member) = members.iter().find(|member| is_stored(member)) {
-        let (location, name) =
-            place_of(member).with_context(|| format!("{member} does not say where its image is"))?;
-        let store = Store::chosen(Some(&location))?;
-        let sent = store.manifest(&name).and_then(|manifest| {
-            ensure!(has_token(member, &manifest), "{name} in {location} holds another process's image");
+        let sent = manifest_of(member).and_then(|(store, name, manifest)| {
             info_span!("read from the store")
                 .in_scope(|| send_images(members, &manifest, &ReadAhead::none(&store), force))
-                .map(|()| manifest)
+                .map(|()| (store, name, manifest))
         });
-        let manifest = sent.with_context(|| {
+        let (store, name, manifest) = sent.with_context(|| {
             format!(
                 "{member} stays checkpointed, ready for another try, since its image cannot be brought in"
             )
         })?;
         ensure!(!is_stored(member), "{member} did not take its image");
-
-        let back = members.iter().filter(|member| has_token(member, &manifest) && !is_stored(member)).count();
-        let release = || {
-            store
-                .begin_save_within(Duration::ZERO)?
-                .commit(&name, &Manifest { in_use: false, ..manifest.clone() })
-        };
-        // Root must not write where the process's own user tells it to.
-        if manifest.in_use
-            && store.is_own()
-            && back == manifest.processes.len()
-            && let Err(error) = release()
-        {
-            tracing::warn!("{name} still counts as in use: {error:#}");
-        }
+        mark_spare_if_back(members, &store, &name, &manifest);
     }
     Ok(())
+}
+
+/// True if the members were streamed to a store, and would take over half of the host's free memory.
+pub fn must_stream(members: &[Member]) -> bool {
+    let streamed = || members.iter().filter(|member| member.is_streamed());
+    let bytes: u64 = streamed().map(|member| member.field(Field::DirectPackedBytes)).sum();
+    members.iter().all(|member| is_stored(member) == member.is_streamed())
+        && streamed()
+            .any(|member| !member.memory_limits().is_ok_and(|limits| bytes <= limits.tightest().bytes / 2))
+}
+
+pub fn mark_spare_if_back(members: &[Member], store: &Store, name: &str, manifest: &Manifest) {
+    let back = members.iter().filter(|member| has_token(member, manifest) && !is_stored(member)).count();
+    let release = || {
+        store.begin_save_within(Duration::ZERO)?.commit(name, &Manifest { in_use: false, ..manifest.clone() })
+    };
+    // Root must not write where the process's own user tells it to.
+    if manifest.in_use
+        && store.is_own()
+        && back == manifest.processes.len()
+        && let Err(error) = release()
+    {
+        tracing::warn!("{name} still counts as in use: {error:#}");
+    }
 }
 
 /// Removes the stored image of a process that has ended, which nothing can use any more. A snapshot stays.

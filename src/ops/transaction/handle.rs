@@ -197,6 +197,16 @@ impl<'a> Handle<'a> {
         })
     }
 
+    /// One that may take as long as a step, and leaves the state as it is.
+    pub fn request(&mut self, request: &Request, limit: Duration) -> anyhow::Result<Reply> {
+        match self.ask(request, limit).inspect_err(|error| self.state = Err(*error)) {
+            Ok(Reply::DirectFailed(error)) => Err(StepError::Direct(error)),
+            Ok(Reply::State(Err(error))) => Err(StepError::Driver(error)),
+            answer => answer,
+        }
+        .map_err(|error| anyhow!("{}: {error}", self.member))
+    }
+
     fn observed(
         &mut self,
         title: &'static str,

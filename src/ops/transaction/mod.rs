@@ -8,6 +8,7 @@ mod pause;
 mod process_lock;
 mod step_error;
 mod steps;
+mod stream;
 
 use std::fmt::Write;
 use std::thread;
@@ -96,7 +97,7 @@ impl<'a> Transaction<'a> {
     ) -> anyhow::Result<Self> {
         let locks = info_span!("wait for other commands").in_scope(|| lock_each(target, options))?;
         // Before the driver is asked anything, since a restore from outside may be waiting for them.
-        if options.needs_images {
+        if options.needs_images && !(options.may_stream && stored::must_stream(&target.members)) {
             stored::fetch(&target.members, options.force)?;
         }
         let deadline = Instant::now() + options.timeout;
@@ -158,6 +159,12 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn checkpoint(&mut self, amount: Amount) -> anyhow::Result<()> {
+        let _signals = self.prepare(amount)?;
+        if self.checkpoint_each(|_| true) { Ok(()) } else { Err(self.fail("checkpoint")) }
+    }
+
+    /// Checks, locks, and checks again.
+    fn prepare(&mut self, amount: Amount) -> anyhow::Result<Option<Uninterrupted>> {
         if !self.options.is_one_process {
             self.plan(amount)?;
         }
@@ -165,7 +172,7 @@ impl<'a> Transaction<'a> {
         let checked =
             self.checks.before_lock(&self.on_gpu(), &may_go_direct).and_then(|()| self.check_peers());
         checked.inspect_err(|_| self.undo_plan())?;
-        let _signals = self.defer_signals();
+        let signals = self.defer_signals();
         if !self.lock_all() {
             return Err(self.fail("checkpoint"));
         }
@@ -178,7 +185,7 @@ impl<'a> Transaction<'a> {
             self.errors.insert(0, refusal.to_string());
             return Err(self.failure("checkpoint"));
         }
-        if self.checkpoint_each(|_| true) { Ok(()) } else { Err(self.fail("checkpoint")) }
+        Ok(signals)
     }
 
     fn check_peers(&mut self) -> anyhow::Result<()> {
@@ -188,6 +195,8 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn restore(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<()> {
+        // Another tool may have restored its context, and this leaves it checkpointed with that.
+        self.each(&Step::Unlock, |handle| handle.member.is_streamed());
         let locks = self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?;
         let _signals = self.defer_signals();
         let done = self.restore_each(&locks, &restore_options.device_map, |_| true) && self.unlock_all();
@@ -213,11 +222,19 @@ impl<'a> Transaction<'a> {
             }
         }
         locks.announce(&self.members_where(|handle| handle.is(State::Checkpointed) && wanted(handle)));
-        let errors = self.each(&Step::Restore { device_map: Vec::new() }, wanted);
+        let step = Step::Restore { device_map: Vec::new() };
+        // One whose memory is in a store gets its context first, then the memory, and then the rest of its restore.
+        let awaits_stream = |handle: &Handle| handle.member.is_streamed() && handle.member.keeps_context();
+        let mut errors = self.each(&step, |handle| wanted(handle) && !awaits_stream(handle));
+        self.handles.iter_mut().for_each(|handle| handle.device_map.clear());
+        let has_streamed = errors.is_empty() && self.stream_in(&wanted);
+        if has_streamed {
+            errors = self.each(&step, wanted);
+        }
         if !errors.iter().any(|error| matches!(error, StepError::NoAnswer | StepError::Disconnected(_))) {
             locks.clear_announcement();
         }
-        errors.is_empty()
+        errors.is_empty() && has_streamed
     }
 
     /// One step with its checks, for callers that run the sequence themselves.

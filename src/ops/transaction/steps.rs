@@ -27,7 +27,7 @@ impl<'a> Transaction<'a> {
             && self.each(&Step::Unlock, |_| true).is_empty()
     }
 
-    fn each_sharer(
+    pub(super) fn each_sharer(
         &mut self,
         request: &Request,
         title: &'static str,

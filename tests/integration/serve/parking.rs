@@ -93,6 +93,19 @@ fn a_model_that_cannot_drop_its_cache_is_parked_with_it() {
 }
 
 #[test]
+fn models_that_the_host_cannot_hold_are_swapped_through_the_store() {
+    on_site(1, "min_stay = 0", |mut site| {
+        let Some(mut cuwake) = crate::streaming::with_free_memory(site.rig, 60) else { return };
+        cuwake.env("CUWAKE_SIM_MEMORY", "120MiB").env("CUWAKE_PAGES", "thp");
+        site.text += &format!("store = {:?}\n", site.path("store"));
+        let command = format!("command = '{}'", Site::command().replace("} 16", "} 80"));
+        let _serve = site.custom_model("a", &command).custom_model("b", &command).launch_with(&mut cuwake);
+        ["a", "b", "a", "b"].into_iter().for_each(|name| site.ask(name));
+        assert_eq!((site.health("a")["state"].clone(), site.count("a started")), ("stored".into(), 1));
+    });
+}
+
+#[test]
 fn models_start_one_at_a_time_and_beside_each_other_if_their_size_is_known() {
     on_site(2, "", |mut site| {
         site.model("a", &format!("env.WAIT_FOR = {:?}", site.path("go"))).model("b", "gpu_memory = 40M");
