@@ -34,6 +34,8 @@ pub struct Config {
     pub nvswitch: bool,
     /// Bytes a second that a stream's copies take, if they are slowed down.
     pub link_rate: Option<u64>,
+    /// The CPU cannot read its channels.
+    pub hidden_channels: bool,
     pub mig: bool,
     pub mps: bool,
 }
@@ -62,6 +64,7 @@ pub static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         unlisted: quirk("unlisted"),
         nvswitch: quirk("nvswitch"),
         link_rate: size("LINK").filter(|rate| *rate > 0),
+        hidden_channels: quirk("hidden-channels"),
         mig: quirk("mig"),
         mps: quirk("mps"),
     }

@@ -13,7 +13,7 @@ fn retain(out: Out<usize>, device: c_int) -> Outcome {
     let (device, mut process) = (ordinal(device)?, Process::get());
     process.contexts[device].users += 1;
     if process.contexts[device].users == 1 {
-        super::kernel_module::turn_preemption_on();
+        super::kernel_module::make_context(device).inspect_err(|_| process.contexts[device].users = 0)?;
     }
     process.claim_gpus().inspect_err(|_| process.contexts[device].users -= 1)?;
     put(out, device + 1)

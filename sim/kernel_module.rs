@@ -7,10 +7,12 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::channels::{self, CILP};
+use super::config::MOST_GPUS;
 use super::faults;
 use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
-use crate::abi::rm::{self, Allocation, Control, PreemptionMode};
+use crate::abi::rm::{self, Allocation, Control, DisableChannels};
 use crate::os::elf::Object;
 
 const DEVICE: c_int = -2;
@@ -20,13 +22,13 @@ const CLIENT: u32 = 1;
 const DEVICE_HANDLE: u32 = 2;
 const MEMORY_HANDLE: u32 = 3;
 const SUBDEVICE_HANDLE: u32 = 4;
-const GROUP_HANDLE: u32 = 5;
-/// Preemption at any instruction.
-const CILP: u32 = 2;
+/// One for each device.
+const FIRST_GROUP_HANDLE: u32 = 16;
+const GROUP_TO_CHANNEL: u32 = MOST_GPUS as u32;
 const GENERIC_ERROR: u32 = 0xffff;
 pub const SEMAPHORE_POOL_BYTES: usize = 2 << 20;
 
-static IS_PREEMPTIBLE: AtomicBool = AtomicBool::new(false);
+static IS_NEW_CONTEXT: AtomicBool = AtomicBool::new(false);
 static HAS_LEAKED_GROUP: AtomicBool = AtomicBool::new(false);
 
 /// The parameters of an allocation of memory.
@@ -60,7 +62,7 @@ unsafe fn serve_allocation(allocation: &mut Allocation) {
     let outcome = match allocation.handle {
         // SAFETY: the caller's promise.
         MEMORY_HANDLE => unsafe { (*allocation.parameters.cast::<Claim>())() },
-        SUBDEVICE_HANDLE => Ok(()),
+        _ if allocation.class == rm::CHANNELS[3] || IS_NEW_CONTEXT.load(SeqCst) => Ok(()),
         // A channel group, or someone else asks whether there is room for one.
         _ => faults::call("channels"),
     };
@@ -74,50 +76,66 @@ unsafe fn serve_allocation(allocation: &mut Allocation) {
 }
 
 /// # Safety
-/// It must set the preemption mode.
+/// It must have the parameters of its command.
 unsafe fn serve_control(control: &mut Control) {
+    let change = |group: u32, change: &dyn Fn(&mut channels::Channel)| {
+        let device = group.wrapping_sub(FIRST_GROUP_HANDLE) as usize;
+        (control.client == CLIENT && device < MOST_GPUS).then(|| channels::with(device, change))
+    };
     // SAFETY: the caller's promise.
-    let PreemptionMode { channel_group, compute, .. } = unsafe { *control.parameters.cast() };
-    if (control.client, control.object, channel_group) != (CLIENT, SUBDEVICE_HANDLE, GROUP_HANDLE) {
-        control.status = GENERIC_ERROR;
-    } else {
-        IS_PREEMPTIBLE.store(compute == CILP, SeqCst);
-    }
+    let done = unsafe {
+        match (control.command, control.object) {
+            (rm::SET_PREEMPTION_MODE, SUBDEVICE_HANDLE) => {
+                let [_, channel_group, _, compute] = control.parameters.cast::<[u32; 4]>().read_unaligned();
+                change(channel_group, &|channel| channel.mode = compute)
+            }
+            (rm::DISABLE_CHANNELS, SUBDEVICE_HANDLE) => {
+                let DisableChannels { disables, channels: [handle, ..], .. } = *control.parameters.cast();
+                change(handle.wrapping_sub(GROUP_TO_CHANNEL), &|channel| channel.is_enabled = disables == 0)
+            }
+            _ => None,
+        }
+    };
+    control.status = if done.is_some() { 0 } else { GENERIC_ERROR };
 }
 
 /// Runs `claim` as a request for GPU memory.
 pub fn allocate(mut claim: impl FnMut() -> Outcome) -> Outcome {
     let mut claim: Claim = &mut claim;
-    request_allocation(MEMORY_HANDLE, rm::DEVICE_MEMORY, (&raw mut claim).cast())
+    request_allocation(DEVICE_HANDLE, MEMORY_HANDLE, rm::DEVICE_MEMORY, (&raw mut claim).cast())
 }
 
-/// For a restore. As in the real driver, it cannot be repeated once it has failed, and leaves preemption off.
-pub fn allocate_channel_group() -> Outcome {
-    IS_PREEMPTIBLE.store(false, SeqCst);
-    request_allocation(SUBDEVICE_HANDLE, rm::SUBDEVICE, [0].as_mut_ptr())?;
-    request_allocation(GROUP_HANDLE, rm::CHANNEL_GROUP, [0, 0, 0, rm::GRAPHICS_ENGINE].as_mut_ptr())
+/// As in the real driver, it cannot be repeated once it has failed, and leaves preemption off.
+pub fn restore_context(device: usize) -> Outcome {
+    let (group, mut engine) = (FIRST_GROUP_HANDLE + device as u32, [0, 0, 0, rm::GRAPHICS_ENGINE]);
+    request_allocation(DEVICE_HANDLE, group, rm::CHANNEL_GROUP, engine.as_mut_ptr())?;
+    let mut channel = channels::with(device, |channel| channel.reset(device))?;
+    request_allocation(group, group + GROUP_TO_CHANNEL, rm::CHANNELS[3], (&raw mut channel).cast())
 }
 
-fn request_allocation(handle: u32, class: u32, parameters: *mut u32) -> Outcome {
-    let mut allocation = Allocation::new(CLIENT, DEVICE_HANDLE, handle, class, parameters);
+/// The caller must hold the process's lock.
+pub fn make_context(device: usize) -> Outcome {
+    IS_NEW_CONTEXT.store(true, SeqCst);
+    let made = restore_context(device);
+    IS_NEW_CONTEXT.store(false, SeqCst);
+    made.and_then(|()| {
+        channels::with(device, |channel| channel.set_trap_handler().and_then(|()| channel.run(|_, _| Ok(()))))
+    })?;
+    let mut mode = [1, FIRST_GROUP_HANDLE + device as u32, 0, CILP, 0, 0, 0, 0];
+    let mut control = Control::new(CLIENT, SUBDEVICE_HANDLE, rm::SET_PREEMPTION_MODE, &mut mode);
+    // SAFETY: this is the argument that the request takes.
+    unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
+    Ok(())
+}
+
+fn request_allocation(parent: u32, handle: u32, class: u32, parameters: *mut u32) -> Outcome {
+    let mut allocation = Allocation::new(CLIENT, parent, handle, class, parameters);
     // SAFETY: this is the argument that the request takes.
     match (unsafe { libc::ioctl(DEVICE, rm::ALLOCATE, &raw mut allocation) }, allocation.status) {
         (0, 0) => Ok(()),
         (0, rm::NO_MEMORY) => Err(CudaError::OUT_OF_MEMORY),
         _ => Err(CudaError::OPERATING_SYSTEM),
     }
-}
-
-/// For a new context.
-pub fn turn_preemption_on() {
-    let mut mode = PreemptionMode::new(GROUP_HANDLE, CILP);
-    let mut control = Control::set_preemption_mode(CLIENT, SUBDEVICE_HANDLE, &mut mode);
-    // SAFETY: this is the argument that the request takes.
-    unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
-}
-
-pub fn is_preemptible() -> bool {
-    IS_PREEMPTIBLE.load(SeqCst)
 }
 
 /// Each context has one while it is on the GPU.

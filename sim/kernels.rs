@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::outcome::Outcome;
 use super::process::{Use, device_bytes};
-use super::{faults, kernel_module};
+use super::{channels, faults};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 use crate::abi::packing::Layout;
@@ -102,8 +102,8 @@ impl Launch {
 }
 
 /// The stream has done the waiting. Other processes do not wait for it here, so a test is only told that they would have.
-fn spin(_: &Launch) -> Outcome {
-    if !kernel_module::is_preemptible() {
+fn spin(launch: &Launch) -> Outcome {
+    if !channels::with(launch.device, |channel| channel.is_preemptible()) {
         faults::record("blocked-the-gpu");
     }
     Ok(())

@@ -18,6 +18,7 @@ macro_rules! gated_calls {
 }
 
 mod api;
+mod channels;
 mod client;
 mod config;
 mod context_stack;

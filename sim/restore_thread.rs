@@ -170,6 +170,7 @@ impl RestoreThread {
         }
         process.restores += 1;
         // The real driver makes its channels after it has unmapped the staging buffer.
-        kernel_module::allocate_channel_group().map_err(Fault::Lose)
+        let mut devices = (0..CONFIG.gpus).filter(|device| process.contexts[*device].users > 0);
+        devices.try_for_each(kernel_module::restore_context).map_err(Fault::Lose)
     }
 }

@@ -13,6 +13,7 @@ mod host_access;
 mod index;
 mod kernels;
 mod pause;
+mod preemption;
 pub mod registrations;
 mod resources;
 mod ring;

@@ -86,11 +86,10 @@ impl Guard {
     }
 
     /// After a `poll` without a timeout. That is how the thread waits for a request, and the only sign of where a
-    /// restore ends: it goes on allocating after it has unmapped the staging buffer. Between two steps, this returns
-    /// whether the process is checkpointed.
-    pub fn polled(&self, first_descriptor: c_int) -> Option<bool> {
+    /// restore ends: it goes on allocating after it has unmapped the staging buffer.
+    pub fn polled(&self, first_descriptor: c_int) {
         let learnt = self.idle_descriptor.compare_exchange(-1, first_descriptor, SeqCst, SeqCst);
-        (learnt.is_ok() || learnt == Err(first_descriptor)).then(|| {
+        if learnt.is_ok() || learnt == Err(first_descriptor) {
             let is_checkpointed = self.staging.load(SeqCst) != 0;
             self.is_restoring.store(is_checkpointed, SeqCst);
             if is_checkpointed {
@@ -98,8 +97,7 @@ impl Guard {
                     sys::make_descriptors_spare(SPARE_DESCRIPTORS * self.status.gpu_count().max(1))
                 });
             }
-            is_checkpointed
-        })
+        }
     }
 
     /// Makes the request through `call`, and again for as long as a restore's memory does not fit.

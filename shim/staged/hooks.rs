@@ -7,12 +7,11 @@ use once_cell::sync::OnceCell;
 
 use super::engine::Engine;
 use super::guard::Guard;
-use super::preemption::Preemption;
 use crate::abi::page::Note;
-use crate::abi::rm;
 use crate::os::elf::{Object, Slot};
 use crate::shim::intercept::gate::originals;
 use crate::shim::intercept::loader;
+use crate::shim::intercept::watch::channel_groups::{self, Ioctl};
 use crate::shim::intercept::watch::managed;
 use crate::shim::memory::low_addresses;
 use crate::shim::memory::pool::Pool;
@@ -23,8 +22,6 @@ use crate::shim::sys::process::Process;
 /// A staging buffer holds at least a context, which is hundreds of MiB.
 const SMALLEST_STAGING: usize = 8 << 20;
 
-type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
-
 struct Hooks {
     slots: Vec<(Slot, usize)>,
     /// What the import led to before, which may be another preload's wrapper. `cuInit` has called it, so it is bound.
@@ -32,7 +29,6 @@ struct Hooks {
     /// Only this thread's `mmap` can be the staging buffer.
     restore_thread: i32,
     guard: Guard,
-    preemption: Preemption,
 }
 
 static HOOKS: OnceCell<Hooks> = OnceCell::new();
@@ -64,13 +60,7 @@ pub fn install(restore_thread: i32, guard: Guard) -> bool {
     }
     // SAFETY: whatever stands for `ioctl` takes these arguments.
     let next_ioctl = unsafe { std::mem::transmute::<usize, Ioctl>(slots[0].0.target()) };
-    let hooks = HOOKS.get_or_init(|| Hooks {
-        slots,
-        next_ioctl,
-        restore_thread,
-        guard,
-        preemption: Preemption::new(),
-    });
+    let hooks = HOOKS.get_or_init(|| Hooks { slots, next_ioctl, restore_thread, guard });
     // SAFETY: each hook has its import's signature and does what the import does.
     hooks.slots.iter().all(|(import, hook)| unsafe { import.rebind(*hook) })
 }
@@ -197,20 +187,13 @@ unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     unsafe { libc::munmap(address, length) }
 }
 
-/// Always passes through. On the restore thread, it then tells the guard that a wait has ended, and
-/// finishes a restore that came before.
+/// Always passes through. On the restore thread, it then tells the guard that a wait has ended.
 unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
     // SAFETY: the driver's own call.
     let ready = unsafe { libc::poll(watched, count, timeout) };
-    // SAFETY: one is ready, so there is a first.
-    let first = (timeout < 0 && ready > 0).then(|| unsafe { (*watched).fd });
-    if let Some(is_checkpointed) = first.and_then(|first| guard()?.polled(first))
-        && let Some(Hooks { preemption, next_ioctl, .. }) = HOOKS.get()
-    {
-        // SAFETY: a `Control` is what that request takes.
-        let control =
-            |descriptor, control: *mut _| unsafe { next_ioctl(descriptor, rm::CONTROL, control as _) };
-        sys::catch_panic(|| preemption.set_again(!is_checkpointed, control));
+    if timeout < 0 && ready > 0 {
+        // SAFETY: one is ready, so there is a first.
+        guard().inspect(|guard| guard.polled(unsafe { (*watched).fd }));
     }
     ready
 }
@@ -218,8 +201,7 @@ unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeo
 /// Always passes through. On the restore thread, the guard repeats a restore's request that lacks GPU memory. It is
 /// variadic in C, as `mremap` is.
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
-    let Hooks { next_ioctl: next, preemption, .. } =
-        HOOKS.get().expect("it is set before any slot is rebound");
+    let next = HOOKS.get().expect("it is set before any slot is rebound").next_ioctl;
     // The kernel reads 32 bits, and a caller that passes an int may have extended its sign.
     let number = request & 0xffff_ffff;
     // SAFETY: these are the driver's own arguments.
@@ -232,10 +214,9 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut 
             }),
             None => next(descriptor, request, arguments),
         };
-        match (result, guard) {
-            (0, Some(_)) => preemption.remember(descriptor, number, arguments.cast()),
-            (0, None) => preemption.learn(number, arguments.cast()),
-            _ => {}
+        // A child of `fork` has no `Process`, and may have inherited a lock.
+        if result == 0 && Process::get().is_some() {
+            channel_groups::after_ioctl(next, descriptor, number, arguments, guard.is_some());
         }
         result
     }

@@ -3,7 +3,6 @@
 mod engine;
 mod guard;
 mod hooks;
-mod preemption;
 
 pub use self::engine::Engine;
 use self::engine::copy_threads;

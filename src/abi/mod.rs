@@ -12,6 +12,7 @@ pub mod page;
 pub mod peer;
 mod pieces;
 pub mod protocol;
+pub mod pushbuffer;
 pub mod rm;
 pub mod settings;
 pub mod units;

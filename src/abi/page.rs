@@ -119,6 +119,8 @@ pub enum Field {
     BlocksCopiedAgain = 59,
     /// 1 while it is `Stored` with only the block cache in the store, which may come back a window at a time.
     Streamed = 60,
+    /// 1 if the direct engine cannot give one of its contexts compute preemption back after a restore.
+    LosesPreemption = 61,
 }
 
 #[derive(Clone, Copy)]

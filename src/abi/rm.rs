@@ -7,15 +7,22 @@ pub const ALLOCATE: c_ulong = 0xc030_462b;
 pub const CONTROL: c_ulong = 0xc020_462a;
 pub const FREE: c_ulong = 0xc010_4629;
 
-/// The classes `NV01_MEMORY_LOCAL_USER`, `NV20_SUBDEVICE_0` and `KEPLER_CHANNEL_GROUP_A`.
+/// The classes `NV01_MEMORY_LOCAL_USER` and `KEPLER_CHANNEL_GROUP_A`.
 pub const DEVICE_MEMORY: u32 = 0x40;
-pub const SUBDEVICE: u32 = 0x2080;
 pub const CHANNEL_GROUP: u32 = 0xa06c;
+/// The channels of Volta to Hopper.
+pub const CHANNELS: [u32; 4] = [0xc36f, 0xc46f, 0xc56f, 0xc86f];
 
 /// `NV2080_ENGINE_TYPE_GRAPHICS`, which also runs kernels.
 pub const GRAPHICS_ENGINE: u32 = 1;
-/// `NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE`.
+/// `NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE`. Its words are flags, a channel group, and the modes of graphics
+/// and of compute.
 pub const SET_PREEMPTION_MODE: u32 = 0x2080_1210;
+/// `NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK` and `NVA06C_CTRL_CMD_SET_TIMESLICE`.
+pub const SET_EXCEPTION_MASK: u32 = 0x83de_0309;
+pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
+/// `NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS`. Taking their group off the schedule does not stop them.
+pub const DISABLE_CHANNELS: u32 = 0x2080_110b;
 /// `NV_ERR_NO_MEMORY`.
 pub const NO_MEMORY: u32 = 0x51;
 
@@ -49,43 +56,51 @@ pub struct Control {
     pub command: u32,
     flags: u32,
     pub parameters: *mut u32,
-    size: u32,
+    pub size: u32,
     pub status: u32,
 }
 
 impl Control {
-    pub fn set_preemption_mode(client: u32, subdevice: u32, mode: &mut PreemptionMode) -> Self {
-        let (parameters, size) = (std::ptr::from_mut(mode).cast(), size_of::<PreemptionMode>() as u32);
-        Self {
-            client,
-            object: subdevice,
-            command: SET_PREEMPTION_MODE,
-            flags: 0,
-            parameters,
-            size,
-            status: 0,
-        }
+    pub fn new<T: ?Sized>(client: u32, object: u32, command: u32, parameters: &mut T) -> Self {
+        let (size, parameters) = (size_of_val(parameters) as u32, std::ptr::from_mut(parameters).cast());
+        Self { client, object, command, flags: 0, parameters, size, status: 0 }
     }
 }
 
-/// `NV2080_CTRL_GR_SET_CTXSW_PREEMPTION_MODE_PARAMS`.
+/// The start of `NV_CHANNEL_ALLOC_PARAMS`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct PreemptionMode {
-    pub flags: u32,
-    pub channel_group: u32,
-    graphics: u32,
-    pub compute: u32,
-    route: [u64; 2],
+pub struct Channel {
+    unused: [u32; 2],
+    /// The driver maps it for the CPU at the same address.
+    pub ring: u64,
+    pub entries: u32,
 }
 
-impl PreemptionMode {
-    pub const SETS_COMPUTE: u32 = 1;
-
-    pub fn new(channel_group: u32, compute: u32) -> Self {
-        Self { flags: Self::SETS_COMPUTE, channel_group, graphics: 0, compute, route: [0; 2] }
+impl Channel {
+    pub fn new(ring: u64, entries: u32) -> Self {
+        Self { unused: [0; 2], ring, entries }
     }
 }
 
-const _: () =
-    assert!(size_of::<Allocation>() == 48 && size_of::<Control>() == 32 && size_of::<PreemptionMode>() == 32);
+/// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS`.
+#[repr(C)]
+pub struct DisableChannels {
+    /// 0 enables them again.
+    pub disables: u32,
+    pub count: u32,
+    unused: [u64; 2],
+    clients: [u32; 64],
+    pub channels: [u32; 64],
+}
+
+impl DisableChannels {
+    pub fn new(disables: bool, client: u32, handles: impl Iterator<Item = u32>) -> Self {
+        let mut channels = [0; 64];
+        let count = channels.iter_mut().zip(handles).map(|(place, handle)| *place = handle).count() as u32;
+        Self { disables: disables.into(), count, unused: [0; 2], clients: [client; 64], channels }
+    }
+}
+
+const _: () = assert!(size_of::<DisableChannels>() == 536);
+const _: () = assert!(size_of::<Allocation>() == 48 && size_of::<Control>() == 32);

@@ -5,20 +5,23 @@ use std::time::{Duration, Instant};
 use crate::rig::{on_real_gpu, on_simulator};
 
 #[test]
-fn the_shim_turns_preemption_back_on_whoever_restores() {
+fn the_direct_engine_turns_preemption_back_on_whoever_restores() {
     on_simulator(|rig| {
-        let with = |engine| (rig.set("CUWAKE_ENGINE", engine).subject(engine), true);
-        let all = [with("staged"), with("direct"), with("off"), (rig.subject_without_shim(), false)];
-        for (mut subject, has_shim) in all {
+        let all = [(rig.subject("staged"), false), (rig.direct_subject("direct"), true)];
+        for (mut subject, is_preemptible) in all {
             for is_from_outside in [false, true] {
                 if is_from_outside {
-                    assert_eq!(rig.outside(subject.pid, "lock checkpoint restore unlock"), "0 0 0 0");
+                    rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
+                    assert_eq!(rig.outside(subject.pid, "restore unlock"), "0 0");
                 } else {
                     rig.cycle(&mut subject);
                 }
                 rig.record_events();
                 subject.tell("queue-spin 1").tell("sync");
-                assert_eq!(rig.events().is_empty(), has_shim, "{:?}", rig.events());
+                assert_eq!(
+                    rig.events().iter().any(|event| event.ends_with("blocked-the-gpu")),
+                    !is_preemptible
+                );
             }
         }
     });
@@ -29,7 +32,7 @@ fn a_neighbour_does_not_wait_for_a_restored_process_s_kernel() {
     // Well short of the time after which the GPU gives a context up.
     const KERNEL: Duration = Duration::from_secs(2);
     on_real_gpu(|rig| {
-        let (mut subject, mut neighbour) = (rig.subject("model"), rig.subject_without_shim());
+        let (mut subject, mut neighbour) = (rig.direct_subject("model"), rig.subject_without_shim());
         rig.cycle(&mut subject);
         let launched = Instant::now();
         subject.tell(&format!("spin {}", KERNEL.as_millis()));

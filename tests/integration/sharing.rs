@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::rig::{MIB, Rig, number, on_each_driver, on_simulator, program, wait_until};
+use crate::rig::{MIB, Rig, SHIM, build, number, on_each_driver, on_simulator, program, wait_until};
 use crate::subject::Subject;
 
 fn sharer(rig: &Rig, name: &str, engine: &str) -> Subject {
@@ -279,6 +279,28 @@ fn the_staged_engine_refuses_and_names_the_way_out() {
         assert_eq!(a.ask(&format!("open {}", direct.tell("allocate 4096").ask("handle 0"))), "1");
         assert!(a.stderr().contains("with `--engine direct` too"), "{}", a.stderr());
     });
+}
+
+#[test]
+fn nccl_ranks_on_one_gpu_are_refused_where_preemption_cannot_be_given_back() {
+    for (quirks, is_refused) in [("", false), ("hidden-channels", true)] {
+        on_simulator(|rig| {
+            let nccl = build("tests/programs/plugin.c", "libnccl.so.2", &["-shared", "-fPIC"]);
+            let mut command = rig.set("CUWAKE_SIM_QUIRKS", quirks).preloaded(program("sharer"));
+            command.env("LD_PRELOAD", format!("{}:{nccl}", *SHIM)).env("CUWAKE_NAME", "pair");
+            command.env("CUWAKE_ENGINE", "direct");
+            let (mut a, mut b) = (sharer(rig, "pair", "direct"), Subject::start(&mut command));
+            b.tell("context 0");
+            cycle(rig, "pair");
+            share(&mut a, &mut b, 0, "device", 2 * MIB);
+            if is_refused {
+                rig.cuwake("checkpoint pair").exits(3, &["has NCCL loaded", &b.pid.to_string()]);
+            } else {
+                cycle(rig, "pair");
+            }
+            assert_shared(&mut a, &mut b, 0, 1);
+        });
+    }
 }
 
 #[test]

@@ -65,7 +65,8 @@ fn it_leaves_and_comes_back_without_ever_being_whole_on_the_host() {
             assert_eq!((cached(&subject), number(&rig.status("model")["gpu_bytes"])), (0, 0));
             assert_eq!(listed(rig, "kind"), ["parked"]);
             host.cuwake("restore model").success();
-            assert!(subject.resident_bytes() < before + 64 * MIB);
+            // The pool keeps the pages of the driver's own image.
+            assert!(subject.resident_bytes() < before + if rig.simulated { 64 } else { 1024 } * MIB);
             assert_eq!((cached(&subject), listed(rig, "kind")), (0, vec!["spare".into()]));
             subject
                 .tell("check")

@@ -30,6 +30,7 @@ impl Heap {
             self.status.set(Field::DirectInBytes, 0);
         }
         self.follow_devices()?;
+        self.restore_preemption()?;
         let key = self.key.clone();
         self.on_each_link(Field::DirectInNanos, |ring, cache, allocations| {
             let mut offloaded: Vec<_> = allocations.into_iter().filter(|it| !it.is_loaded).collect();

@@ -3,6 +3,7 @@
 //! The driver always resolves the name itself. Only an answer that is exactly one of the entry points in
 //! `start::calls` is replaced, so every version and stream flag gets the variant that it would get without us.
 
+pub mod channel_groups;
 pub mod contexts;
 pub mod entry;
 pub mod hazards;

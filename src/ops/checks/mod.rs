@@ -105,7 +105,8 @@ impl<'a> Checks<'a> {
     fn check_each(&self, members: &[&Member], going_direct: &[&Member]) -> anyhow::Result<()> {
         for member in members {
             or_refuse(format_args!("that the driver can bring {member} back"), "--force", || {
-                self.driver_supports(member, goes_direct(member, going_direct))
+                self.driver_supports(member, goes_direct(member, going_direct))?;
+                self.ranks_can_take_turns(member, members)
             })?;
         }
         if self.force == Some(Force::HostMemory) {

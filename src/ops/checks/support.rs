@@ -1,12 +1,13 @@
 //! Refuses a process that the driver would checkpoint and then lose.
 
 use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{bail, ensure};
-use procfs::process::{MMPermissions, MemoryMap};
+use anyhow::{Context, bail, ensure};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use super::{Checks, or_refuse};
-use crate::abi::page::{Field, Hazard, Note};
+use crate::abi::page::{Field, Hazard, Note, Page};
 use crate::abi::units::MIB;
 use crate::os::failure::refused;
 use crate::os::process::Process;
@@ -72,6 +73,33 @@ fn has_managed_memory(process: &Process) -> std::io::Result<bool> {
 }
 
 impl Checks<'_> {
+    /// Without preemption, a rank that waits in a collective keeps its peer off the GPU, and then loses its context.
+    pub(super) fn ranks_can_take_turns(&self, member: &Member, members: &[&Member]) -> anyhow::Result<()> {
+        let shares = |page: &&Page| page.has_hazard(Hazard::Shared);
+        let Some(page) = member.page().filter(shares).filter(|page| page.get(Field::LosesPreemption) != 0)
+        else {
+            return Ok(());
+        };
+        let sharers = members.iter().filter_map(|other| other.page().filter(shares));
+        if sharers.filter(|other| other.gpus().iter().any(|gpu| page.gpus().contains(gpu))).count() < 2 {
+            return Ok(());
+        }
+        let process = member.process.as_ref().context("its libraries cannot be seen from this container")?;
+        let is_nccl = |map: &MemoryMap| match &map.pathname {
+            MMapPath::Path(path) => {
+                path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libnccl.so"))
+            }
+            _ => false,
+        };
+        if process.mappings("maps")?.iter().any(is_nccl) {
+            bail!(refused(format!(
+                "{member} has NCCL loaded and a peer on its GPU, and here a restore leaves it without compute preemption.\n  \
+             A collective would then cost it its context. Give each rank a GPU, or use --force if it runs none."
+            )));
+        }
+        Ok(())
+    }
+
     pub(super) fn driver_supports(&self, member: &Member, goes_direct: bool) -> anyhow::Result<()> {
         member.refresh()?;
         self.has_plain_gpus(member)?;
