@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use super::config::{CONFIG, MOST_GPUS};
 use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
-use crate::abi::pushbuffer::{self, Entry, SCRATCH, SEMAPHORE, TRAP_HANDLER, WRITE_REGISTER, header};
+use crate::abi::pushbuffer::{self, Entry, NOP, SCRATCH, SEMAPHORE, TRAP_HANDLER, WRITE_REGISTER, header};
 use crate::abi::rm;
 
 const ENTRIES: usize = 1024;
@@ -74,6 +74,11 @@ impl Channel {
     pub fn set_trap_handler(&mut self) -> Outcome {
         self.push(&[&[header(TRAP_HANDLER, 2)], &HANDLER])?;
         self.push(&[&[header(SCRATCH, 3)], &TURN_ON, &[header(WRITE_REGISTER, 1), HANDLER_REGISTER]])
+    }
+
+    /// As the loading of many kernels does.
+    pub fn wrap_around(&mut self) -> Outcome {
+        (0..ENTRIES).try_for_each(|_| self.push(&[&[NOP]])).and_then(|()| self.run(|_, _| Ok(())))
     }
 
     pub fn write(&mut self, address: u64, value: u32) -> Outcome {

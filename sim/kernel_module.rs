@@ -125,7 +125,7 @@ pub fn make_context(device: usize) -> Outcome {
     let mut control = Control::new(CLIENT, SUBDEVICE_HANDLE, rm::SET_PREEMPTION_MODE, &mut mode);
     // SAFETY: this is the argument that the request takes.
     unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
-    Ok(())
+    channels::with(device, channels::Channel::wrap_around)
 }
 
 fn request_allocation(parent: u32, handle: u32, class: u32, parameters: *mut u32) -> Outcome {

@@ -91,7 +91,7 @@ impl ContextResources {
         }
         // SAFETY: the last page is no slot.
         unsafe { self.kernels.load(driver, self.side_stream, pinned.end - BLOCK, key)? };
-        self.trap_handler = TrapHandler::learn(self.writer(driver));
+        self.trap_handler = TrapHandler::find(self.writer(driver));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 
 use super::engine::Engine;
 use super::guard::Guard;
-use crate::abi::page::Note;
+use crate::abi::page::{Field, Note};
 use crate::os::elf::{Object, Slot};
 use crate::shim::intercept::gate::originals;
 use crate::shim::intercept::loader;
@@ -215,8 +215,9 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut 
             None => next(descriptor, request, arguments),
         };
         // A child of `fork` has no `Process`, and may have inherited a lock.
-        if result == 0 && Process::get().is_some() {
+        if result == 0 && Process::get().is_some_and(|process| process.status.get(Field::DirectEngine) != 0) {
             channel_groups::after_ioctl(next, descriptor, number, arguments, guard.is_some());
+            guard.is_none().then(|| sys::catch_panic(channel_groups::look_for_trap_handler));
         }
         result
     }

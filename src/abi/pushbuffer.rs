@@ -19,7 +19,7 @@ const INCREMENTING: u32 = 1;
 const IMMEDIATE: u32 = 4;
 
 /// A ring's entry. An unused one is 0.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Entry(pub u64);
 
 impl Entry {

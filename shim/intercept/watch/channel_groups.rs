@@ -8,12 +8,15 @@ use std::ffi::{c_int, c_ulong, c_void};
 
 use parking_lot::Mutex;
 
+use super::pushes::{Padded, Pushes};
 use crate::abi::cuda::CudaError;
 use crate::abi::rm::{self, Allocation, Channel, Control, DisableChannels};
 
 const MOST_GROUPS: usize = 32;
 /// The limit of `CUDA_DEVICE_MAX_CONNECTIONS`.
 const MOST_CHANNELS: usize = 32;
+/// The requests from the setting of the mode to the end of a context's creation, with some to spare.
+const MOST_LOOKS: u32 = 16;
 
 pub type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
 
@@ -27,6 +30,7 @@ pub struct ChannelGroup {
     client: u32,
     /// What the driver set when it made the group: its debugger's exception mask, its preemption mode and its time slice.
     settings: [Option<Setting>; 3],
+    trap_handler: Option<[Padded; 3]>,
     /// With their handles.
     channels: [Option<(u32, Channel)>; MOST_CHANNELS],
 }
@@ -43,6 +47,8 @@ struct Setting {
 thread_local! {
     /// It names no group, and comes just before the mode.
     static LAST_MASK: Cell<Option<Setting>> = const { Cell::new(None) };
+    /// The group that this thread is making, and after how many more requests to look for its trap handler.
+    static NEW_GROUP: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
 }
 
 static GROUPS: Mutex<[Option<ChannelGroup>; MOST_GROUPS]> = Mutex::new([None; MOST_GROUPS]);
@@ -73,7 +79,9 @@ pub unsafe fn after_ioctl(
         {
             if class == rm::CHANNEL_GROUP && parameters.add(3).read_unaligned() == rm::GRAPHICS_ENGINE {
                 change(handle, &|place| {
-                    let settings = place.filter(|_| is_restore_thread).map_or([None; 3], |old| old.settings);
+                    let old = place.filter(|_| is_restore_thread);
+                    let (settings, trap_handler) =
+                        old.map_or(([None; 3], None), |old| (old.settings, old.trap_handler));
                     let (is_restored, channels) = (is_restore_thread, [None; MOST_CHANNELS]);
                     *place = Some(ChannelGroup {
                         handle,
@@ -82,6 +90,7 @@ pub unsafe fn after_ioctl(
                         descriptor,
                         client,
                         settings,
+                        trap_handler,
                         channels,
                     });
                 });
@@ -112,12 +121,30 @@ pub unsafe fn after_ioctl(
                 (_, true) => {}
                 (rm::SET_EXCEPTION_MASK, _) => LAST_MASK.set(setting),
                 (rm::SET_TIME_SLICE, _) => update(object, &|group| group.settings[2] = setting),
-                _ => update(parameters[1], &|group| group.settings = [LAST_MASK.take(), setting, None]),
+                _ => {
+                    update(parameters[1], &|group| group.settings = [LAST_MASK.take(), setting, None]);
+                    NEW_GROUP.set((parameters[1], MOST_LOOKS));
+                }
             }
         } else if request == rm::FREE && !is_restore_thread {
             change(arguments.cast::<u32>().add(2).read_unaligned(), &|place| *place = None);
         }
     }
+}
+
+/// After a request from any thread but the restore thread. Later would be too late: a program that loads many kernels
+/// overwrites the first pushes.
+pub fn look_for_trap_handler() {
+    let (handle, looks @ 1..) = NEW_GROUP.get() else { return };
+    let group = preemptible().into_iter().find(|group| group.handle == handle);
+    let found = group.and_then(|group| group.trap_handler());
+    NEW_GROUP.set((handle, if found.is_some() { 0 } else { looks - 1 }));
+    GROUPS
+        .lock()
+        .iter_mut()
+        .flatten()
+        .filter(|it| it.handle == handle)
+        .for_each(|it| it.trap_handler = found);
 }
 
 /// Those that were made with compute preemption.
@@ -135,6 +162,14 @@ pub fn find_restored(handle: u32) -> Option<ChannelGroup> {
 impl ChannelGroup {
     pub fn channels(&self) -> impl Iterator<Item = Channel> {
         self.channels.iter().flatten().map(|(_, channel)| *channel)
+    }
+
+    /// The commands that set it up.
+    pub fn trap_handler(&self) -> Option<[Padded; 3]> {
+        self.trap_handler.or_else(|| {
+            let pushes = Pushes::open()?;
+            self.channels().find_map(|channel| pushes.trap_handler(channel))
+        })
     }
 
     /// Runs `work` while the GPU reads nothing that is pushed, or not at all. The error is a group that stays stopped.

@@ -8,6 +8,7 @@ pub mod contexts;
 pub mod entry;
 pub mod hazards;
 pub mod managed;
+pub mod pushes;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
