@@ -6,10 +6,14 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
 use super::tcp_image::{Change, Socket, TcpImage, state};
+
+/// The kernel keeps a closed connection for a minute.
+const LINGERING: Duration = Duration::from_secs(65);
 
 pub struct Listeners(Vec<SocketAddr>);
 
@@ -19,12 +23,23 @@ impl Listeners {
         self.0.iter().any(takes)
     }
 
+    /// A listener without `SO_REUSEADDR`, such as NCCL's, cannot have its port while an earlier copy's connections linger.
+    pub fn wait_until_free(&self) {
+        let deadline = Instant::now() + LINGERING;
+        for at in self.0.iter().filter(|at| is_held_by_no_process(at)) {
+            tracing::warn!("waiting up to a minute for the closed connections that hold {at}");
+            while is_held_by_no_process(at) && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
+    }
+
     /// Adds to a failed restore's error which address is in the way, since CRIU names none.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         let obstacle = self.0.iter().find_map(|at| match TcpListener::bind(at).err()?.kind() {
-            ErrorKind::AddrInUse => Some(format!(
-                "it listens at {at}, which is in use; end what has that port, or wait a minute if that has just ended"
-            )),
+            ErrorKind::AddrInUse => {
+                Some(format!("it listens at {at}, which is in use; end what has that port"))
+            }
             ErrorKind::AddrNotAvailable => Some(format!(
                 "it listens at {at}, which is not this host's; save one that listens on loopback or on every address"
             )),
@@ -35,6 +50,13 @@ impl Listeners {
             None => error,
         }
     }
+}
+
+/// Whatever else is in the way is left for CRIU to find.
+fn is_held_by_no_process(at: &SocketAddr) -> bool {
+    let sockets = || [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+    TcpListener::bind(at).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        && sockets().filter(|it| it.local_address.port() == at.port()).map(|it| it.inode).max() == Some(0)
 }
 
 /// Edits CRIU's images, so that the tree can start any number of times.
@@ -105,5 +127,34 @@ impl SparePorts {
         let port = listener.local_addr()?.port();
         self.0.push(listener);
         Ok(Some(port))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    fn set(socket: &impl AsRawFd, level: i32, option: i32, value: i32) {
+        // SAFETY: both options that are set here take an int.
+        let result =
+            unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const value).cast(), 4) };
+        assert_eq!(result, 0);
+    }
+
+    #[test]
+    fn a_start_waits_for_closed_connections_and_not_for_a_listener() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        set(&listener, libc::SOL_SOCKET, libc::SO_REUSEADDR, 0);
+        let at = listener.local_addr().unwrap();
+        let (_caller, accepted) = (TcpStream::connect(at).unwrap(), listener.accept().unwrap());
+        assert!(!is_held_by_no_process(&at));
+        // It lingers for two seconds.
+        set(&accepted.0, libc::IPPROTO_TCP, libc::TCP_LINGER2, 2);
+        drop((listener, accepted));
+        Listeners(vec![at]).wait_until_free();
+        TcpListener::bind(at).unwrap();
     }
 }

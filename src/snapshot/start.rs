@@ -134,6 +134,7 @@ fn start_tree(
 
     let dir = files::unpack(&snapshot.files, store)?;
     let listeners = connections::prepare(dir.path()).context("cannot edit CRIU's list of sockets")?;
+    listeners.wait_until_free();
     lap();
     let (source, plan) = (ReadAhead::none(store), plan(snapshot, dir.path(), settings)?);
     let restore =
