@@ -17,6 +17,7 @@ use crate::abi::protocol::{BLOCK_CACHE, Extent, PIECE, Piece, Reply, SavedBlock,
 use crate::shim::direct::{Direct, HostCopy};
 use crate::shim::staged::Engine;
 use crate::shim::sys;
+use crate::shim::sys::process::Process;
 
 #[derive(Default)]
 pub struct Images {
@@ -69,14 +70,23 @@ fn addresses(extent: &Extent, index: u32) -> Option<Range<usize>> {
 }
 
 impl Images {
+    /// Follows the status page, since the last window of a stream may be loaded after its request has been answered.
+    fn stored(&self) -> &RwLock<Option<Stored>> {
+        let is_back = || Process::get().is_some_and(|process| process.status.get(Field::Stored) == 0);
+        if is_back() && self.stored.read().is_some() {
+            self.stored.write().take_if(|_| is_back());
+        }
+        &self.stored
+    }
+
     pub fn list(&self, status: &Page) -> Reply {
         let checkpoint = status.get(Field::Checkpoints);
-        let found = self.stored.read().is_none().then(extents).flatten();
+        let found = self.stored().read().is_none().then(extents).flatten();
         found.map_or(Reply::Declined, |extents| Reply::Extents { checkpoint, extents })
     }
 
     pub fn read(&self, piece: Piece, mut stream: &UnixStream) -> io::Result<()> {
-        let stored = self.stored.read();
+        let stored = self.stored().read();
         let find = || match piece.extent {
             BLOCK_CACHE => addresses(&block_cache()?, piece.index),
             id => addresses(extents()?.iter().find(|extent| extent.id == id)?, piece.index),
@@ -105,7 +115,7 @@ impl Images {
         index: u32,
         mut stream: &UnixStream,
     ) -> io::Result<()> {
-        let stored = self.stored.read();
+        let stored = self.stored().read();
         let found = copies.get(index as usize).filter(|_| stored.is_none());
         let Some((&(gpu_address, ref copy), bytes)) =
             found.and_then(|it| Some((it, Direct::get()?.unpacked(&it.1)?)))
@@ -120,7 +130,7 @@ impl Images {
     }
 
     pub fn release_to_store(&self, status: &Page, place: &StoredPlace) -> Reply {
-        let mut stored = self.stored.write();
+        let mut stored = self.stored().write();
         let (None, Some(engine), Some(extents)) = (&*stored, Engine::get(), extents()) else {
             return Reply::Declined;
         };
@@ -135,7 +145,7 @@ impl Images {
 
     /// As `release_to_store`, for a block cache that has gone there a window at a time.
     pub fn finish_streaming_out(&self, status: &Page, place: &StoredPlace) -> Reply {
-        let mut stored = self.stored.write();
+        let mut stored = self.stored().write();
         let (None, Some(direct), Some(extent)) = (&*stored, Direct::get(), block_cache()) else {
             return Reply::Declined;
         };
@@ -147,7 +157,7 @@ impl Images {
 
     /// Declines unless the window's pieces have been written back, and the one before it.
     pub fn load_window(&self, status: &Page, window: Window) -> Reply {
-        let mut stored = self.stored.write();
+        let stored = self.stored().write();
         let streamed = stored.as_ref().filter(|_| status.get(Field::Streamed) != 0);
         let pieces =
             streamed.and_then(|it| it.extents.first()?.1.get(window.spent().start..window.end as usize));
@@ -157,12 +167,7 @@ impl Images {
             return Reply::Declined;
         };
         pieces.iter().take(window.spent().len()).for_each(|is_back| is_back.store(false, SeqCst));
-        let loaded = direct.load_window(window);
-        if status.get(Field::Streamed) == 0 {
-            *stored = None;
-            status.set(Field::Stored, 0);
-        }
-        loaded.map_or_else(Reply::DirectFailed, |()| Reply::Done)
+        direct.load_window(window).map_or_else(Reply::DirectFailed, |()| Reply::Done)
     }
 
     /// Reads one piece of `length` bytes from the stream. A length of 0 means zeros, which the piece holds already.
@@ -173,7 +178,7 @@ impl Images {
         length: u32,
         stream: &mut impl Read,
     ) -> io::Result<Reply> {
-        let stored = self.stored.read();
+        let stored = self.stored().read();
         let find = || {
             let extents = &stored.as_ref().filter(|stored| stored.token == token)?.extents;
             let (extent, is_back) = extents.iter().find(|(extent, _)| extent.id == piece.extent)?;
@@ -204,7 +209,7 @@ impl Images {
             stored.token == token
                 && stored.extents.iter().flat_map(|(_, pieces)| pieces).all(|is_back| is_back.load(SeqCst))
         };
-        let mut stored = self.stored.write();
+        let mut stored = self.stored().write();
         let Some(engine) = Engine::get().filter(|_| stored.take_if(is_whole).is_some()) else {
             return Reply::Declined;
         };

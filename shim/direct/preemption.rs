@@ -50,15 +50,22 @@ impl TrapHandler {
         })
     }
 
-    /// Does nothing unless the context has been restored since the last call. False if it is left without preemption.
+    /// Acts once after each restore, unless it fails. False if the context is left without preemption.
     pub fn install(&self, writer: Writer) -> Outcome<bool> {
         let Some(group) = channel_groups::find_restored(self.group) else { return Ok(true) };
+        if group.was_tried {
+            group.while_stopped(|| Some(()))?;
+        }
+        self.push_again(writer, &group).inspect(|_| channel_groups::finish_restore(self.group))
+    }
+
+    fn push_again(&self, writer: Writer, group: &ChannelGroup) -> Outcome<bool> {
         let Some(pushes) = Pushes::open() else { return Ok(false) };
         // Whatever the driver waits for at a stream's first use must happen while the GPU reads.
         writer.write().and_then(|()| writer.wait())?;
         writer.word.store(0, SeqCst);
         let replaced = group.while_stopped(|| {
-            let places = writer.write_three(&pushes, &group).filter(|_| writer.word.load(SeqCst) == 0)?;
+            let places = writer.write_three(&pushes, group).filter(|_| writer.word.load(SeqCst) == 0)?;
             for (address, command) in places.into_iter().zip(self.commands) {
                 // SAFETY: these are the words of our own write, which only the GPU reads, and it is not reading.
                 unsafe { (address as *mut Padded).write_volatile(command) };

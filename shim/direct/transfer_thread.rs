@@ -145,7 +145,10 @@ impl TransferThread {
     }
 
     fn is_away(&self, progress: &Progress) -> bool {
-        progress.is_offloaded || progress.is_detached || self.keeps_context()
+        progress.is_offloaded
+            || progress.is_detached
+            || self.keeps_context()
+            || self.status.get(Field::Streamed) != 0
     }
 
     pub fn release_hold(&self) {

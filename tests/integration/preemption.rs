@@ -28,6 +28,19 @@ fn the_direct_engine_turns_preemption_back_on_whoever_restores() {
 }
 
 #[test]
+fn a_restore_that_is_tried_again_turns_it_on_too() {
+    on_simulator(|rig| {
+        let mut subject = rig.direct_subject("model");
+        rig.cuwake("checkpoint model").success();
+        let fault = rig.fault(&subject, "wait", "once 999 0");
+        assert_eq!(rig.outside(subject.pid, "restore unlock"), "0 0");
+        fault.wait_until_reached();
+        subject.tell("queue-spin 1").tell("sync");
+        assert!(!rig.events().iter().any(|event| event.ends_with("blocked-the-gpu")));
+    });
+}
+
+#[test]
 fn a_neighbour_does_not_wait_for_a_restored_process_s_kernel() {
     // Well short of the time after which the GPU gives a context up.
     const KERNEL: Duration = Duration::from_secs(2);

@@ -61,7 +61,9 @@ static int is_counted(const struct seccomp_notif *call, const char *pids) {
         process_vm_readv(call->pid, &ours, 1, &theirs, 1, 0);
         thread->is_skipping = !is_of_interest(path, pids);
     }
-    int is_on_that_file = number == SYS_openat || number == SYS_read || (number == SYS_statx && (int)call->data.args[0] >= 0);
+    // The loader takes a directory that it once failed to stat for absent, which no program can tell from the truth.
+    int is_on_that_file = number == SYS_openat || number == SYS_read || number == SYS_newfstatat ||
+                          (number == SYS_statx && (int)call->data.args[0] >= 0);
     return !repeats && !(is_on_that_file && thread->is_skipping) && !(number == SYS_write && call->data.args[0] <= 2);
 }
 

@@ -72,6 +72,7 @@ impl Heap {
         if is_last && loaded.is_ok() {
             self.block_cache.empty_all();
             self.forget_copies();
+            self.status.set(Field::Stored, 0);
             self.status.set(Field::Streamed, 0);
         } else {
             self.block_cache.empty(window.spent().collect());

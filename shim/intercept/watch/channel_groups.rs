@@ -1,7 +1,7 @@
 //! Follows the channel groups in which the driver runs kernels, one for each context. A restore makes each again under
 //! its old handle.
 //!
-//! This runs on the restore thread too, so it neither allocates nor waits there.
+//! This runs on the restore thread too, so it neither allocates nor waits long there.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_ulong, c_void};
@@ -13,6 +13,7 @@ use crate::abi::cuda::CudaError;
 use crate::abi::rm::{self, Allocation, Channel, Control, DisableChannels};
 
 const MOST_GROUPS: usize = 32;
+const MOST_TRIES: usize = 100_000;
 /// The limit of `CUDA_DEVICE_MAX_CONNECTIONS`.
 const MOST_CHANNELS: usize = 32;
 /// The requests from the setting of the mode to the end of a context's creation, with some to spare.
@@ -23,8 +24,10 @@ pub type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
 #[derive(Clone, Copy)]
 pub struct ChannelGroup {
     pub handle: u32,
-    /// True from a restore until `find_restored` has returned it.
+    /// From a restore until `finish_restore`.
     is_restored: bool,
+    /// Whether `find_restored` has returned it before, and so it may have been left stopped.
+    pub was_tried: bool,
     ioctl: Ioctl,
     descriptor: c_int,
     client: u32,
@@ -63,8 +66,14 @@ pub unsafe fn after_ioctl(
     is_restore_thread: bool,
 ) {
     let change = |handle: u32, change: &dyn Fn(&mut Option<ChannelGroup>)| {
-        let Some(mut groups) = (if is_restore_thread { GROUPS.try_lock() } else { Some(GROUPS.lock()) })
-        else {
+        // Whoever holds the lock may have been stopped by CRIU.
+        let try_lock = || {
+            (0..MOST_TRIES).find_map(|tries| {
+                (tries > 0).then(std::thread::yield_now);
+                GROUPS.try_lock()
+            })
+        };
+        let Some(mut groups) = (if is_restore_thread { try_lock() } else { Some(GROUPS.lock()) }) else {
             return;
         };
         let own = groups.iter().position(|it| it.as_ref().is_some_and(|it| it.handle == handle));
@@ -86,6 +95,7 @@ pub unsafe fn after_ioctl(
                     *place = Some(ChannelGroup {
                         handle,
                         is_restored,
+                        was_tried: false,
                         ioctl,
                         descriptor,
                         client,
@@ -152,11 +162,14 @@ pub fn preemptible() -> Vec<ChannelGroup> {
     GROUPS.lock().iter().flatten().filter(|group| group.settings[1].is_some()).copied().collect()
 }
 
-/// Finds a group once after each restore.
 pub fn find_restored(handle: u32) -> Option<ChannelGroup> {
     let mut groups = GROUPS.lock();
-    let group = groups.iter_mut().flatten().find(|group| group.handle == handle)?;
-    std::mem::take(&mut group.is_restored).then_some(*group)
+    let group = groups.iter_mut().flatten().find(|group| group.handle == handle && group.is_restored)?;
+    Some(std::mem::replace(group, ChannelGroup { was_tried: true, ..*group }))
+}
+
+pub fn finish_restore(handle: u32) {
+    GROUPS.lock().iter_mut().flatten().filter(|it| it.handle == handle).for_each(|it| it.is_restored = false);
 }
 
 impl ChannelGroup {
@@ -181,11 +194,10 @@ impl ChannelGroup {
             self.settings[1]
                 .is_some_and(|mode| self.control(mode.object, rm::DISABLE_CHANNELS, &mut parameters))
         };
-        if !disable(true) {
-            return Ok(None);
-        }
-        let result = work();
-        if disable(false) { Ok(result) } else { Err(CudaError::OPERATING_SYSTEM) }
+        let is_stopped = disable(true);
+        let result = is_stopped.then(work).flatten();
+        // A refusal may have come after some channels were stopped.
+        if disable(false) || !is_stopped { Ok(result) } else { Err(CudaError::OPERATING_SYSTEM) }
     }
 
     pub fn repeat_settings(&self) -> bool {
