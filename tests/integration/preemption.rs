@@ -32,12 +32,31 @@ fn a_restore_that_is_tried_again_turns_it_on_too() {
     on_simulator(|rig| {
         let mut subject = rig.direct_subject("model");
         rig.cuwake("checkpoint model").success();
-        let fault = rig.fault(&subject, "wait", "once 999 0");
+        let _fault = rig.fault(&subject, "wait", "once 999 0");
         assert_eq!(rig.outside(subject.pid, "restore unlock"), "0 0");
-        fault.wait_until_reached();
         subject.tell("queue-spin 1").tell("sync");
+        assert!(!rig.dir.path().join(format!("fault-{}-wait", subject.pid)).exists());
         assert!(!rig.events().iter().any(|event| event.ends_with("blocked-the-gpu")));
     });
+}
+
+#[test]
+fn nccl_s_ranks_on_one_gpu_need_the_direct_engine() {
+    for engine in ["staged", "direct"] {
+        on_simulator(|rig| {
+            rig.set("NCCL_MULTI_RANK_GPU_ENABLE", "1").set("CUWAKE_ENGINE", engine);
+            let mut first = rig.subject("ranks");
+            let second = first.spawn(rig).loaded_on(0);
+            let mut ranks = [first, second];
+            if engine == "staged" {
+                rig.cuwake("checkpoint ranks").exits(3, &["NCCL_MULTI_RANK_GPU_ENABLE", "--engine direct"]);
+            } else {
+                rig.cuwake("checkpoint ranks").success();
+                rig.cuwake("restore ranks").success();
+            }
+            ranks.iter_mut().for_each(|rank| rank.assert_intact());
+        });
+    }
 }
 
 #[test]

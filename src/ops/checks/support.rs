@@ -100,6 +100,28 @@ impl Checks<'_> {
         Ok(())
     }
 
+    /// As that, for ranks that need not share. NCCL puts two on one GPU only with this variable.
+    pub(super) fn staged_ranks_have_own_gpus(
+        &self,
+        members: &[&Member],
+        is_direct: impl Fn(&Member) -> bool,
+    ) -> anyhow::Result<()> {
+        let ranks: Vec<_> = members.iter().filter(|member| member.may_have_context()).collect();
+        if ranks.len() < 2 || ranks.iter().all(|rank| is_direct(rank)) {
+            return Ok(());
+        }
+        // A rank that sets its title loses its environment, so its parent's counts too.
+        for process in members.iter().filter_map(|member| member.process.as_ref()) {
+            if process.environment()?.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0") {
+                bail!(refused(
+                    "NCCL_MULTI_RANK_GPU_ENABLE puts ranks on one GPU, and they would lose their contexts after a restore.\n  \
+                     Start them with `--engine direct`, which gives compute preemption back, or each on its own GPU without it."
+                ));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn driver_supports(&self, member: &Member, goes_direct: bool) -> anyhow::Result<()> {
         member.refresh()?;
         self.has_plain_gpus(member)?;
