@@ -158,7 +158,7 @@ impl Images {
     /// Declines unless the window's pieces have been written back, and the one before it.
     pub fn load_window(&self, status: &Page, window: Window) -> Reply {
         let stored = self.stored().write();
-        let streamed = stored.as_ref().filter(|_| status.get(Field::Streamed) != 0);
+        let streamed = stored.as_ref().filter(|_| status.is_streamed());
         let pieces =
             streamed.and_then(|it| it.extents.first()?.1.get(window.spent().start..window.end as usize));
         let (Some(direct), Some(pieces)) =
@@ -188,8 +188,7 @@ impl Images {
         };
         // A driver whose restore has failed may have given the buffer up.
         let Some((address, is_back)) = find().filter(|_| {
-            Engine::get()
-                .is_some_and(|engine| !engine.pool.is_idle() || engine.status.get(Field::Streamed) != 0)
+            Engine::get().is_some_and(|engine| !engine.pool.is_idle() || engine.status.is_streamed())
         }) else {
             return io::copy(&mut stream.take(length.into()), &mut io::sink()).map(|_| Reply::Declined);
         };

@@ -1,4 +1,4 @@
-//! What the engine needs in each context: its kernels, two streams and the pinned ring.
+//! What the engine needs in each context: its kernels, its streams and the pinned ring.
 //!
 //! These are made with the context's first allocation. A checkpoint would be too late: the GPU may be full by
 //! then, and a thread at the gate may hold the loader's lock, which compiling the kernels needs.

@@ -66,7 +66,7 @@ impl Direct {
                 self.checkpoint_by_driver()
             }
             Step::Unlock if depth.is_some() && self.transfer_thread.keeps_context() => self.lift(),
-            Step::Unlock if self.is_streamed() => self.wait_for_stream(),
+            Step::Unlock if self.status.is_streamed() => self.wait_for_stream(),
             Step::Unlock => self.unlock(),
             _ => self.drive(step).map_err(StepError::Driver),
         };
@@ -220,7 +220,7 @@ impl Direct {
             return reload().map_err(StepError::Engine);
         }
         self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
-        if self.is_streamed() {
+        if self.status.is_streamed() {
             return self.wait_for_stream();
         }
         let error = match self.unlocked(reload) {
@@ -234,10 +234,6 @@ impl Direct {
         // The driver's own restore has succeeded, so it has followed the map and has lost nothing.
         self.status.move_gpus(device_map);
         Err(StepError::Engine(error))
-    }
-
-    fn is_streamed(&self) -> bool {
-        self.status.get(Field::Streamed) != 0
     }
 
     /// Unlocks the driver, and leaves the process checkpointed with its context.

@@ -145,10 +145,7 @@ impl TransferThread {
     }
 
     fn is_away(&self, progress: &Progress) -> bool {
-        progress.is_offloaded
-            || progress.is_detached
-            || self.keeps_context()
-            || self.status.get(Field::Streamed) != 0
+        progress.is_offloaded || progress.is_detached || self.keeps_context() || self.status.is_streamed()
     }
 
     pub fn release_hold(&self) {
@@ -236,7 +233,7 @@ impl TransferThread {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
                 if let Some(has_room) = has_room.filter(|_| must_return(&progress)) {
                     // Without room the reload is not tried, since the attempt would fill the GPU for a moment.
-                    if self.status.get(Field::Streamed) != 0 {
+                    if self.status.is_streamed() {
                         // Only a command can bring its memory.
                         self.set_keeps_context(true);
                     } else if progress.is_offloaded

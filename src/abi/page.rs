@@ -233,6 +233,11 @@ impl Page {
         self.set(Field::DirectPackedBytes, 0);
     }
 
+    /// True while only a store has the direct engine's copies.
+    pub fn is_streamed(&self) -> bool {
+        self.get(Field::Streamed) != 0
+    }
+
     pub fn state(&self) -> State {
         State::from_number(self.get(Field::State)).unwrap_or(State::Failed)
     }

@@ -77,7 +77,6 @@ impl Report {
         };
         let processes: Vec<_> = transaction.handles.iter().map(moved).collect();
         let bytes = processes.iter().map(|process| process.stats.bytes).sum::<Option<u64>>();
-        let kept = transaction.target.members.iter().filter(|member| member.keeps_context());
         Self {
             target: transaction.target.label.clone(),
             state: goal.word(),
@@ -85,7 +84,7 @@ impl Report {
             bytes,
             seconds,
             gb_per_second: bytes.map(|bytes| gb_per_second(bytes, seconds)),
-            kept_bytes: kept.map(Member::direct_bytes_on_gpu).reduce(u64::saturating_add),
+            kept_bytes: Member::kept_bytes(&transaction.target.members),
             processes,
             unchecked: transaction.checks.unchecked(),
             stored: None,

@@ -207,12 +207,7 @@ impl Instance {
 
     /// As `View::kept`.
     pub fn kept(&self) -> Option<u64> {
-        let members = self.members();
-        members
-            .iter()
-            .filter(|it| it.keeps_context())
-            .map(Member::direct_bytes_on_gpu)
-            .reduce(u64::saturating_add)
+        Member::kept_bytes(&self.members())
     }
 
     /// Reads only `/proc` and the status pages, so it never waits for the model.

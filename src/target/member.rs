@@ -159,6 +159,12 @@ impl Member {
         self.field(Field::Streamed) != 0
     }
 
+    /// The direct engine's memory that stays with the contexts that `members` have kept. `None` if none has.
+    pub fn kept_bytes(members: &[Self]) -> Option<u64> {
+        let kept = members.iter().filter(|member| member.keeps_context());
+        kept.map(Self::direct_bytes_on_gpu).reduce(u64::saturating_add)
+    }
+
     pub fn direct_bytes_on_gpu(&self) -> u64 {
         self.field(Field::DirectBytes).saturating_sub(self.field(Field::DirectOffloaded))
     }

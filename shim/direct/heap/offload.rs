@@ -39,7 +39,7 @@ impl Heap {
     /// The gate must have been shut since the last `scan`.
     pub fn offload(&mut self) -> Outcome {
         self.rescan_shared()?;
-        let (status, is_streamed) = (self.status, self.is_streamed());
+        let (status, is_streamed) = (self.status, self.status.is_streamed());
         let mut count = |field, bytes: fn(&Block) -> usize| {
             let leaving = self.moved().filter(|allocation| allocation.is_leaving);
             status.set(field, leaving.flat_map(|it| &it.blocks).map(bytes).sum::<usize>() as u64);

@@ -20,7 +20,7 @@ use crate::shim::sys::log::{log, note};
 impl Heap {
     /// Reloads whatever is offloaded. After a failure, it gives up the memory that it has not filled.
     pub fn reload(&mut self) -> Outcome {
-        if self.is_streamed() { Err(CudaError::NOT_FOUND) } else { self.reload_part(0..usize::MAX) }
+        if self.status.is_streamed() { Err(CudaError::NOT_FOUND) } else { self.reload_part(0..usize::MAX) }
     }
 
     /// Reloads the blocks whose places end in `window`. The first window also clears the zeros, and the last, which

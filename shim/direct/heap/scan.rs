@@ -87,7 +87,7 @@ impl Heap {
 
     /// Measures each leaving block that has no copy, and gives it a place of that size.
     pub(super) fn find_places(&mut self) -> Outcome {
-        if self.is_streamed() {
+        if self.status.is_streamed() {
             return Ok(());
         }
         let Self { driver, status, contexts, allocations, block_cache, .. } = self;

@@ -15,11 +15,6 @@ use crate::shim::direct::driver::Outcome;
 use crate::shim::memory::pool::BlockCache;
 
 impl Heap {
-    /// True while only a store has the copies.
-    pub(super) fn is_streamed(&self) -> bool {
-        self.status.get(Field::Streamed) != 0
-    }
-
     /// Returns its bytes. The stream is broken off unless the caller sets `streamed_to` again.
     fn begin_window(&mut self, window: Window) -> Outcome<Range<usize>> {
         let follows = self.streamed_to.take() == Some(window.start) || window.start == 0;
@@ -30,7 +25,7 @@ impl Heap {
     /// Frees the pages before the window, which the command has read, and fills those in it.
     pub fn save_window(&mut self, window: Window) -> Outcome {
         let bytes = self.begin_window(window)?;
-        if self.is_streamed() || self.keeps_context() {
+        if self.status.is_streamed() || self.keeps_context() {
             return Err(CudaError::ILLEGAL_STATE);
         }
         self.rescan_shared()?;
@@ -55,7 +50,7 @@ impl Heap {
     pub fn finish_saving(&mut self) -> bool {
         let pages = self.block_cache.addresses().len() / BLOCK;
         let is_whole =
-            self.streamed_to.take().is_some_and(|end| end as usize >= pages) && !self.is_streamed();
+            self.streamed_to.take().is_some_and(|end| end as usize >= pages) && !self.status.is_streamed();
         if is_whole {
             self.status.set(Field::Streamed, 1);
             self.blocks().filter_map(|block| block.copy.as_mut()).for_each(|copy| copy.is_complete = true);

@@ -149,12 +149,11 @@ pub fn look_for_trap_handler() {
     let group = preemptible().into_iter().find(|group| group.handle == handle);
     let found = group.and_then(|group| group.trap_handler());
     NEW_GROUP.set((handle, if found.is_some() { 0 } else { looks - 1 }));
-    GROUPS
-        .lock()
-        .iter_mut()
-        .flatten()
-        .filter(|it| it.handle == handle)
-        .for_each(|it| it.trap_handler = found);
+    with_group(handle, |group| group.trap_handler = found);
+}
+
+fn with_group<T>(handle: u32, work: impl FnOnce(&mut ChannelGroup) -> T) -> Option<T> {
+    GROUPS.lock().iter_mut().flatten().find(|group| group.handle == handle).map(work)
 }
 
 /// Those that were made with compute preemption.
@@ -163,13 +162,14 @@ pub fn preemptible() -> Vec<ChannelGroup> {
 }
 
 pub fn find_restored(handle: u32) -> Option<ChannelGroup> {
-    let mut groups = GROUPS.lock();
-    let group = groups.iter_mut().flatten().find(|group| group.handle == handle && group.is_restored)?;
-    Some(std::mem::replace(group, ChannelGroup { was_tried: true, ..*group }))
+    let take = |group: &mut ChannelGroup| {
+        group.is_restored.then(|| std::mem::replace(group, ChannelGroup { was_tried: true, ..*group }))
+    };
+    with_group(handle, take)?
 }
 
 pub fn finish_restore(handle: u32) {
-    GROUPS.lock().iter_mut().flatten().filter(|it| it.handle == handle).for_each(|it| it.is_restored = false);
+    with_group(handle, |group| group.is_restored = false);
 }
 
 impl ChannelGroup {
