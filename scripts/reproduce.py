@@ -40,6 +40,7 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "snapshots-bare": snapshots.against_bare,
     "snapshots-sglang": snapshots.sglang,
     "serve": front.measure,
+    "serve-70": front.at_70_percent,
     "chart": chart.draw,
 }
 

@@ -69,6 +69,7 @@ gated_calls! {
         put(out, Process::get().contexts[device].generation << 8 | context as u64)
     }
 
+    cuCtxSetLimit(_limit: c_int, _value: usize) { current_device().map(drop) }
     cuCtxGetCurrent(out: Out<usize>) { put(out, current()) }
     cuCtxSetCurrent(context: usize) {
         STACK.set(STACK.get() >> 8 << 8 | context as u64);

@@ -7,12 +7,12 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::channels::{self, CILP};
+use super::channels::{self, CILP, TOKEN};
 use super::config::MOST_GPUS;
 use super::faults;
 use super::outcome::Outcome;
 use crate::abi::cuda::CudaError;
-use crate::abi::rm::{self, Allocation, Control, DisableChannels};
+use crate::abi::rm::{self, Allocation, Control};
 use crate::os::elf::Object;
 
 const DEVICE: c_int = -2;
@@ -21,10 +21,11 @@ const UVM_ALLOC_SEMAPHORE_POOL: c_ulong = 68;
 const CLIENT: u32 = 1;
 const DEVICE_HANDLE: u32 = 2;
 const MEMORY_HANDLE: u32 = 3;
-const SUBDEVICE_HANDLE: u32 = 4;
-/// One for each device.
+/// One for each device, and as many channels, subdevices and doorbells after them.
 const FIRST_GROUP_HANDLE: u32 = 16;
 const GROUP_TO_CHANNEL: u32 = MOST_GPUS as u32;
+const GROUP_TO_SUBDEVICE: u32 = 2 * GROUP_TO_CHANNEL;
+const GROUP_TO_DOORBELL: u32 = 3 * GROUP_TO_CHANNEL;
 const GENERIC_ERROR: u32 = 0xffff;
 pub const SEMAPHORE_POOL_BYTES: usize = 2 << 20;
 
@@ -62,7 +63,9 @@ unsafe fn serve_allocation(allocation: &mut Allocation) {
     let outcome = match allocation.handle {
         // SAFETY: the caller's promise.
         MEMORY_HANDLE => unsafe { (*allocation.parameters.cast::<Claim>())() },
-        _ if allocation.class == rm::CHANNELS[3] || IS_NEW_CONTEXT.load(SeqCst) => Ok(()),
+        _ if [rm::CHANNEL, rm::DOORBELL_PAGE].contains(&allocation.class) || IS_NEW_CONTEXT.load(SeqCst) => {
+            Ok(())
+        }
         // A channel group, or someone else asks whether there is room for one.
         _ => faults::call("channels"),
     };
@@ -78,25 +81,24 @@ unsafe fn serve_allocation(allocation: &mut Allocation) {
 /// # Safety
 /// It must have the parameters of its command.
 unsafe fn serve_control(control: &mut Control) {
-    let change = |group: u32, change: &dyn Fn(&mut channels::Channel)| {
-        let device = group.wrapping_sub(FIRST_GROUP_HANDLE) as usize;
-        (control.client == CLIENT && device < MOST_GPUS).then(|| channels::with(device, change))
-    };
-    // SAFETY: the caller's promise.
-    let done = unsafe {
-        match (control.command, control.object) {
-            (rm::SET_PREEMPTION_MODE, SUBDEVICE_HANDLE) => {
-                let [_, channel_group, _, compute] = control.parameters.cast::<[u32; 4]>().read_unaligned();
-                change(channel_group, &|channel| channel.mode = compute)
+    let Control { client, object, command, parameters, .. } = *control;
+    let device = object.wrapping_sub(FIRST_GROUP_HANDLE) as usize % MOST_GPUS;
+    let kind = object.wrapping_sub(FIRST_GROUP_HANDLE + device as u32);
+    let done = channels::with(device, |channel| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (client, command, kind) {
+                (CLIENT, rm::SET_PREEMPTION_MODE, GROUP_TO_SUBDEVICE) => channel.mode = *parameters.add(3),
+                (CLIENT, rm::SCHEDULE, 0) => channel.is_scheduled = true,
+                (CLIENT, rm::GET_TOKEN, GROUP_TO_CHANNEL) => *parameters = TOKEN,
+                (CLIENT, rm::SET_TIME_SLICE, 0) => {}
+                _ => return Err(CudaError::INVALID_VALUE),
             }
-            (rm::DISABLE_CHANNELS, SUBDEVICE_HANDLE) => {
-                let DisableChannels { disables, channels: [handle, ..], .. } = *control.parameters.cast();
-                change(handle.wrapping_sub(GROUP_TO_CHANNEL), &|channel| channel.is_enabled = disables == 0)
-            }
-            _ => None,
         }
-    };
-    control.status = if done.is_some() { 0 } else { GENERIC_ERROR };
+        // The GPU has no thread here, so it runs whenever the kernel module does.
+        channel.answer_doorbell()
+    });
+    control.status = if done.is_ok() { 0 } else { GENERIC_ERROR };
 }
 
 /// Runs `claim` as a request for GPU memory.
@@ -110,7 +112,31 @@ pub fn restore_context(device: usize) -> Outcome {
     let (group, mut engine) = (FIRST_GROUP_HANDLE + device as u32, [0, 0, 0, rm::GRAPHICS_ENGINE]);
     request_allocation(DEVICE_HANDLE, group, rm::CHANNEL_GROUP, engine.as_mut_ptr())?;
     let mut channel = channels::with(device, |channel| channel.reset(device))?;
-    request_allocation(group, group + GROUP_TO_CHANNEL, rm::CHANNELS[3], (&raw mut channel).cast())
+    request_allocation(group, group + GROUP_TO_CHANNEL, rm::CHANNEL, (&raw mut channel).cast())?;
+    control(group + GROUP_TO_CHANNEL, rm::GET_TOKEN, &mut [0]);
+    map_doorbell(device, group)?;
+    control(group, rm::SCHEDULE, &mut [1]);
+    Ok(())
+}
+
+fn map_doorbell(device: usize, group: u32) -> Outcome {
+    let (handle, length) = (group + GROUP_TO_DOORBELL, rm::DOORBELL_PAGE_BYTES);
+    request_allocation(group + GROUP_TO_SUBDEVICE, handle, rm::DOORBELL_PAGE, std::ptr::null_mut())?;
+    let (file, mut request) = (memfd(c"nvidia0")?, [0; 14]);
+    request[..3].copy_from_slice(&[CLIENT, DEVICE_HANDLE, handle]);
+    file.set_len(length as u64).map_err(|_| CudaError::OPERATING_SYSTEM)?;
+    // SAFETY: this is the size of the real request's argument.
+    unsafe { libc::ioctl(DEVICE, rm::MAP, request.as_mut_ptr()) };
+    let old = channels::with(device, |channel| channel.doorbell);
+    let page = map_shared(old.unwrap_or(0), length, libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd())?;
+    channels::with(device, |channel| channel.doorbell = Some(page));
+    Ok(())
+}
+
+fn control(object: u32, command: u32, parameters: &mut [u32]) {
+    let mut control = Control::new(CLIENT, object, command, parameters);
+    // SAFETY: this is the argument that the request takes.
+    unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
 }
 
 /// The caller must hold the process's lock.
@@ -118,13 +144,10 @@ pub fn make_context(device: usize) -> Outcome {
     IS_NEW_CONTEXT.store(true, SeqCst);
     let made = restore_context(device);
     IS_NEW_CONTEXT.store(false, SeqCst);
-    made.and_then(|()| {
-        channels::with(device, |channel| channel.set_trap_handler().and_then(|()| channel.run(|_, _| Ok(()))))
-    })?;
-    let mut mode = [1, FIRST_GROUP_HANDLE + device as u32, 0, CILP, 0, 0, 0, 0];
-    let mut control = Control::new(CLIENT, SUBDEVICE_HANDLE, rm::SET_PREEMPTION_MODE, &mut mode);
-    // SAFETY: this is the argument that the request takes.
-    unsafe { libc::ioctl(DEVICE, rm::CONTROL, &raw mut control) };
+    made.and_then(|()| channels::with(device, channels::Channel::set_trap_handler))?;
+    let group = FIRST_GROUP_HANDLE + device as u32;
+    control(group + GROUP_TO_SUBDEVICE, rm::SET_PREEMPTION_MODE, &mut [1, group, 0, CILP, 0, 0, 0, 0]);
+    control(group, rm::SET_TIME_SLICE, &mut [2048, 0]);
     channels::with(device, channels::Channel::wrap_around)
 }
 

@@ -11,6 +11,7 @@ use super::{channels, faults};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::{BLOCK, Finding, KEY_BYTES};
 use crate::abi::packing::Layout;
+use crate::abi::pushbuffer::NOP;
 
 pub struct Kernel {
     name: &'static CStr,
@@ -79,10 +80,11 @@ impl Launch {
     }
 
     /// For a kernel whose first arguments are a list of blocks, and which has an item for each.
-    fn each_block<T>(&self, items: u64, how: Use, work: impl Fn(&mut [u8], &mut T)) -> Outcome {
+    fn each_block<T>(&self, work: impl Fn(&[u8], &mut T)) -> Outcome {
+        let items = self.arguments[2];
         for (index, block) in (0..).zip(self.words(self.arguments[0], self.arguments[1], Use::Read)?) {
             work(
-                self.bytes(block.load(Relaxed), BLOCK, how)?,
+                self.bytes(block.load(Relaxed), BLOCK, Use::Read)?,
                 self.item(items + index * size_of::<T>() as u64)?,
             );
         }
@@ -103,7 +105,7 @@ impl Launch {
 
 /// The stream has done the waiting. Other processes do not wait for it here, so a test is only told that they would have.
 fn spin(launch: &Launch) -> Outcome {
-    if !channels::with(launch.device, |channel| channel.is_preemptible()) {
+    if !channels::with(launch.device, |channel| channel.push(&[&[NOP]]).map(|()| channel.is_preemptible()))? {
         faults::record("blocked-the-gpu");
     }
     Ok(())
@@ -125,15 +127,12 @@ fn count_wrong(launch: &Launch) -> Outcome {
 }
 
 fn digest(launch: &Launch) -> Outcome {
-    let [_, _, key, findings] = launch.arguments;
-    let key = launch.bytes(key, KEY_BYTES, Use::Read)?;
-    launch.each_block(findings, Use::Read, |block, finding| {
-        *finding = Finding::of(block, key);
-    })
+    let key = launch.bytes(launch.arguments[3], KEY_BYTES, Use::Read)?;
+    launch.each_block(|block, finding| *finding = Finding::of(block, key))
 }
 
 fn measure(launch: &Launch) -> Outcome {
-    launch.each_block(launch.arguments[2], Use::Read, |block, layout| *layout = Layout::measure(block))
+    launch.each_block(|block, layout| *layout = Layout::measure(block))
 }
 
 fn pack(launch: &Launch) -> Outcome {
@@ -147,11 +146,15 @@ fn pack(launch: &Launch) -> Outcome {
 }
 
 fn unpack(launch: &Launch) -> Outcome {
-    launch.each_block(launch.arguments[2], Use::Write, |block, layout: &mut Layout| {
-        let packed = block[..layout.length()].to_vec();
+    let [pairs, count, layouts, _] = launch.arguments;
+    for (index, pair) in (0..).zip(launch.words(pairs, 2 * count, Use::Read)?.chunks(2)) {
+        let layout: &mut Layout = launch.item(layouts + index * size_of::<Layout>() as u64)?;
+        let packed = launch.bytes(pair[1].load(Relaxed), layout.length(), Use::Read)?.to_vec();
+        let block = launch.bytes(pair[0].load(Relaxed), BLOCK, Use::Write)?;
         layout.unpack(&packed, block);
         block[0] ^= u8::from(faults::call("unpack").is_err());
-    })
+    }
+    Ok(())
 }
 
 /// As in `src/cli/bench/kernels.cu`.

@@ -12,7 +12,7 @@ use super::context_stack::{current_device, live_device_of};
 use super::faults;
 use super::kernels::{Kernel, Launch};
 use super::outcome::{Out, Outcome, put};
-use super::process::{Kind, Process, Use, device_bytes};
+use super::process::{Kind, Process};
 use super::work::{POLL, Task, Word, Work, sticky_error};
 use crate::abi::cuda::CudaError;
 
@@ -142,13 +142,6 @@ gated_calls! {
     cuStreamDestroy_v2(stream: &Stream) {
         locked(stream).capture = None;
         Ok(())
-    }
-    cuStreamWriteValue32_v2(stream: &'static Stream, address: u64, value: u32, flags: c_uint) {
-        let device = if flags == 0 { current_device()? } else { return Err(CudaError::INVALID_VALUE) };
-        // SAFETY: this is inside the gate.
-        let write = |to, value: u32| unsafe { device_bytes(to, 4, device, Use::Write) }.map(|to| to.copy_from_slice(&value.to_ne_bytes()));
-        finish(stream, usize::MAX, None)?;
-        super::channels::with(device, |channel| channel.write(address, value).and_then(|()| channel.run(write)))
     }
     cuStreamWriteValue64_v2(stream: Option<&Stream>, address: usize, value: u64, _flags: c_uint) {
         submit(stream, Task::Write(Word::OnDevice(address), value))

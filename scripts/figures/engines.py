@@ -1,5 +1,7 @@
 """Real vLLM and SGLang through cycles, with their answers checked."""
 
+import itertools
+import random
 import re
 import statistics
 import subprocess
@@ -9,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .server import SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running, running_beside_twin
-from .setup import Cycle, Setup, expect, gpu_held_open, medians, output_of, report, say, seconds
+from .setup import Cycle, Setup, expect, helper_running, medians, output_of, report, say, seconds, stay_off
 
 TOKENS = 128
 
@@ -25,7 +27,7 @@ def decoding_rate(server: Server) -> float:
 
 def checked_cycles(server: Server, expected: Answer, rounds: range, flags: str = "") -> list[Cycle]:
     def one() -> Cycle:
-        cycle = server.cycle(flags=flags)
+        cycle = server.cycle(stay_off, flags)
         server.check(expected)
         return cycle
 
@@ -104,6 +106,7 @@ def trace_cycle(setup: Setup, server: Server, title: str) -> None:
     for step in ("checkpoint", "restore"):
         trace = setup.logs / f"{server.name}-{title}-{step}.json"
         output_of("cuwake", step, server.name, "--trace", str(trace))
+        stay_off()
 
 
 def with_cache_unused(setup: Setup, server: Server) -> None:
@@ -112,9 +115,10 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
     report("cache unused, warm", checked_cycles(server, expected, setup.times(5)))
     server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
     trace_cycle(setup, server, "alone")
-    with gpu_held_open():
-        report("the same, with the GPU held open", checked_cycles(server, expected, setup.times(5)))
-        trace_cycle(setup, server, "held")
+    with helper_running():
+        report("the same, with the helper", checked_cycles(server, expected, setup.times(5)))
+        server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
+        trace_cycle(setup, server, "helped")
     report("context kept", checked_cycles(server, expected, setup.times(5), "--keep-context"))
     server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"), "--keep-context")
     capacity_and_decoding(setup, server)
@@ -129,25 +133,31 @@ def vllm_one_queue(setup: Setup) -> None:
 def vllm_direct(setup: Setup) -> None:
     with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
         with_cache_unused(setup, server)
-        fill_cache(server)
-        digest = server.call_worker("digest_memory")
-        report("all of the cache changed", [server.cycle()])
-        report("cache filled and unchanged", [server.cycle() for _ in range(2)])
-        expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
-        say("identical answers after each cycle with the cache unused, and digests after the others")
-        if not setup.is_rehearsal:
-            dropping_the_cache(server)
+        with_cache_filled(setup, server)
+
+
+def with_cache_filled(setup: Setup, server: Server) -> None:
+    fill_cache(server)
+    digest = server.call_worker("digest_memory")
+    report("all of the cache changed", [server.cycle(stay_off)])
+    report("cache filled and unchanged", [server.cycle(stay_off) for _ in setup.times(3)])
+    with helper_running():
+        report("the same, with the helper", [server.cycle(stay_off) for _ in setup.times(3)])
+    expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
+    say("identical answers after each cycle with the cache unused, and digests after the others")
+    if not setup.is_rehearsal:
+        dropping_the_cache(server)
 
 
 def dropping_the_cache(server: Server) -> None:
     """vLLM must have the cuwake wheel beside it."""
     expected, cycles = server.reference(TOKENS), []
-    with gpu_held_open():
+    with helper_running():
         for _ in range(3):
             fill_cache(server)
-            cycles.append(server.cycle(flags="--drop-cache"))
+            cycles.append(server.cycle(stay_off, "--drop-cache"))
             expect(server.reference(TOKENS) == expected, "the answer differs")
-    report("cache filled and dropped, with the GPU held open", cycles)
+    report("cache filled and dropped, with the helper", cycles)
 
 
 def vllm_plain(setup: Setup) -> None:
@@ -159,26 +169,40 @@ def vllm_plain(setup: Setup) -> None:
 
 def vllm_load(setup: Setup) -> None:
     with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
-        expected = server.reference(TOKENS)
+        under_load(server, 1, len(setup.times(100)))
+        under_load(server, 8, len(setup.times(5)))
 
-        def stream(done: threading.Event) -> list[Answer]:
-            answers = []
-            while not done.is_set():
-                answers.append(server.answer(TOKENS))
-            return answers
 
-        for streams, rounds in [(1, setup.times(50)), (8, setup.times(10))]:
-            done = threading.Event()
-            with ThreadPoolExecutor(streams) as threads:
-                clients = [threads.submit(stream, done) for _ in range(streams)]
-                try:
-                    for _ in rounds:
-                        time.sleep(0.15)
-                        server.cycle()
-                finally:
-                    done.set()
-            answers = [answer for client in clients for answer in client.result()]
-            complete, same = sum(len(answer) == TOKENS for answer in answers), answers.count(expected)
-            say(f"{streams} streams, {len(rounds)} cycles: {len(answers)} answers, {same} identical")
-            # Streams that share a batch get other bits, with or without a cycle.
-            expect(complete == len(answers) and (streams > 1 or same == complete), "an answer is wrong")
+def mixed_cycles(server: Server, count: int, dice: random.Random) -> None:
+    """Each has one checkpoint, or two of which the second goes further."""
+    kinds = [[""], ["--keep-context"], ["--free 8MiB"], ["--free 60GiB"], ["--keep-context", ""]]
+    for kind in itertools.islice(itertools.cycle(kinds), count):
+        time.sleep(dice.uniform(0.02, 0.15))
+        for flags in kind:
+            output_of("cuwake", "checkpoint", str(server.pid), *flags.split())
+        output_of("cuwake", "restore", str(server.pid))
+
+
+def under_load(server: Server, streams: int, count: int) -> None:
+    """That many cycles without the helper, and as many with it."""
+    expected, done, dice = server.reference(TOKENS), threading.Event(), random.Random(0)
+
+    def stream() -> list[Answer]:
+        answers = []
+        while not done.is_set():
+            answers.append(server.answer(TOKENS))
+        return answers
+
+    with ThreadPoolExecutor(streams) as threads:
+        clients = [threads.submit(stream) for _ in range(streams)]
+        try:
+            mixed_cycles(server, count, dice)
+            with helper_running():
+                mixed_cycles(server, count, dice)
+        finally:
+            done.set()
+    answers = [answer for client in clients for answer in client.result()]
+    complete, same = sum(len(answer) == TOKENS for answer in answers), answers.count(expected)
+    say(f"{streams} streams, {2 * count} cycles: {len(answers)} answers, {same} identical")
+    # Streams that share a batch get other bits, with or without a cycle.
+    expect(complete == len(answers) and (streams > 1 or same == complete), "an answer is wrong")

@@ -5,15 +5,16 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 from .engines import fill_cache
-from .server import PORT, PROMPT, VLLM_FULL, Server, launched
-from .setup import Setup, cuwake, expect, medians, needs_package, say, seconds
+from .server import PORT, PROMPT, VLLM_FULL, WORKER, Server, launched
+from .setup import Setup, cuwake, expect, medians, needs_package, say, seconds, stay_off
 
 NAMES = ("first", "second")
 
@@ -75,49 +76,74 @@ def throughput(setup: Setup, front: Server, model: Server) -> None:
         say(f"{streams} streams: {through:.1f} tokens/s through serve and {straight:.1f} straight")
 
 
-def measure(setup: Setup) -> None:
+class Switcher:
+    """Asks the two models behind a serve, and checks each answer."""
+
+    def __init__(self, front: Server) -> None:
+        self.front, self.ask = front, client_of(front)
+        self.expected: dict[str, str] = {}
+        for name in NAMES:
+            replace(front, name=name).call_worker("scramble_weights")
+            self.learn(name)
+
+    def learn(self, name: str) -> None:
+        # The first request fills the prefix cache, which changes the bits of later ones.
+        self.expected[name] = [self.ask(name)[1] for _ in range(2)][1]
+
+    def first_token(self, name: str) -> float:
+        took, text = self.ask(name)
+        expect(text == self.expected[name], f"the answer of {name} differs")
+        return took
+
+    def is_parked(self, name: str) -> bool:
+        return bool(json.load(self.front.open(f"/v1/models/{name}"))["state"] == "parked")
+
+    def switch(self, turns: range) -> None:
+        def after_switch(name: str) -> float:
+            expect(self.is_parked(name), "both models fit on the GPU, so there is no switch to time")
+            return self.first_token(name)
+
+        say(f"first token, switching: {spread([after_switch(NAMES[turn % 2]) for turn in turns])}")
+
+    def from_parked(self) -> float:
+        cuwake("checkpoint", self.front.name)
+        while not self.is_parked(self.front.name):
+            time.sleep(0.01)
+        stay_off()
+        return self.first_token(self.front.name)
+
+
+@contextmanager
+def serving(setup: Setup, flags: str) -> Iterator[Switcher]:
     needs_package("openai")
     config = f'listen = {PORT}\nidle = "never"\nmin_stay = 0\nmax_wait = "10m"\n'
     for name, command in zip(NAMES, (setup.vllm, setup.second_vllm), strict=True):
-        config += f"[[model]]\nname = {json.dumps(name)}\ncommand = {json.dumps(f'{command} {VLLM_FULL}')}\n"
+        config += f"[[model]]\nname = {json.dumps(name)}\ncommand = {json.dumps(f'{command} {flags}')}\n"
     (setup.scratch / "models.toml").write_text(config)
     front = Server(NAMES[0], 0, PORT, setup.logs / "serve.log")
     words = ["cuwake", "serve", str(setup.scratch / "models.toml")]
     # For a rehearsal: a GPU that holds one toy server, which decodes at about the real pace.
     with patch.dict(os.environ, CUWAKE_SIM_MEMORY="48MiB", PAUSE_MS="6"), launched(front, words) as process:
         front.wait_until_ready(process, "/ready")
-        ask = client_of(front)
-        expected: dict[str, str] = {}
+        yield Switcher(front)
 
-        def first_token(name: str) -> float:
-            took, text = ask(name)
-            expect(text == expected[name], f"the answer of {name} differs")
-            return took
 
-        def is_parked(name: str) -> bool:
-            return bool(json.load(front.open(f"/v1/models/{name}"))["state"] == "parked")
+def at_70_percent(setup: Setup) -> None:
+    with serving(setup, f"{WORKER} --gpu-memory-utilization 0.7") as switcher:
+        switcher.switch(setup.times(30))
 
-        def after_switch(name: str) -> float:
-            expect(is_parked(name), "both models fit on the GPU, so there is no switch to time")
-            return first_token(name)
 
-        def from_parked() -> float:
-            cuwake("checkpoint", front.name)
-            while not is_parked(front.name):
-                time.sleep(0.01)
-            return first_token(front.name)
-
-        for name in NAMES:
-            replace(front, name=name).call_worker("scramble_weights")
-            # The first request fills the prefix cache, which changes the bits of later ones.
-            expected[name] = [ask(name)[1] for _ in range(2)][1]
-        say(f"first token, switching: {spread([after_switch(NAMES[turn % 2]) for turn in setup.times(30)])}")
-        first_token(front.name)
-        say(f"first token, parked: {spread([from_parked() for _ in setup.times(5)])}")
+def measure(setup: Setup) -> None:
+    with serving(setup, VLLM_FULL) as switcher:
+        front = switcher.front
+        switcher.switch(setup.times(30))
+        switcher.first_token(front.name)
+        say(f"first token, parked: {spread([switcher.from_parked() for _ in setup.times(5)])}")
         added_latency(front, replace(front, port=PORT + 1))
         throughput(setup, front, replace(front, port=PORT + 1))
 
         fill_cache(front)
-        expected[front.name] = [ask(front.name)[1] for _ in range(2)][1]
-        say(f"first token, parked with a filled cache: {spread([from_parked() for _ in setup.times(3)])}")
+        switcher.learn(front.name)
+        filled = [switcher.from_parked() for _ in setup.times(3)]
+        say(f"first token, parked with a filled cache: {spread(filled)}")
         say("every answer was identical")

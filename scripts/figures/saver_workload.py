@@ -1,11 +1,11 @@
-"""`cuwake bench`'s server shape under torch_memory_saver, by default and at its fastest: a pinned copy that is kept."""
+"""`cuwake bench`'s server shape under torch_memory_saver at its fastest: a pinned copy that is kept."""
 
 import os
 
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from .setup import Cycle, expect, report, say, seconds, used_on_real_gpu
+from .setup import Cycle, expect, report, say, seconds, stay_off, used_on_real_gpu
 
 WORDS_IN_A_GIB = 1 << 27
 
@@ -15,7 +15,9 @@ def cycle() -> Cycle:
         saver.resume()
         torch.cuda.synchronize()
 
-    return seconds(saver.pause), seconds(resume)
+    out = seconds(saver.pause)
+    stay_off()
+    return out, seconds(resume)
 
 
 def main() -> None:
@@ -24,11 +26,10 @@ def main() -> None:
     with saver.region(tag="cache"):
         cache = [torch.zeros(WORDS_IN_A_GIB, dtype=torch.int64, device="cuda") for _ in range(56)]
     sums = [block.sum().item() for block in weights]
-    for title, keeps_copy in [("default", False), ("copy kept", True)]:
-        saver.retain_cpu_backup = keeps_copy
-        report(f"{title}, first", [cycle()])
-        report(f"{title}, warm", [cycle() for _ in range(3)])
-        expect([block.sum().item() for block in weights] == sums, "the weights have changed")
+    saver.retain_cpu_backup = True
+    report("first", [cycle()])
+    report("warm", [cycle() for _ in range(3)])
+    expect([block.sum().item() for block in weights] == sums, "the weights have changed")
     saver.pause()
     del os.environ["LD_PRELOAD"]
     say(f"left on the GPU: {used_on_real_gpu()}; {len(cache)} GiB of cache dropped")

@@ -7,7 +7,6 @@ import os
 import shutil
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -105,10 +104,15 @@ def report(title: str, cycles: list[Cycle], baseline: Cycle | None = None) -> No
 
 
 @contextmanager
-def gpu_held_open() -> Iterator[None]:
-    program = "import ctypes, sys; print(ctypes.CDLL('libcuda.so.1').cuInit(0), flush=True); sys.stdin.read()"
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        expect(holder.stdout is not None and holder.stdout.readline() == b"0\n", "cuInit failed")
-        yield
+def helper_running() -> Iterator[None]:
+    with subprocess.Popen(["cuwake", "helper"], stderr=subprocess.PIPE) as helper:
+        try:
+            expect(helper.stderr is not None and b"helping" in helper.stderr.readline(), "the helper failed")
+            yield
+        finally:
+            helper.kill()
+
+
+def stay_off() -> None:
+    """The driver clears freed memory for about 0.2 s, and a wake within that time would wait for it."""
+    time.sleep(0.5)

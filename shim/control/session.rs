@@ -14,9 +14,9 @@ use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
 use crate::os::{host_memory, runtime_dir};
-use crate::shim::direct::{Depth, Direct, HostCopy, StepError, registrations};
+use crate::shim::direct::{Depth, Direct, HostCopy, Room, StepError, registrations};
 use crate::shim::intercept::gate;
-use crate::shim::staged::Engine;
+use crate::shim::staged::{Engine, preemption};
 use crate::shim::sys::log::{log, note};
 use crate::shim::sys::{self, timing};
 
@@ -46,6 +46,8 @@ pub struct Session<'a> {
     must_unlock: bool,
     /// Of the checkpoint that its next lock readies, if that may be a direct one.
     depth: Option<Depth>,
+    /// For its next step, if that is a restore.
+    room: Room,
     /// Listed at its first request for a block.
     copies: Option<Vec<(u64, HostCopy)>>,
 }
@@ -66,6 +68,7 @@ impl<'a> Session<'a> {
             timeout: REQUEST_TIMEOUT,
             must_unlock: false,
             depth: None,
+            room: Room::Free,
             copies: None,
         }
     }
@@ -98,6 +101,7 @@ impl<'a> Session<'a> {
             | Request::SaveWindow(_)
             | Request::Streamed(_)
             | Request::LoadWindow(_)
+            | Request::HasRoom { .. }
                 if self.lease.is_none() =>
             {
                 Reply::Busy
@@ -131,6 +135,14 @@ impl<'a> Session<'a> {
             }
             Request::KeepContext { bytes } => {
                 self.depth = Some(Depth::KeepContext { bytes });
+                Reply::Done
+            }
+            Request::HasRoom { bytes } => match Direct::get().is_some_and(|direct| direct.has_room(bytes)) {
+                true => Reply::Done,
+                false => Reply::Declined,
+            },
+            Request::AwaitMemory => {
+                self.room = Room::BeingFreed;
                 Reply::Done
             }
             Request::DropCache { wait_ms } => Reply::Cache(cache::ask(Duration::from_millis(wait_ms.into()))),
@@ -184,6 +196,7 @@ impl<'a> Session<'a> {
 
     fn look_for_hazards(&self) {
         let status = self.status;
+        status.set(Field::RestoresPreemption, preemption::can_be_restored().into());
         if status.get(Field::DirectBytes) > 0 && status.get(Field::DirectOffloaded) == 0 {
             registrations::publish(status);
         }
@@ -223,7 +236,7 @@ impl<'a> Session<'a> {
         status.set(Field::OwnCheckpoint, copies.into());
         let (started, faults) = (Instant::now(), sys::page_faults());
         let result = match Direct::get() {
-            Some(direct) => direct.take(step, self.depth),
+            Some(direct) => direct.take(step, self.depth, std::mem::replace(&mut self.room, Room::Free)),
             None => timing::drive(self.api, status, step).map_err(StepError::Driver),
         };
         let took = started.elapsed();

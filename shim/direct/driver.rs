@@ -88,7 +88,6 @@ driver! {
     safe cuMemHostUnregister(host: usize);
     safe cuStreamCreate(stream: &mut Handle, flags: c_uint);
     safe cuStreamSynchronize(stream: Handle);
-    safe cuStreamWriteValue32_v2(stream: Handle, device: u64, value: u32, flags: c_uint);
     safe cuStreamDestroy_v2(stream: Handle);
     safe cuEventCreate(event: &mut Handle, flags: c_uint);
     safe cuEventRecord(event: Handle, stream: Handle);

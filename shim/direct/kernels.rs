@@ -15,13 +15,21 @@ const MODULES: [&str; 2] =
 const THREADS: u32 = 512;
 const DIGESTED_TOGETHER: usize = 2;
 
-/// The scratch memory holds the key, then the addresses of a batch of blocks, then a finding or a layout for each.
+/// The pinned block holds the addresses of a batch of blocks, then a finding or a layout for each. The kernels reach it
+/// themselves, since a copy would queue behind the ring's.
 const BATCH: usize = 32_768;
 const BATCH_OF_LAYOUTS: usize = 4096;
-const ADDRESSES_AT: u64 = KEY_BYTES as u64;
-const DETAILS_AT: u64 = ADDRESSES_AT + 8 * BATCH as u64;
-const DETAILS_BYTES: usize = BATCH * size_of::<Finding>();
-const _: () = assert!(BATCH_OF_LAYOUTS * size_of::<Layout>() <= DETAILS_BYTES && DETAILS_BYTES <= BLOCK);
+const DETAILS_AT: usize = 8 * BATCH;
+const _: () = assert!(DETAILS_AT + BATCH * size_of::<Finding>() <= BLOCK);
+const _: () = assert!(DETAILS_AT + BATCH_OF_LAYOUTS * size_of::<Layout>() <= BLOCK);
+
+/// A block to unpack, and where its packed bytes are. That may be its own start.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    pub block: u64,
+    pub source: u64,
+    pub layout: Layout,
+}
 
 /// The end of a slot that a block is packed into. No block that is worth packing reaches it.
 #[repr(C)]
@@ -39,9 +47,8 @@ pub struct Kernels {
     measure: Handle,
     pack: Handle,
     unpack: Handle,
-    scratch: u64,
+    key: u64,
     stream: Handle,
-    /// The address of a pinned block, through which everything passes to and from the scratch memory.
     pinned: Mutex<usize>,
 }
 
@@ -64,54 +71,60 @@ impl Kernels {
         };
         (self.digest, self.measure, self.pack, self.unpack) =
             (find(0, c"digest")?, find(1, c"measure")?, find(1, c"pack")?, find(1, c"unpack")?);
-        self.scratch = made(|address| driver.cuMemAlloc_v2(address, DETAILS_AT as usize + DETAILS_BYTES))?;
+        self.key = made(|address| driver.cuMemAlloc_v2(address, KEY_BYTES))?;
 
         let offsets = [0, 16, KEY_BYTES - BLOCK];
         self.set_key(driver, key)?;
-        let found = self.digest(driver, &offsets.map(|offset| self.scratch + offset as u64))?;
+        let found = self.digest(driver, &offsets.map(|offset| self.key + offset as u64))?;
         let expected = offsets.map(|offset| Finding::of(&key[offset..offset + BLOCK], key));
         if found == expected { Ok(()) } else { Err(CudaError::UNKNOWN) }
     }
 
     pub fn unload(&mut self, driver: &Driver) {
         self.modules.drain(..).for_each(|module| _ = driver.cuModuleUnload(module));
-        let _ = driver.cuMemFree_v2(self.scratch);
+        let _ = driver.cuMemFree_v2(self.key);
     }
 
     /// Do this each time that the program has run, since a stray write by the program could have weakened the key.
     pub fn set_key(&self, driver: &Driver, key: &[u8]) -> Outcome {
-        (0..).step_by(BLOCK).zip(key.chunks(BLOCK)).try_for_each(|(at, part)| self.upload(driver, at, part))
+        let pinned = self.pinned.lock();
+        (self.key..).step_by(BLOCK).zip(key.chunks(BLOCK)).try_for_each(|(to, part)| {
+            driver.cuStreamSynchronize(self.stream)?;
+            // SAFETY: it fits, and the block is written only while the stream is idle.
+            unsafe {
+                part.as_ptr().copy_to(*pinned as *mut u8, part.len());
+                driver.cuMemcpyHtoDAsync_v2(to, *pinned, part.len(), self.stream)
+            }
+        })
     }
 
     /// A finding for the block at each address. Here and below, the kernels' context must be current.
     pub fn digest(&self, driver: &Driver, blocks: &[u64]) -> Outcome<Vec<Finding>> {
-        let mut findings = Vec::with_capacity(blocks.len());
-        for batch in blocks.chunks(BATCH) {
+        let mut findings = vec![Finding::UNWRITTEN; blocks.len()];
+        for (batch, findings) in blocks.chunks(BATCH).zip(findings.chunks_mut(BATCH)) {
             let grid = batch.len().div_ceil(DIGESTED_TOGETHER);
-            self.run(driver, self.digest, grid, batch, &[self.scratch, self.scratch + DETAILS_AT])?;
             // SAFETY: any bytes are a finding.
-            unsafe { self.download(driver, batch.len(), &mut findings)? };
+            unsafe { self.run(driver, self.digest, grid, batch, findings)? };
         }
         Ok(findings)
     }
 
     /// How each block would be packed.
     pub fn measure(&self, driver: &Driver, blocks: &[u64]) -> Outcome<Vec<Layout>> {
-        let mut layouts = Vec::with_capacity(blocks.len());
-        for batch in blocks.chunks(BATCH_OF_LAYOUTS) {
-            self.run(driver, self.measure, batch.len() * TILES, batch, &[self.scratch + DETAILS_AT])?;
+        let mut layouts = vec![Layout::PLAIN; blocks.len()];
+        for (batch, layouts) in blocks.chunks(BATCH_OF_LAYOUTS).zip(layouts.chunks_mut(BATCH_OF_LAYOUTS)) {
             // SAFETY: any bytes are a layout.
-            unsafe { self.download(driver, batch.len(), &mut layouts)? };
+            unsafe { self.run(driver, self.measure, batch.len() * TILES, batch, layouts)? };
         }
         Ok(layouts)
     }
 
-    /// Starts to unpack each block in place, ahead of any later digest.
-    pub fn unpack(&self, driver: &Driver, blocks: &[(u64, Layout)]) -> Outcome {
+    pub fn unpack(&self, driver: &Driver, blocks: &[Packed]) -> Outcome {
         blocks.chunks(BATCH_OF_LAYOUTS).try_for_each(|batch| {
-            let (addresses, layouts): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
-            self.upload(driver, DETAILS_AT, &layouts)?;
-            self.run(driver, self.unpack, batch.len(), &addresses, &[self.scratch + DETAILS_AT])
+            let pairs = Vec::from_iter(batch.iter().flat_map(|it| [it.block, it.source]));
+            let mut layouts = Vec::from_iter(batch.iter().map(|it| it.layout));
+            // SAFETY: any bytes are a layout.
+            unsafe { self.run(driver, self.unpack, batch.len(), &pairs, &mut layouts) }
         })
     }
 
@@ -140,39 +153,31 @@ impl Kernels {
         slot[JOB_AT + size_of::<Layout>()..][..4] == [0; 4]
     }
 
-    /// The kernel takes the blocks' addresses, their count, and `rest`.
-    fn run(&self, driver: &Driver, kernel: Handle, grid: usize, blocks: &[u64], rest: &[u64]) -> Outcome {
-        self.upload(driver, ADDRESSES_AT, blocks)?;
-        let arguments = [&[self.scratch + ADDRESSES_AT, blocks.len() as u64], rest].concat();
-        launch(driver, kernel, grid, self.stream, &arguments)
-    }
-
-    fn upload<T: Copy>(&self, driver: &Driver, offset: u64, items: &[T]) -> Outcome {
-        assert!(size_of_val(items) <= BLOCK);
-        let pinned = self.pinned.lock();
-        driver.cuStreamSynchronize(self.stream)?;
-        // SAFETY: they fit, the block is aligned, and it is written only while the stream is idle.
-        unsafe {
-            items.as_ptr().copy_to(*pinned as *mut T, items.len());
-            driver.cuMemcpyHtoDAsync_v2(self.scratch + offset, *pinned, size_of_val(items), self.stream)
-        }
-    }
-
+    /// Waits for a kernel that takes the addresses, the count of `details`, those, and the key.
+    ///
     /// # Safety
     /// Any bytes must be a `T`.
-    unsafe fn download<T: Copy>(&self, driver: &Driver, count: usize, items: &mut Vec<T>) -> Outcome {
-        assert!(count * size_of::<T>() <= DETAILS_BYTES);
+    unsafe fn run<T: Copy>(
+        &self,
+        driver: &Driver,
+        kernel: Handle,
+        grid: usize,
+        addresses: &[u64],
+        details: &mut [T],
+    ) -> Outcome {
+        assert!(size_of_val(addresses) <= DETAILS_AT && DETAILS_AT + size_of_val(details) <= BLOCK);
         let pinned = self.pinned.lock();
-        // SAFETY: they fit, the block is aligned, and it is read only once the stream is idle.
+        let on_device = made(|address| driver.cuMemHostGetDevicePointer_v2(address, *pinned, 0))?;
+        let arguments = [on_device, details.len() as u64, on_device + DETAILS_AT as u64, self.key];
+        driver.cuStreamSynchronize(self.stream)?;
+        // SAFETY: they fit, the block is aligned, and the CPU uses it only while the stream is idle.
         unsafe {
-            driver.cuMemcpyDtoHAsync_v2(
-                *pinned,
-                self.scratch + DETAILS_AT,
-                count * size_of::<T>(),
-                self.stream,
-            )?;
+            let shared = (*pinned + DETAILS_AT) as *mut T;
+            addresses.as_ptr().copy_to(*pinned as *mut u64, addresses.len());
+            shared.copy_from(details.as_ptr(), details.len());
+            launch(driver, kernel, grid, self.stream, &arguments)?;
             driver.cuStreamSynchronize(self.stream)?;
-            items.extend(std::slice::from_raw_parts(*pinned as *const T, count));
+            shared.copy_to(details.as_mut_ptr(), details.len());
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! `calls` puts the allocations on the `heap`, where the VMM API backs them, and `sharing` lets other processes use
 //! them. For a checkpoint, `steps` shuts the gate, after a `pause` if there are several ranks. The `transfer_thread`
 //! then digests every block, packs the changed ones, copies them through the `ring` and unmaps them all. The driver checkpoints
-//! the little that is left, through the staged engine.
+//! the little that is left, through the staged engine. On the way back, copies may `overlap` its restore.
 
 mod calls;
 mod driver;
@@ -12,8 +12,8 @@ mod heap;
 mod host_access;
 mod index;
 mod kernels;
+mod overlap;
 mod pause;
-mod preemption;
 pub mod registrations;
 mod resources;
 mod ring;
@@ -22,11 +22,13 @@ mod steps;
 mod stored;
 mod transfer_thread;
 
+use std::path::Path;
+
 use parking_lot::Mutex;
 
 pub use self::calls::{must_see, wrap};
 use self::driver::{Driver, Outcome};
-pub use self::heap::{Depth, HostCopy};
+pub use self::heap::{Depth, HostCopy, Room};
 use self::heap::{Freed, Heap, Tables};
 use self::pause::Pause;
 use self::sharing::Sharing;
@@ -39,6 +41,7 @@ use super::{staged, sys};
 use crate::abi::cuda::{CheckpointApi, CudaError};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::settings::{Engine, Settings};
+use crate::os::runtime_dir;
 
 static DIRECT: Published<Direct> = Published::new();
 
@@ -49,6 +52,7 @@ pub struct Direct {
     tables: &'static Tables,
     /// The program's threads take it only inside the gate, and the transfer thread only while the gate is shut.
     heap: &'static Mutex<Heap>,
+    runtime_dir: &'static Path,
     pause: Pause,
     pub transfer_thread: TransferThread,
 }
@@ -84,10 +88,19 @@ impl Direct {
         let tables: &_ =
             Box::leak(Box::new(Tables { index: Default::default(), events: Default::default(), sharing }));
         let heap: &_ = Box::leak(Box::new(Mutex::new(Heap::new(driver, engine, tables))));
+        let runtime_dir: &_ = Box::leak(runtime_dir::path(settings).into_boxed_path());
         let (pause, transfer_thread) =
-            (Pause::new(driver, heap), TransferThread::new(driver, api, status, heap));
-        let direct: &Self =
-            Box::leak(Box::new(Self { driver, api, status, tables, heap, pause, transfer_thread }));
+            (Pause::new(driver, heap), TransferThread::new(driver, api, status, heap, runtime_dir));
+        let direct: &Self = Box::leak(Box::new(Self {
+            driver,
+            api,
+            status,
+            tables,
+            heap,
+            runtime_dir,
+            pause,
+            transfer_thread,
+        }));
         gate::exempt_restore_thread(engine.restore_thread);
         sys::spawn("cuwake-transfer", || direct.transfer_thread.serve())
             .inspect_err(|error| give_up(error))

@@ -169,11 +169,12 @@ extern "C" __global__ void __launch_bounds__(LANES) pack(const u32 *block, const
     });
 }
 
-// Unpacks each block where it lies. The grid is one for each.
-extern "C" __global__ void __launch_bounds__(LANES) unpack(const u64 *blocks, u64, const u32 *layouts) {
+// Takes pairs of a block and its packed bytes, which may lie at its own start. The grid is one for each.
+extern "C" __global__ void __launch_bounds__(LANES) unpack(const u64 *pairs, u64, const u32 *layouts) {
     __shared__ __align__(16) u32 packed[WORDS];
     __shared__ u32 words[TILES], offsets[TILES];
-    u32 *block = (u32 *)blocks[blockIdx.x];
+    u32 *block = (u32 *)pairs[2 * blockIdx.x];
+    const u32 *source = (const u32 *)pairs[2 * blockIdx.x + 1];
     const u32 word = threadIdx.x < TILES ? layouts[blockIdx.x * TILES + threadIdx.x] : 0;
     const u32 before = sum_before(Tile(word).length);
     if (threadIdx.x < TILES) words[threadIdx.x] = word, offsets[threadIdx.x] = before;
@@ -182,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(LANES) unpack(const u64 *blocks, u6
         __syncthreads();
         const Tile tile(words[index]);
         u32 *plain = block + index * WORDS;
-        copy(packed, block + offsets[index] / 4, tile.length);
+        copy(packed, source + offsets[index] / 4, tile.length);
         __syncthreads();
         if (tile.length == TILE) copy(plain, packed, TILE);
         else if (tile.length > 0) decode(tile, packed, [&](u32 at, u32 value) { plain[at] = value; });

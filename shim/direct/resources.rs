@@ -4,13 +4,11 @@
 //! then, and a thread at the gate may hold the loader's lock, which compiling the kernels needs.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
 
 use super::driver::{Driver, Handle, Outcome, made};
 use super::kernels::Kernels;
-use super::preemption::{TrapHandler, Writer};
 use crate::abi::cuda::{CudaError, MemoryProperties};
 use crate::abi::digest::BLOCK;
 use crate::shim::intercept::gpus;
@@ -35,8 +33,6 @@ pub struct ContextResources {
     /// Every copy goes through one stream, which is faster than one a thread.
     pub copy_stream: Handle,
     pub side_stream: Handle,
-    /// For `trap_handler`. The writes of a stream that has copied go to a copy engine's channel.
-    write_stream: Handle,
     /// One for each slot of the ring.
     pub events: Vec<Handle>,
     /// Recorded behind all the context's work, to learn when that has finished.
@@ -45,7 +41,6 @@ pub struct ContextResources {
     /// What was fastest in the last transfer.
     pub filling: Mutex<Filling>,
     pub kernels: Kernels,
-    pub trap_handler: Option<TrapHandler>,
     /// The ring's slots, then a page for the kernels.
     pinned: Region,
 }
@@ -61,11 +56,9 @@ impl ContextResources {
             numa_node,
             copy_stream: 0,
             side_stream: 0,
-            write_stream: 0,
             events: Vec::new(),
             filling: Mutex::new(Filling::Streamed),
             kernels: Kernels::default(),
-            trap_handler: None,
             pinned: pool
                 .map_apart(SLOTS_A_LANE * pool.workers().size() + 1, numa_node)
                 .ok_or(CudaError::OUT_OF_MEMORY)?,
@@ -84,26 +77,17 @@ impl ContextResources {
         unsafe { driver.cuMemHostRegister_v2(pinned.start, pinned.len(), MAPPED_ON_DEVICE)? };
         self.copy_stream = made(|stream| driver.cuStreamCreate(stream, NON_BLOCKING))?;
         self.side_stream = made(|stream| driver.cuStreamCreate(stream, NON_BLOCKING))?;
-        self.write_stream = made(|stream| driver.cuStreamCreate(stream, NON_BLOCKING))?;
         self.drained = made(|event| driver.cuEventCreate(event, NO_TIMING))?;
         for _ in 1..self.pinned.pages() {
             self.events.push(made(|event| driver.cuEventCreate(event, NO_TIMING))?);
         }
         // SAFETY: the last page is no slot.
-        unsafe { self.kernels.load(driver, self.side_stream, pinned.end - BLOCK, key)? };
-        self.trap_handler = TrapHandler::find(self.writer(driver));
-        Ok(())
-    }
-
-    /// Not while a transfer runs, since it writes to the ring.
-    pub fn writer<'a>(&'a self, driver: &'a Driver) -> Writer<'a> {
-        // SAFETY: a slot is aligned, and lives as long as this does.
-        Writer { driver, stream: self.write_stream, word: unsafe { AtomicU32::from_ptr(self.slot(0) as _) } }
+        unsafe { self.kernels.load(driver, self.side_stream, pinned.end - BLOCK, key) }
     }
 
     fn destroy(&mut self, driver: &Driver) {
         let exists = |handle: &Handle| *handle != 0;
-        for stream in [self.copy_stream, self.side_stream, self.write_stream].into_iter().filter(exists) {
+        for stream in [self.copy_stream, self.side_stream].into_iter().filter(exists) {
             let _ = driver.cuStreamSynchronize(stream);
             let _ = driver.cuStreamDestroy_v2(stream);
         }

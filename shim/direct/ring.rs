@@ -24,7 +24,7 @@ use crate::shim::memory::copy::{CopyWorkers, Filling, Trial};
 use crate::shim::sys;
 use crate::shim::sys::log::log;
 
-const POLL: Duration = Duration::from_micros(100);
+pub const POLL: Duration = Duration::from_micros(100);
 /// A move faults in the pages of the one this far ahead. Packed blocks share pages, and each lane that wrote to a
 /// missing one would clear a page for it.
 const FAULTS_AHEAD: usize = 32;
@@ -146,9 +146,13 @@ impl Transfer<'_> {
         self.allowed.fetch_add(count, Release);
     }
 
+    pub fn is_done(&self, index: usize) -> bool {
+        self.is_done[index].load(Acquire)
+    }
+
     /// Returns when the move's bytes are all at their destination.
     pub fn wait_for(&self, index: usize) -> Outcome {
-        self.wait_until(|| self.is_done[index].load(Acquire))
+        self.wait_until(|| self.is_done(index))
     }
 
     fn wait_until(&self, is_so: impl Fn() -> bool) -> Outcome {

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use super::Direct;
 use super::driver::Outcome;
-use super::heap::Depth;
+use super::heap::{Depth, Room};
 use super::transfer_thread::Job;
 use crate::abi::cuda::{CudaError, GpuPair, State, Step, mapped};
 use crate::abi::journal::Phase;
@@ -46,7 +46,7 @@ pub enum StepError {
 impl Direct {
     /// A checkpoint offloads only after a lock with a `depth`. A restore reloads what is offloaded, and so does an
     /// unlock, unless it only undoes such a lock on a process that was checkpointed before.
-    pub fn take(&self, step: &Step, depth: Option<Depth>) -> Result<(), StepError> {
+    pub fn take(&self, step: &Step, depth: Option<Depth>, room: Room) -> Result<(), StepError> {
         let result = match step {
             Step::Lock { .. } if self.transfer_thread.is_lifted() => {
                 return Err(StepError::Driver(CudaError::ILLEGAL_STATE));
@@ -60,7 +60,9 @@ impl Direct {
             Step::Checkpoint if self.status.has_hazard(Hazard::Shared) => {
                 Err(StepError::Engine(CudaError::NOT_SUPPORTED))
             }
-            Step::Restore { device_map } if self.transfer_thread.hold_if_away() => self.restore(device_map),
+            Step::Restore { device_map } if self.transfer_thread.hold_if_away() => {
+                self.restore(device_map, room)
+            }
             Step::Checkpoint => {
                 self.transfer_thread.hold_if_away();
                 self.checkpoint_by_driver()
@@ -117,7 +119,7 @@ impl Direct {
         }
         self.lift()?;
         if self.transfer_thread.is_offloaded() {
-            self.transfer_thread.run_and_wait(Job::Reload).map_err(StepError::Engine)?;
+            self.transfer_thread.run_and_wait(Job::Reload(Room::Free)).map_err(StepError::Engine)?;
         }
         self.transfer_thread.set_keeps_context(false);
         let deadline = Instant::now() + patience;
@@ -204,11 +206,11 @@ impl Direct {
         result
     }
 
-    fn restore(&self, device_map: &[GpuPair]) -> Result<(), StepError> {
+    fn restore(&self, device_map: &[GpuPair], room: Room) -> Result<(), StepError> {
         let reload = || {
             // After a failure everything is offloaded again, since other contexts may have been reloaded already.
             self.transfer_thread
-                .run_and_wait(Job::Reload)
+                .run_and_wait(Job::Reload(room))
                 .inspect(|()| self.transfer_thread.set_keeps_context(false))
                 .inspect_err(|_| _ = self.transfer_thread.run_and_wait(Job::Offload))
         };
@@ -219,11 +221,16 @@ impl Direct {
             self.transfer_thread.set_lifted(true);
             return reload().map_err(StepError::Engine);
         }
-        self.drive(&Step::Restore { device_map: device_map.to_vec() }).map_err(StepError::Driver)?;
-        if self.status.is_streamed() {
-            return self.wait_for_stream();
-        }
-        let error = match self.unlocked(reload) {
+        let by_driver = || self.drive(&Step::Restore { device_map: device_map.to_vec() });
+        let restored = match self.heap.try_lock().filter(|_| self.status.get(Field::Stored) == 0) {
+            Some(mut heap) => heap.overlap(self.runtime_dir, device_map, by_driver),
+            None => by_driver(),
+        };
+        let reloaded = restored.map(|()| (!self.status.is_streamed()).then(|| self.unlocked(reload)));
+        // They are left if no reload began.
+        self.heap.try_lock().into_iter().for_each(|mut heap| heap.handovers.clear());
+        let Some(reloaded) = reloaded.map_err(StepError::Driver)? else { return self.wait_for_stream() };
+        let error = match reloaded {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => {
                 let _ = self.checkpoint_by_driver();
@@ -259,6 +266,18 @@ impl Direct {
         let thread = &self.transfer_thread;
         let is_ready = thread.keeps_context() && thread.driver_runs() && thread.hold_if_away();
         if is_ready { thread.run_and_wait(Job::LoadWindow(window)) } else { Err(CudaError::ILLEGAL_STATE) }
+    }
+
+    /// False too unless the process has kept its context.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        let thread = &self.transfer_thread;
+        let was_held = thread.is_held();
+        let has_room = thread.keeps_context()
+            && thread.driver_runs()
+            && thread.hold_if_away()
+            && thread.run_and_wait(Job::CheckRoom(bytes)).is_ok();
+        (!was_held).then(|| thread.release_hold());
+        has_room
     }
 
     fn unlock(&self) -> Result<(), StepError> {

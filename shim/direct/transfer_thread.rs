@@ -4,16 +4,18 @@
 //! A lock from outside can block any of the engine's CUDA calls for good, so no control thread makes them. A restore
 //! may come from outside too, so this thread reloads the memory by itself as soon as the driver lets it.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::driver::{Driver, Outcome, made};
-use super::heap::{Depth, Heap};
+use super::heap::{Depth, Heap, Room};
 use crate::abi::cuda::{CheckpointApi, CudaError, State};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::Window;
+use crate::os::helper_socket;
 use crate::shim::intercept::gate;
 use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
@@ -27,7 +29,8 @@ pub enum Job {
     Scan(Depth),
     Detach,
     Offload,
-    Reload,
+    Reload(Room),
+    CheckRoom(u64),
     SaveWindow(Window),
     LoadWindow(Window),
     Attach,
@@ -57,6 +60,7 @@ pub struct TransferThread {
     api: CheckpointApi,
     status: &'static Page,
     heap: &'static Mutex<Heap>,
+    runtime_dir: &'static Path,
     progress: Mutex<Progress>,
     changed: Condvar,
 }
@@ -68,8 +72,9 @@ impl TransferThread {
         api: CheckpointApi,
         status: &'static Page,
         heap: &'static Mutex<Heap>,
+        runtime_dir: &'static Path,
     ) -> Self {
-        Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
+        Self { driver, api, status, heap, runtime_dir, progress: Mutex::default(), changed: Condvar::new() }
     }
 
     /// Shuts the gate and holds it. Returns false if memory is on its way back, or a job outlasts the deadline.
@@ -195,15 +200,12 @@ impl TransferThread {
         let progress = self.progress.lock();
         // In case the pool did not see that checkpoint.
         (state == State::Checkpointed).then(|| self.set_keeps_context(false));
+        let is_reloading = matches!(progress.running, Some(Job::Reload(_)));
         match state {
             State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
             State::Running if progress.is_lifted && progress.running.is_none() => State::Locked,
-            State::Running if self.keeps_context() && progress.running != Some(Job::Reload) => {
-                State::Checkpointed
-            }
-            State::Running if progress.is_offloaded || progress.running == Some(Job::Reload) => {
-                State::Restoring
-            }
+            State::Running if self.keeps_context() && !is_reloading => State::Checkpointed,
+            State::Running if progress.is_offloaded || is_reloading => State::Restoring,
             state => state,
         }
     }
@@ -237,9 +239,13 @@ impl TransferThread {
                         // Only a command can bring its memory.
                         self.set_keeps_context(true);
                     } else if progress.is_offloaded
-                        && (!has_room || self.run(Job::Reload, &mut progress).is_err())
+                        && (!has_room || self.run(Job::Reload(Room::Free), &mut progress).is_err())
                     {
                         note(self.status, Note::WaitsToReturn);
+                        let send_away = |gpu| _ = helper_socket::ask_to_leave(self.runtime_dir, gpu);
+                        MutexGuard::unlocked(&mut progress, || {
+                            self.status.gpus().into_iter().for_each(send_away)
+                        });
                     } else if must_return(&progress) && self.run(Job::Attach, &mut progress).is_err() {
                         note(self.status, Note::WaitsForPeer);
                     }
@@ -284,10 +290,11 @@ impl TransferThread {
                     heap.leave_as_now();
                     heap.load_window(window)
                 }
-                Job::Reload => {
+                Job::CheckRoom(bytes) => heap.check_room(bytes),
+                Job::Reload(room) => {
                     // A deeper checkpoint may have been prepared since, and then refused.
                     keeps_context.then(|| heap.leave_as_now());
-                    heap.reload()
+                    heap.reload(room)
                 }
             });
             (

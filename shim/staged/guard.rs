@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_millis(10);
 pub struct Guard {
     status: &'static Page,
     /// A later driver may lay its requests out differently, or bring imported memory back.
-    is_known_driver: bool,
+    pub is_known_driver: bool,
     /// The address of the staging buffer while there is one.
     staging: AtomicUsize,
     /// The request under way found the process checkpointed. A checkpoint must not wait, since the memory that it
@@ -83,6 +83,11 @@ impl Guard {
         if self.staging.compare_exchange(address, 0, SeqCst, SeqCst).is_ok() {
             self.status.set(Field::GuardedBytes, 0);
         }
+    }
+
+    /// Before a `poll` without a timeout. True if the request that has ended may have been a restore.
+    pub fn ends_restore(&self, first_descriptor: c_int) -> bool {
+        self.is_restoring.load(SeqCst) && self.idle_descriptor.load(SeqCst) == first_descriptor
     }
 
     /// After a `poll` without a timeout. That is how the thread waits for a request, and the only sign of where a

@@ -7,11 +7,12 @@ use once_cell::sync::OnceCell;
 
 use super::engine::Engine;
 use super::guard::Guard;
-use crate::abi::page::{Field, Note};
+use super::preemption;
+use crate::abi::page::Note;
 use crate::os::elf::{Object, Slot};
 use crate::shim::intercept::gate::originals;
 use crate::shim::intercept::loader;
-use crate::shim::intercept::watch::channel_groups::{self, Ioctl};
+use crate::shim::intercept::watch::channel_groups::{self, Device, Ioctl};
 use crate::shim::intercept::watch::managed;
 use crate::shim::memory::low_addresses;
 use crate::shim::memory::pool::Pool;
@@ -137,7 +138,7 @@ unsafe extern "C" fn mmap(
 ) -> *mut c_void {
     if flags & MAP_FIXED != 0 {
         abandon(address, length);
-        forget_managed(address, length);
+        forget(address, length);
     }
     let looks_like_staging = flags & !(MAP_FIXED | MAP_FIXED_NOREPLACE)
         == MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE
@@ -163,6 +164,7 @@ unsafe extern "C" fn mmap(
     if looks_like_staging && let Some(guard) = guard() {
         guard.staging_mapped(start as usize, length);
     } else if flags & MAP_ANONYMOUS == 0 {
+        guard().inspect(|_| channel_groups::mapped(start as usize..start as usize + length));
         sys::catch_panic(|| {
             managed::mapped(process.status, start as usize..start as usize + length, offset as usize)
         });
@@ -170,8 +172,9 @@ unsafe extern "C" fn mmap(
     start
 }
 
-fn forget_managed(address: *mut c_void, length: usize) {
+fn forget(address: *mut c_void, length: usize) {
     let gone = address as usize..(address as usize).saturating_add(length);
+    guard().inspect(|_| channel_groups::unmapping(gone.clone()));
     Process::get().and_then(|process| sys::catch_panic(|| managed::unmapping(process.status, gone)));
 }
 
@@ -182,13 +185,17 @@ unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
         return 0;
     }
     abandon(address, length);
-    forget_managed(address, length);
+    forget(address, length);
     // SAFETY: the driver's own call.
     unsafe { libc::munmap(address, length) }
 }
 
-/// Always passes through. On the restore thread, it then tells the guard that a wait has ended.
+/// Always passes through. On the restore thread, a wait marks the end of one request and the start of the next.
 unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
+    // SAFETY: there is a first.
+    if timeout < 0 && count > 0 && guard().is_some_and(|guard| guard.ends_restore(unsafe { (*watched).fd })) {
+        sys::catch_panic(preemption::restore);
+    }
     // SAFETY: the driver's own call.
     let ready = unsafe { libc::poll(watched, count, timeout) };
     if timeout < 0 && ready > 0 {
@@ -201,7 +208,8 @@ unsafe extern "C" fn poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeo
 /// Always passes through. On the restore thread, the guard repeats a restore's request that lacks GPU memory. It is
 /// variadic in C, as `mremap` is.
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut c_void) -> c_int {
-    let next = HOOKS.get().expect("it is set before any slot is rebound").next_ioctl;
+    let hooks = HOOKS.get().expect("it is set before any slot is rebound");
+    let next = hooks.next_ioctl;
     // The kernel reads 32 bits, and a caller that passes an int may have extended its sign.
     let number = request & 0xffff_ffff;
     // SAFETY: these are the driver's own arguments.
@@ -215,8 +223,13 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, arguments: *mut 
             None => next(descriptor, request, arguments),
         };
         // A child of `fork` has no `Process`, and may have inherited a lock.
-        if result == 0 && Process::get().is_some_and(|process| process.status.get(Field::DirectEngine) != 0) {
-            channel_groups::after_ioctl(next, descriptor, number, arguments, guard.is_some());
+        if result == 0 && hooks.guard.is_known_driver && Process::get().is_some() {
+            channel_groups::after_ioctl(
+                Device { ioctl: next, descriptor },
+                number,
+                arguments,
+                guard.is_some(),
+            );
             guard.is_none().then(|| sys::catch_panic(channel_groups::look_for_trap_handler));
         }
         result

@@ -3,6 +3,7 @@
 mod engine;
 mod guard;
 mod hooks;
+pub mod preemption;
 
 pub use self::engine::Engine;
 use self::engine::copy_threads;

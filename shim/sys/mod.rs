@@ -3,7 +3,6 @@
 pub mod fork;
 pub mod log;
 mod notifier;
-pub mod passing;
 pub mod process;
 pub mod status;
 pub mod timing;

@@ -23,6 +23,9 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// Until a kernel has written it. It passes for neither zeros nor any real block.
+    pub const UNWRITTEN: Self = Self { digest: [0; PASSES], has_data: 1 };
+
     pub fn of(block: &[u8], key: &[u8]) -> Self {
         assert_eq!((block.len(), key.len()), (BLOCK, KEY_BYTES));
         let digest = std::array::from_fn(|pass| {

@@ -54,6 +54,7 @@ phases! {
     Detach = 16 "detach" "let go of shared memory",
     Attach = 17 "attach" "share memory again",
     Measure = 18 "measure" "measure for packing",
+    Handover = 19 "handover" "take the helper's buffer",
 }
 
 const _: () = assert!(Phase::ALL.len() <= PHASE_TOTALS.end - PHASE_TOTALS.start);

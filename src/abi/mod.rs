@@ -4,6 +4,7 @@
 pub mod cuda;
 pub mod device;
 pub mod digest;
+pub mod helper;
 pub mod journal;
 mod memory;
 mod notes;

@@ -184,6 +184,8 @@ impl Tile {
 pub struct Layout([Tile; TILES]);
 
 impl Layout {
+    pub const PLAIN: Self = Self([Tile::PLAIN; TILES]);
+
     pub fn measure(block: &[u8]) -> Self {
         Self(std::array::from_fn(|index| Tile::measure(&block[index * TILE..][..TILE])))
     }

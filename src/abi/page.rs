@@ -76,7 +76,8 @@ pub enum Field {
     DirectOutNanos = 31,
     DirectInBytes = 32,
     DirectInNanos = 33,
-    // Word 34 is 1 in the first release's page, and is not read.
+    /// What the checkpoint that the last lock readied must copy, once packed. The first release has 1 here.
+    DirectUnsaved = 34,
     /// 1 while they are there, as this process of the manifest that `Text::Store` and `Text::Manifest` name.
     Stored = 35,
     StoredAs = 36,
@@ -119,8 +120,10 @@ pub enum Field {
     BlocksCopiedAgain = 59,
     /// 1 while it is `Stored` with only the block cache in the store, which may come back a window at a time.
     Streamed = 60,
-    /// 1 if the direct engine cannot give one of its contexts compute preemption back after a restore.
-    LosesPreemption = 61,
+    /// 1 if the shim can give its contexts compute preemption back after a restore.
+    RestoresPreemption = 61,
+    /// Of `DirectInBytes`, what the helper put on the GPU during the driver's restore.
+    OverlappedBytes = 62,
 }
 
 #[derive(Clone, Copy)]
@@ -231,6 +234,7 @@ impl Page {
             .iter()
             .for_each(|word| word.store(0, Relaxed));
         self.set(Field::DirectPackedBytes, 0);
+        self.set(Field::OverlappedBytes, 0);
     }
 
     /// True while only a store has the direct engine's copies.
@@ -362,15 +366,19 @@ fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
 pub struct MappedPage(MmapRaw);
 
 impl MappedPage {
-    /// The error is `InvalidData` for a file that could shrink, which would raise `SIGBUS` in its reader.
     pub fn map(file: &std::fs::File) -> std::io::Result<Self> {
-        // SAFETY: the descriptor is open, and this takes no pointer.
-        let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
-        if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || file.metadata()?.len() != SIZE as u64 {
-            return Err(std::io::ErrorKind::InvalidData.into());
-        }
-        MmapOptions::new().len(SIZE).map_raw(file).map(Self)
+        map_sealed(file, SIZE).map(Self)
     }
+}
+
+/// The error is `InvalidData` for a file that could shrink, which would raise `SIGBUS` in its reader.
+pub(super) fn map_sealed(file: &std::fs::File, size: usize) -> std::io::Result<MmapRaw> {
+    // SAFETY: the descriptor is open, and this takes no pointer.
+    let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
+    if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || file.metadata()?.len() != size as u64 {
+        return Err(std::io::ErrorKind::InvalidData.into());
+    }
+    MmapOptions::new().len(size).map_raw(file)
 }
 
 impl Deref for MappedPage {

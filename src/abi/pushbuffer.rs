@@ -4,8 +4,12 @@
 
 use std::ops::Range;
 
-/// Of the channel itself: `SEM_ADDR_LO`, which starts a semaphore's five words.
-pub const SEMAPHORE: u32 = 0x5c;
+/// In a channel's control words: the entry that the GPU reads next, and the one at which it stops.
+pub const GET: usize = 0x88;
+pub const PUT: usize = 0x8c;
+/// In the doorbell's page. A channel's token is written there, for the GPU to see its new `PUT`.
+pub const DOORBELL: usize = 0x90;
+
 /// Of the compute class: `SET_TRAP_HANDLER_A`, `SET_MME_SHADOW_SCRATCH(0)` and `SET_FALCON04`,
 /// which writes a register as the scratch words say.
 pub const TRAP_HANDLER: u32 = 0x25f8;
@@ -18,11 +22,19 @@ pub const NOP: u32 = 0;
 const INCREMENTING: u32 = 1;
 const IMMEDIATE: u32 = 4;
 
-/// A ring's entry. An unused one is 0.
+/// A ring's entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Entry(pub u64);
 
 impl Entry {
+    /// As an unused one is.
+    pub const NOP: Self = Self(0);
+
+    /// With the address and flags of `other`.
+    pub fn like(other: Self, words: usize) -> Self {
+        Self(other.0 & !(0x1f_ffff << 42) | (words as u64) << 42)
+    }
+
     pub fn new(address: usize, words: usize) -> Self {
         Self(address as u64 | (words as u64) << 42)
     }

@@ -6,12 +6,16 @@ use std::ffi::c_ulong;
 pub const ALLOCATE: c_ulong = 0xc030_462b;
 pub const CONTROL: c_ulong = 0xc020_462a;
 pub const FREE: c_ulong = 0xc010_4629;
+/// Readies an object, which is its third word, for the `mmap` that follows.
+pub const MAP: c_ulong = 0xc038_464e;
 
 /// The classes `NV01_MEMORY_LOCAL_USER` and `KEPLER_CHANNEL_GROUP_A`.
 pub const DEVICE_MEMORY: u32 = 0x40;
 pub const CHANNEL_GROUP: u32 = 0xa06c;
-/// The channels of Volta to Hopper.
-pub const CHANNELS: [u32; 4] = [0xc36f, 0xc46f, 0xc56f, 0xc86f];
+/// `HOPPER_CHANNEL_GPFIFO_A` and `HOPPER_USERMODE_A`.
+pub const CHANNEL: u32 = 0xc86f;
+pub const DOORBELL_PAGE: u32 = 0xc661;
+pub const DOORBELL_PAGE_BYTES: usize = 0x1_0000;
 
 /// `NV2080_ENGINE_TYPE_GRAPHICS`, which also runs kernels.
 pub const GRAPHICS_ENGINE: u32 = 1;
@@ -21,8 +25,9 @@ pub const SET_PREEMPTION_MODE: u32 = 0x2080_1210;
 /// `NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK` and `NVA06C_CTRL_CMD_SET_TIMESLICE`.
 pub const SET_EXCEPTION_MASK: u32 = 0x83de_0309;
 pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
-/// `NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS`. Taking their group off the schedule does not stop them.
-pub const DISABLE_CHANNELS: u32 = 0x2080_110b;
+/// `NVA06C_CTRL_CMD_GPFIFO_SCHEDULE` and `NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN`.
+pub const SCHEDULE: u32 = 0xa06c_0101;
+pub const GET_TOKEN: u32 = 0xc36f_0108;
 /// `NV_ERR_NO_MEMORY`.
 pub const NO_MEMORY: u32 = 0x51;
 
@@ -71,36 +76,30 @@ impl Control {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Channel {
-    unused: [u32; 2],
+    error_memory: u32,
+    ring_memory: u32,
     /// The driver maps it for the CPU at the same address.
     pub ring: u64,
     pub entries: u32,
+    unused: [u32; 3],
+    controls_memory: [u32; 8],
+    controls_offset: u64,
 }
 
 impl Channel {
+    /// With its control words after its ring.
     pub fn new(ring: u64, entries: u32) -> Self {
-        Self { unused: [0; 2], ring, entries }
+        let (error_memory, ring_memory, unused, controls_memory) = Default::default();
+        let controls_offset = 8 * u64::from(entries);
+        Self { error_memory, ring_memory, ring, entries, unused, controls_memory, controls_offset }
+    }
+
+    /// As driver 580 lays out the first channel of a context, whose memory is mapped at a multiple of 2 MiB.
+    pub fn has_controls_after_ring(&self) -> bool {
+        self.controls_memory[0] == self.ring_memory
+            && self.controls_offset == self.ring % (2 << 20) + 8 * u64::from(self.entries)
     }
 }
 
-/// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS`.
-#[repr(C)]
-pub struct DisableChannels {
-    /// 0 enables them again.
-    pub disables: u32,
-    pub count: u32,
-    unused: [u64; 2],
-    clients: [u32; 64],
-    pub channels: [u32; 64],
-}
-
-impl DisableChannels {
-    pub fn new(disables: bool, client: u32, handles: impl Iterator<Item = u32>) -> Self {
-        let mut channels = [0; 64];
-        let count = channels.iter_mut().zip(handles).map(|(place, handle)| *place = handle).count() as u32;
-        Self { disables: disables.into(), count, unused: [0; 2], clients: [client; 64], channels }
-    }
-}
-
-const _: () = assert!(size_of::<DisableChannels>() == 536);
+const _: () = assert!(std::mem::offset_of!(Channel, controls_offset) == 64);
 const _: () = assert!(size_of::<Allocation>() == 48 && size_of::<Control>() == 32);

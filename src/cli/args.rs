@@ -54,6 +54,8 @@ pub enum Command {
     },
     /// Checkpoint one target to make room for another, and restore that one; if that fails, the first comes back
     Swap(SwapArguments),
+    /// Stay on the GPUs, so that the direct engine can copy while the driver restores a context
+    Helper,
     /// Show a target, or every process that has the shim
     Status {
         /// A name or a pid

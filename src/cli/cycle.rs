@@ -112,7 +112,9 @@ pub fn swap(
     let (options, settings) = (options.into(), program::settings()?);
     let work = || {
         cache.apply(&leaving, options, &settings)?;
-        swap::swap([&leaving, &arriving], free_all, &restore_options.into(), options, &settings)
+        let swap_options =
+            swap::SwapOptions { frees_all: free_all, store: None, restore: restore_options.into() };
+        swap::swap([&leaving, &arriving], &swap_options, options, &settings)
     };
     let report = trace::to_file(tracing.trace.as_deref(), work)?;
     if json {

@@ -7,6 +7,7 @@ mod console;
 mod cycle;
 mod doctor;
 mod flags;
+mod helper;
 mod inspect;
 mod manual;
 mod metrics;
@@ -58,6 +59,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Checkpoint { arguments, flags, cache } => cycle::checkpoint(arguments, flags, cache),
         Command::Restore { arguments, restore_options } => cycle::restore(arguments, restore_options),
         Command::Swap(arguments) => cycle::swap(arguments),
+        Command::Helper => helper::helper(),
         Command::Metrics { listen, store } => metrics::metrics(listen, store.as_deref()),
         Command::Serve(arguments) => serve::serve(*arguments),
         Command::Doctor { json } => doctor::doctor(json),

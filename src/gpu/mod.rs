@@ -3,6 +3,7 @@
 mod cuda;
 pub mod driver;
 mod nvml;
+pub mod uploader;
 
 use std::fmt;
 use std::time::Duration;
@@ -73,6 +74,11 @@ pub fn opened_during<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
         let _ = std::thread::Builder::new().spawn_scoped(scope, open);
         work()
     })
+}
+
+/// The file that every user of a GPU shares.
+pub fn device_file(minor: u32) -> String {
+    format!("/dev/nvidia{minor}")
 }
 
 pub fn driver_version() -> anyhow::Result<String> {
@@ -248,9 +254,12 @@ impl Gpu {
         Ok(processes.insert(ProcessList { used, holders, is_complete }).clone())
     }
 
-    /// The device file that every user of this GPU shares.
+    pub fn minor(&self) -> anyhow::Result<Option<u32>> {
+        self.ask(|device| device.minor_number())
+    }
+
     pub fn device_file(&self) -> anyhow::Result<Option<String>> {
-        Ok(self.ask(|device| device.minor_number())?.map(|minor| format!("/dev/nvidia{minor}")))
+        Ok(self.minor()?.map(device_file))
     }
 
     /// libcuda tells only whether this command would be one, and so stands in for all with the pid 0.

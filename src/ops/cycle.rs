@@ -25,9 +25,20 @@ pub fn on_targets<T>(
     work: impl FnOnce(&[Target]) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     descriptors::ensure_spare()?;
-    let find =
-        || labels.iter().map(|label| Target::find(label, settings)).collect::<anyhow::Result<Vec<_>>>();
-    let targets = gpu::opened_during(options.timeout, || info_span!("find the target").in_scope(find))?;
+    on_found(gpu::opened_during(options.timeout, || find(labels, settings))?, options, settings, work)
+}
+
+fn find(labels: &[&str], settings: &Settings) -> anyhow::Result<Vec<Target>> {
+    info_span!("find the target")
+        .in_scope(|| labels.iter().map(|label| Target::find(label, settings)).collect())
+}
+
+fn on_found<T>(
+    targets: Vec<Target>,
+    options: Options,
+    settings: &Settings,
+    work: impl FnOnce(&[Target]) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
     targets.iter().for_each(|target| options.observer.found(&target.label, &target.members));
     work(&targets).inspect_err(|error| {
         for target in &targets {
@@ -60,7 +71,9 @@ pub fn restore(
     settings: &Settings,
 ) -> anyhow::Result<Report> {
     let started = Instant::now();
-    on_targets(&[label], options, settings, |targets| {
+    descriptors::ensure_spare()?;
+    // NVML is not opened ahead, since a target that has kept its context does without it.
+    on_found(find(&[label], settings)?, options, settings, |targets| {
         let mut transaction = Transaction::begin(
             &targets[0],
             Options { needs_images: true, may_stream: true, ..options },

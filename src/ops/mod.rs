@@ -5,6 +5,7 @@ pub mod cache;
 pub mod checks;
 pub mod cycle;
 pub mod embedded;
+pub mod helper;
 pub mod launch;
 pub mod observer;
 pub mod options;

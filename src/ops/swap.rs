@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use anyhow::anyhow;
 use serde::Serialize;
 
 use super::cycle;
@@ -23,17 +22,28 @@ pub struct SwapReport {
     pub seconds: f64,
 }
 
-/// Unless it `frees_all`, the leaving target gives up only as much as the other needs.
+pub struct SwapOptions<'a> {
+    /// Otherwise the leaving target gives up only as much as the other needs.
+    pub frees_all: bool,
+    /// It takes what the host's memory cannot, in place of `CUWAKE_STORE`.
+    pub store: Option<&'a str>,
+    pub restore: RestoreOptions,
+}
+
+/// A swap's error, if it is the arriving target that failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotRestored(String);
+
 pub fn swap(
     [leaving, arriving]: [&str; 2],
-    frees_all: bool,
-    restore_options: &RestoreOptions,
+    swap_options: &SwapOptions,
     options: Options,
     settings: &Settings,
 ) -> anyhow::Result<SwapReport> {
     let started = Instant::now();
     let [out, back] = cycle::on_targets(&[leaving, arriving], options, settings, |targets| {
-        exchange(&targets[0], &targets[1], frees_all, restore_options, options, settings, started)
+        exchange(&targets[0], &targets[1], swap_options, options, settings, started)
     })?;
     Ok(SwapReport { out, back, seconds: started.elapsed().as_secs_f64() })
 }
@@ -41,8 +51,7 @@ pub fn swap(
 fn exchange(
     leaving: &Target,
     arriving: &Target,
-    frees_all: bool,
-    restore_options: &RestoreOptions,
+    &SwapOptions { frees_all, store, restore: ref restore_options }: &SwapOptions,
     options: Options,
     settings: &Settings,
     started: Instant,
@@ -84,13 +93,16 @@ fn exchange(
         let required = back.checks.requirements_of(&back.off_gpu(), &restore_options.device_map).ok()?;
         back.checks.lacking_with_headroom(&required).filter(|_| !frees_all)
     };
-    let amount =
-        lacking(&back).map_or(Amount::Everything, |bytes| Amount::AtLeast(on_each_gpu(leaving, bytes)));
-    let mut stored = out.checkpoint_or_stream(amount, None)?;
+    let mut stored = match lacking(&back).map(|bytes| on_each_gpu(leaving, bytes)) {
+        Some(bytes) if restore_options.device_map.is_empty() && out.can_trade(&back, bytes) => {
+            out.trade(&mut back, bytes).map(|()| None).or_else(|error| out.stream_instead(error, store))?
+        }
+        bytes => out.checkpoint_or_stream(bytes.map_or(Amount::Everything, Amount::AtLeast), store)?,
+    };
     // Its memory may lie unevenly on its GPUs.
-    let is_short = !out.with_contexts().is_empty() && lacking(&back) != Some(0);
+    let is_short = !out.with_contexts().is_empty() && !back.off_gpu().is_empty() && lacking(&back) != Some(0);
     let made_room = if is_short {
-        out.checkpoint_or_stream(Amount::Everything, None).map(|more| stored = more)
+        out.checkpoint_or_stream(Amount::Everything, store).map(|more| stored = more)
     } else {
         Ok(())
     };
@@ -98,8 +110,13 @@ fn exchange(
         (Report { stored, ..Report::of(&out, State::Checkpointed, started) }, Instant::now());
     match made_room.and_then(|()| back.restore(restore_options)) {
         Ok(()) => Ok([out_report, Report::of(&back, State::Running, halfway)]),
-        Err(error) if out.roll_back() => Err(anyhow!("{error:#}\n  {} is back as it was", leaving.label)),
-        Err(error) => Err(anyhow!("{error:#}\n{}", out.failure("bring back"))),
+        Err(error) => {
+            let other = match out.roll_back() {
+                true => format!("  {} is back as it was", leaving.label),
+                false => out.failure("bring back").to_string(),
+            };
+            Err(NotRestored(format!("{error:#}\n{other}")).into())
+        }
     }
 }
 

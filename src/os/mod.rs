@@ -3,8 +3,10 @@
 pub mod cgroup;
 pub mod cpus;
 pub mod elf;
+pub mod helper_socket;
 pub mod host_memory;
 pub mod runtime_dir;
+pub mod sockets;
 
 #[cfg(feature = "cli")]
 pub mod deadline;

@@ -12,12 +12,14 @@ use super::model_table::ModelTable;
 use super::plan::{self, Job, Stage, View};
 use super::upstream::Upstream;
 use crate::abi::cuda::State;
+use crate::abi::page::Field;
 use crate::abi::settings::Settings;
 use crate::gpu::{self, Gpus};
 use crate::ops::checks::{Checks, Requirements};
 use crate::ops::options::{Amount, Options, RestoreOptions};
+use crate::ops::swap::{self, SwapOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
-use crate::ops::{cache, cycle, stored};
+use crate::ops::{cache, cycle, helper, stored};
 use crate::os::failure::is_refusal;
 use crate::store::Store;
 use crate::target::Member;
@@ -59,13 +61,7 @@ impl JobRunner {
         match job {
             Job::Start => self.adopt(model, &instance),
             Job::Checkpoint => {
-                let config = &self.table.config.models[model];
-                // Keeping the cache is only slower.
-                if let Some(Err(error)) =
-                    config.drop_cache.then(|| cache::drop_cache(&label, options, settings))
-                {
-                    tracing::warn!("{}: it keeps its cache: {error:#}", config.name);
-                }
+                self.drop_cache(model, &label);
                 cycle::checkpoint(&label, amount, store, options, settings)
                     .and_then(|_| instance.refresh_processes(settings))
             }
@@ -89,6 +85,31 @@ impl JobRunner {
             Job::End => {
                 instance.end(self.table.is_closed(), settings).map(|()| self.lock_files[model].clear())
             }
+        }
+    }
+
+    /// Checkpoints the first model and wakes the second, which has kept its context. Both copy at once.
+    pub fn swap(&self, leaving: usize, instances: [&Instance; 2]) -> anyhow::Result<()> {
+        let [out, back] = instances.map(|instance| instance.session.to_string());
+        self.drop_cache(leaving, &out);
+        let store = self.table.config.store.as_deref();
+        let swap_options = SwapOptions { frees_all: false, store, restore: RestoreOptions::default() };
+        swap::swap([&out, &back], &swap_options, Options::default(), &self.settings).map(drop)
+    }
+
+    /// Keeping the cache is only slower.
+    fn drop_cache(&self, model: usize, label: &str) {
+        let config = &self.table.config.models[model];
+        let drop_it = || cache::drop_cache(label, Options::default(), &self.settings);
+        if let Some(Err(error)) = config.drop_cache.then(drop_it) {
+            tracing::warn!("{}: it keeps its cache: {error:#}", config.name);
+        }
+    }
+
+    /// A GPU may have a helper already, of this serve's or another's, and a wake without one is only slower.
+    fn start_helpers(&self, instance: &Instance) {
+        if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
+            instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
         }
     }
 
@@ -153,6 +174,7 @@ impl JobRunner {
             }
             std::thread::sleep(HEALTH_PERIOD);
         }
+        self.start_helpers(instance);
         instance.mark_ready();
         Ok(())
     }

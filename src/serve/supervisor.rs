@@ -14,8 +14,10 @@ use super::metrics::ServeMetrics;
 use super::model_table::ModelState;
 use super::plan::{self, Job, Stage, View};
 use crate::ops::options::Amount;
+use crate::ops::swap::NotRestored;
 use crate::os::failure::is_refusal;
 use crate::snapshot::reaper::exit_code;
+use crate::target::Member;
 
 /// How often the supervisor checks for dead models and expired timers. A request notifies it at once.
 const POLL_PERIOD: Duration = Duration::from_millis(100);
@@ -65,6 +67,11 @@ pub fn start(
 
 fn back_off(failures: u32) -> Instant {
     Instant::now() + LONGEST_BACK_OFF.min(FIRST_BACK_OFF * (1 << failures.saturating_sub(1).min(16)))
+}
+
+fn catch_panic(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(anyhow!("an internal error; please report it")))
 }
 
 impl Supervisor {
@@ -131,8 +138,17 @@ impl Supervisor {
         let plan = plan::plan(&views, Instant::now(), table.config.host_memory, shortage, is_crowded);
         // With 0 lacking, the shortage is one that this figure misses.
         let lacking = plan.makes_room_for.and_then(lacking).filter(|bytes| *bytes > 0);
+        // If one model's memory is all that the other lacks, the two can copy at once.
+        let swaps_with = |leaving: usize| {
+            let (arriving, instance) = (plan.makes_room_for?, instances[leaving].as_ref()?);
+            let held: u64 = instance.members().iter().map(Member::direct_bytes_on_gpu).sum();
+            let is_enough = held >= lacking?.saturating_mul(views[leaving].gpus.len() as u64);
+            let are_ready = views[leaving].stage == Stage::Awake && views[arriving].kept.is_some();
+            (are_ready && is_enough && views[leaving].gpus == views[arriving].gpus).then_some(arriving)
+        };
 
         let mut states = table.states();
+        let mut swap = None;
         for (model, why) in plan.blocked {
             self.record_error(&mut states[model], model, why);
         }
@@ -142,6 +158,9 @@ impl Supervisor {
             let got_request = job == Some(Job::Checkpoint) && state.view.in_flight > 0;
             state.view.is_draining = plan.draining.contains(&model) || got_request;
             match job.filter(|_| !got_request) {
+                Some(Job::Checkpoint) if swaps_with(model).is_some() => {
+                    swap = Some(model).zip(swaps_with(model))
+                }
                 Some(job) => {
                     let on_each_gpu =
                         |bytes: u64| Amount::UpTo(bytes.saturating_mul(state.view.gpus.len() as u64));
@@ -153,6 +172,7 @@ impl Supervisor {
                 table.notify_supervisor();
             }
         }
+        swap.inspect(|&(leaving, arriving)| self.begin_swap(&mut states, leaving, arriving));
     }
 
     fn begin(&self, state: &mut ModelState, model: usize, job: Job) {
@@ -163,14 +183,45 @@ impl Supervisor {
         state.enter(Stage::Busy(job));
         let (this, instance) = (self.clone(), state.instance.clone());
         thread::spawn(move || {
-            let work = AssertUnwindSafe(|| this.runner.run(job, amount, model, instance));
-            let outcome =
-                catch_unwind(work).unwrap_or_else(|_| Err(anyhow!("an internal error; please report it")));
-            let instance = this.runner.table.states()[model].instance.clone();
-            let observed = instance.as_deref().map(Instance::observe);
-            this.record_outcome(&mut this.runner.table.states()[model], model, job, outcome, observed);
+            this.finish(model, job, catch_panic(|| this.runner.run(job, amount, model, instance)));
             this.runner.table.notify_supervisor();
         });
+    }
+
+    fn begin_swap(&self, states: &mut [ModelState], leaving: usize, arriving: usize) {
+        let [Some(out), Some(back)] = [leaving, arriving].map(|model| states[model].instance.clone()) else {
+            return;
+        };
+        states[leaving].enter(Stage::Busy(Job::Checkpoint));
+        states[arriving].enter(Stage::Busy(Job::Wake));
+        let this = self.clone();
+        thread::spawn(move || {
+            let as_before = |model: usize, stage| this.runner.table.states()[model].enter(stage);
+            match catch_panic(|| this.runner.swap(leaving, [&out, &back])) {
+                Ok(()) => {
+                    this.finish(leaving, Job::Checkpoint, Ok(()));
+                    this.finish(arriving, Job::Wake, Ok(()));
+                    // Last, since a request is waiting. After a failure the earlier list stays.
+                    let _ = out.refresh_processes(&this.runner.settings);
+                }
+                // If the other is not as before, the next look at it shows that.
+                Err(error) if error.is::<NotRestored>() => {
+                    this.finish(arriving, Job::Wake, Err(error));
+                    as_before(leaving, Stage::Awake);
+                }
+                Err(error) => {
+                    this.finish(leaving, Job::Checkpoint, Err(error));
+                    as_before(arriving, Stage::Checkpointed);
+                }
+            }
+            this.runner.table.notify_supervisor();
+        });
+    }
+
+    fn finish(&self, model: usize, job: Job, outcome: anyhow::Result<()>) {
+        let instance = self.runner.table.states()[model].instance.clone();
+        let observed = instance.as_deref().map(Instance::observe);
+        self.record_outcome(&mut self.runner.table.states()[model], model, job, outcome, observed);
     }
 
     fn record_outcome(

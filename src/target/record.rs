@@ -37,6 +37,9 @@ pub struct Share {
     pub bytes: u64,
     /// What was free on that GPU beside it.
     pub free: u64,
+    /// The N of `/dev/nvidiaN`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub minor: Option<u32>,
 }
 
 fn file_name(process: &Process) -> Option<String> {

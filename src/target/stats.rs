@@ -20,6 +20,8 @@ pub struct CycleStats {
     pub direct_bytes: Option<u64>,
     /// Of `bytes` less the zeros, what packing has spared the host's memory and the link.
     pub saved_by_packing_bytes: Option<u64>,
+    /// Of `bytes`, what came back through the helper while the driver restored the context.
+    pub overlapped_bytes: Option<u64>,
 }
 
 impl CycleStats {
@@ -33,6 +35,7 @@ impl CycleStats {
             |packed: u64| direct.saturating_sub(page.get(Field::DirectZeroBytes).saturating_add(packed));
         Self {
             saved_by_packing_bytes: Some(packed.map_or(0, saved)),
+            overlapped_bytes: Some(page.get(Field::OverlappedBytes)),
             bytes: Some(bytes),
             zero_bytes: Some(zeros),
             unchanged_bytes: Some(unchanged),
@@ -52,8 +55,12 @@ impl fmt::Display for CycleStats {
             f,
             "{direct} direct and {staged} staged; {zeros} zeros, {unchanged} unchanged, {copied} copied"
         )?;
-        let saved = self.saved_by_packing_bytes.filter(|bytes| *bytes > 0);
-        saved.map_or(Ok(()), |bytes| write!(f, "; packing saved {}", Bytes(bytes)))
+        let others =
+            [("packing saved", self.saved_by_packing_bytes), ("the helper brought", self.overlapped_bytes)];
+        others.into_iter().try_for_each(|(words, bytes)| match bytes {
+            Some(bytes @ 1..) => write!(f, "; {words} {}", Bytes(bytes)),
+            _ => Ok(()),
+        })
     }
 }
 

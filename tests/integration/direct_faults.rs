@@ -293,7 +293,7 @@ fn memory_that_may_come_back_at_any_moment_is_not_room_for_another_restore() {
         let fault = rig.fault(&subject, "checkpoint", "hold");
         let failing = rig.start_cuwake("checkpoint model");
         fault.wait_until_reached();
-        rig.cuwake("restore other").exits(3, &[&format!("pid {} (subject) holds 106 MiB", subject.pid)]);
+        rig.cuwake("restore other").exits(3, &[&format!("pid {} (subject) holds 104 MiB", subject.pid)]);
         let _fault = rig.fault(&subject, "checkpoint", "once 999");
         failing.finish().exits(1, &["running, as before"]);
         subject.assert_intact();

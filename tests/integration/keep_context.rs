@@ -225,10 +225,10 @@ fn a_swap_frees_what_the_other_needs_and_a_twentieth_of_the_gpu() {
         let mut model = rig.set("CUWAKE_SIM_MEMORY", "200MiB").direct_subject("model");
         checkpoint(rig, "--keep-context");
         let mut other = rig.direct_subject("other");
-        // Each has 106 MiB, so 22 must go: the 24 of zeros, after the slab.
+        // Each has 104 MiB, so 18 must go: the 24 of zeros, after the slab.
         assert_eq!(rig.cuwake("swap other model --json").json()["out"]["kept_bytes"], DATA);
         model.assert_intact();
-        let fault = rig.fault(&other, "create", "once 2");
+        let fault = rig.fault(&other, "create", "error 2");
         rig.cuwake("swap model other").exits(1, &["model is back as it was"]);
         drop(fault);
         model.assert_intact();

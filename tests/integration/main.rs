@@ -29,6 +29,7 @@ mod keep_context;
 mod layers;
 mod metrics;
 mod outside_calls;
+mod overlap;
 mod packing;
 mod parking;
 mod preemption;

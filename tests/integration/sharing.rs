@@ -294,7 +294,7 @@ fn nccl_ranks_on_one_gpu_are_refused_where_preemption_cannot_be_given_back() {
             cycle(rig, "pair");
             share(&mut a, &mut b, 0, "device", 2 * MIB);
             if is_refused {
-                rig.cuwake("checkpoint pair").exits(3, &["has NCCL loaded", &b.pid.to_string()]);
+                rig.cuwake("checkpoint pair").exits(3, &["compute preemption", &b.pid.to_string()]);
             } else {
                 cycle(rig, "pair");
             }

@@ -85,3 +85,52 @@ fn opposite_swaps_at_once_take_turns() {
         }
     });
 }
+
+/// `in` has kept its context, and the GPU holds the memory of only one.
+fn direct_pair(rig: &Rig) -> [Subject; 2] {
+    let arriving = rig.set("CUWAKE_SIM_MEMORY", "140MiB").direct_subject("in");
+    rig.cuwake("checkpoint in --keep-context").success();
+    [rig.direct_subject("out"), arriving]
+}
+
+#[test]
+fn with_contexts_kept_one_copies_in_while_the_other_copies_out() {
+    on_simulator(|rig| {
+        let [mut leaving, mut arriving] = direct_pair(rig);
+        let faults = [rig.fault(&leaving, "download", "hold"), rig.fault(&arriving, "upload", "hold")];
+        let swap = rig.start_cuwake("swap out in");
+        faults.iter().for_each(|fault| fault.wait_until_reached());
+        drop(faults);
+        swap.finish().success();
+        arriving.assert_intact();
+        rig.cuwake("swap in out").success();
+        leaving.assert_intact();
+    });
+}
+
+#[test]
+fn a_failure_while_both_copy_loses_neither() {
+    on_simulator(|rig| {
+        let [mut leaving, mut arriving] = direct_pair(rig);
+        // The restore is tried again once the other has left.
+        let fault = rig.fault(&arriving, "create", "once 999 1");
+        rig.cuwake("swap out in").success();
+        assert!(fault.is_spent());
+        arriving.assert_intact();
+
+        let fault = rig.fault(&arriving, "unmap", "once 999 2");
+        rig.cuwake("swap in out").exits(1, &["running, as before"]);
+        drop(fault);
+        arriving.assert_intact();
+        assert_eq!(rig.status("out")["state"], "checkpointed");
+
+        let faults = [rig.fault(&arriving, "download", "hold"), rig.fault(&leaving, "upload", "hold")];
+        let swap = rig.start_cuwake("swap in out");
+        faults.iter().for_each(|fault| fault.wait_until_reached());
+        drop((swap, faults));
+        rig.cuwake("swap in out").success();
+        leaving.assert_intact();
+        rig.cuwake("swap out in").success();
+        arriving.assert_intact();
+    });
+}

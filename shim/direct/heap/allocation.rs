@@ -109,6 +109,11 @@ impl Allocation {
         1000 * self.blocks.iter().filter(|block| is_counted(block)).count() / self.blocks.len()
     }
 
+    /// Those with most to copy for their size come first, so that the link never waits for a mapping.
+    pub fn reload_order(&self) -> impl Ord + use<> {
+        std::cmp::Reverse(self.share_of(Block::has_data))
+    }
+
     /// The CPU can use host memory without a CUDA call, so the program's mappings of it are away for the whole
     /// copy, and come and go with the imports.
     fn is_mapped_for_copy(is_on_host: bool, mapping: &Mapping) -> bool {

@@ -8,7 +8,7 @@ use super::slabs::Slabs;
 use super::{Context, Heap};
 use crate::abi::cuda::{Access, CudaError, Location};
 use crate::abi::digest::KEY_BYTES;
-use crate::abi::page::{Field, Note};
+use crate::abi::page::Note;
 use crate::shim::direct::driver::{Handle, Outcome, Owner, made};
 use crate::shim::direct::resources::ContextResources;
 use crate::shim::intercept::gate::captures;
@@ -35,9 +35,6 @@ impl Heap {
             let (id, device) = (made(|id| driver.cuCtxGetId(handle, id))?, driver.device_of(handle)?);
             let resources = captures::if_none(|| self.make_resources(handle))
                 .ok_or(CudaError::STREAM_CAPTURE_UNSUPPORTED)??;
-            if resources.trap_handler.is_none() {
-                self.loses_preemption();
-            }
             self.contexts.insert(handle, Context { id, device, resources, slabs: Slabs::default() });
             self.lend_context();
         }
@@ -56,23 +53,6 @@ impl Heap {
                 }
             },
         )
-    }
-
-    /// For each context that a restore has made again.
-    pub(super) fn restore_preemption(&self) -> Outcome {
-        for (handle, Context { resources, .. }) in &self.contexts {
-            if let Some(handler) = &resources.trap_handler
-                && !self.driver.within(*handle, || handler.install(resources.writer(self.driver)))?
-            {
-                self.loses_preemption();
-            }
-        }
-        Ok(())
-    }
-
-    fn loses_preemption(&self) {
-        log!(Info, "a restore leaves this context without compute preemption");
-        self.status.set(Field::LosesPreemption, 1);
     }
 
     pub fn leave_to_driver(&mut self, context: Handle) {

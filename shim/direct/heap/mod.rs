@@ -2,13 +2,15 @@
 //!
 //! `pointers` and `vmm` answer the program's two kinds of call, and `contexts` follows its contexts. For a checkpoint,
 //! `scan` finds what must move, `attachment` lets go of what is shared, and `offload` moves the rest. `reload` brings
-//! it back.
+//! it back, partly from a `handover` of the helper's.
 
 mod allocation;
 mod attachment;
 mod block;
 mod contexts;
+mod handover;
 mod links;
+mod load;
 mod mapping;
 mod offload;
 mod pointers;
@@ -27,10 +29,12 @@ pub use self::allocation::Allocation;
 use self::allocation::Origin;
 use self::block::Block;
 pub use self::block::HostCopy;
+pub use self::reload::Room;
 use self::slabs::Slabs;
 use super::driver::{Driver, Handle, Outcome};
 use super::events::Events;
 use super::index::{Facts, Index};
+use super::overlap::Handover;
 use super::resources::ContextResources;
 use super::sharing::{IpcTicket, Sharing, Ticket};
 use crate::abi::cuda::CudaError;
@@ -110,6 +114,8 @@ pub struct Heap {
     kept_for_peers: BTreeSet<u64>,
     /// Freed while a graph was being captured, when nothing may wait for the GPU.
     pub deferred_frees: Vec<Freed>,
+    /// From the driver's restore to the reload that follows, by context.
+    pub handovers: BTreeMap<Handle, Handover>,
     /// Of the last scan.
     depth: Depth,
     /// The end of the last window that has passed to or from a store.
@@ -139,6 +145,7 @@ impl Heap {
             opened,
             kept_for_peers,
             deferred_frees,
+            handovers: BTreeMap::new(),
             depth: Depth::Everything,
             streamed_to: None,
             is_detached: false,

@@ -5,37 +5,70 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::allocation::Allocation;
 use super::block::Block;
-use super::{BATCH, Depth, Heap};
+use super::load::{Arrival, Load};
+use super::{BATCH, Depth, Heap, handover};
 use crate::abi::cuda::CudaError;
-use crate::abi::digest::{BLOCK, Digest};
+use crate::abi::digest::BLOCK;
 use crate::abi::page::{Field, Note};
-use crate::shim::direct::driver::{Handle, Outcome};
-use crate::shim::direct::ring::{Direction, Move, Ring, Transfer};
+use crate::shim::direct::driver::{Driver, Handle, Outcome, made};
+use crate::shim::direct::overlap::Handover;
+use crate::shim::direct::ring::{Direction, Ring};
 use crate::shim::memory::pool::BlockCache;
 use crate::shim::sys::log::{log, note};
 
+/// The moves that keep the link busy while the helper's buffer is unpacked.
+const LEAD: usize = 3 * BATCH;
+/// The longest that a target which makes way may take to free its next allocation.
+const FREEING: Duration = Duration::from_secs(10);
+/// A reload that takes memory as it is freed leaves this part of the GPU to other programs.
+const RESERVE_DIVISOR: usize = 40;
+
+/// Where a reload's GPU memory comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Free,
+    /// Another target gives it up meanwhile.
+    BeingFreed,
+}
+
 impl Heap {
     /// Reloads whatever is offloaded. After a failure, it gives up the memory that it has not filled.
-    pub fn reload(&mut self) -> Outcome {
-        if self.status.is_streamed() { Err(CudaError::NOT_FOUND) } else { self.reload_part(0..usize::MAX) }
+    pub fn reload(&mut self, room: Room) -> Outcome {
+        if self.status.is_streamed() {
+            return Err(CudaError::NOT_FOUND);
+        }
+        let had_help = !self.handovers.is_empty();
+        match self.reload_part(0..usize::MAX, room) {
+            Err(error) if had_help => {
+                log!(Info, "the restore goes on without the helper's blocks: {error}");
+                self.reload_part(0..usize::MAX, room)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Reloads the blocks whose places end in `window`. The first window also clears the zeros, and the last, which
     /// has no end, finishes.
-    pub(super) fn reload_part(&mut self, window: Range<usize>) -> Outcome {
+    pub(super) fn reload_part(&mut self, window: Range<usize>, room: Room) -> Outcome {
+        let handovers = Mutex::new(std::mem::take(&mut self.handovers));
         if window.start == 0 {
             self.status.set(Field::DirectInBytes, 0);
+            self.status.set(Field::OverlappedBytes, 0);
         }
         self.follow_devices()?;
-        self.restore_preemption()?;
         let key = self.key.clone();
         self.on_each_link(Field::DirectInNanos, |ring, cache, allocations| {
             let mut offloaded: Vec<_> = allocations.into_iter().filter(|it| !it.is_loaded).collect();
             let Ring { driver, resources, status, .. } = ring;
-            reload(ring, cache, &key, &mut offloaded, &window).inspect_err(|_| {
+            let handover = handovers.lock().remove(&ring.context);
+            let reload = Reload { ring, cache, key: &key, window: &window, room };
+            reload.run(&mut offloaded, handover).inspect_err(|_| {
                 // Work that met an unmapped address would cost the program its context.
                 if driver.within(ring.context, || resources.wait_until_idle(driver)).is_ok() {
                     offloaded
@@ -46,6 +79,15 @@ impl Heap {
         })?;
         self.status.withdraw(Note::CopyDamaged);
         Ok(())
+    }
+
+    /// Fails unless each of its GPUs has that much free.
+    pub fn check_room(&self, bytes: u64) -> Outcome {
+        self.contexts.keys().try_for_each(|context| {
+            let free =
+                self.driver.within(*context, || made(|free| self.driver.cuMemGetInfo_v2(free, &mut 0)))?;
+            if free as u64 >= bytes { Ok(()) } else { Err(CudaError::OUT_OF_MEMORY) }
+        })
     }
 
     /// Has the next `offload` take off what is off now, and no more.
@@ -72,115 +114,152 @@ impl Heap {
     }
 }
 
-/// Blocks to put on the GPU.
-#[derive(Default)]
-struct Load {
-    zeros: Vec<u64>,
-    moves: Vec<Move>,
-    /// One for each move.
-    digests: Vec<Digest>,
+/// One context's.
+struct Reload<'a> {
+    ring: &'a Ring<'a>,
+    cache: &'a BlockCache,
+    key: &'a [u8],
+    window: &'a Range<usize>,
+    room: Room,
 }
 
-fn reload(
-    ring: &Ring,
-    cache: &BlockCache,
-    key: &[u8],
-    offloaded: &mut [&mut Allocation],
-    window: &Range<usize>,
-) -> Outcome {
-    // Those with most to copy for their size come first, so that the link never waits for a mapping.
-    offloaded.sort_by_cached_key(|allocation| std::cmp::Reverse(allocation.share_of(Block::has_data)));
-    let (mut load, mut counts, clears) = (Load::default(), Vec::new(), window.start == 0);
-    for allocation in &*offloaded {
-        let before = load.moves.len();
-        for (index, block) in allocation.blocks.iter().enumerate() {
-            let address = allocation.address_of(index);
-            let Some(digest) = block.found else {
-                load.zeros.extend(clears.then_some(address));
-                continue;
-            };
-            let copy = block.saved().ok_or(CudaError::ILLEGAL_STATE)?;
-            if window.contains(&(copy.place.end - 1)) {
-                load.moves.push(copy.as_move(address, cache));
-                load.digests.push(digest);
-            }
-        }
-        counts.push(load.moves.len() - before);
-    }
-    let wrong = load.put(ring, key, Direction::In, |transfer| {
-        for (allocation, count) in offloaded.iter_mut().zip(counts) {
-            allocation.map_for_copy(ring.driver, ring.status)?;
-            transfer.allow(count);
-            // The driver does not promise that new memory is zeros.
-            let mut address = allocation.address_of(0);
-            for run in allocation.blocks.chunk_by(|a, b| a.has_data() == b.has_data()) {
-                if clears && !run[0].has_data() {
-                    clear(ring, address, run.len())?;
-                }
-                address += (run.len() * BLOCK) as u64;
-            }
-        }
-        Ok(())
-    })?;
-    if wrong.len() > 0 {
-        log!(Warn, "{} blocks came back wrong, and are copied again", wrong.len());
-        ring.status.add(Field::BlocksCopiedAgain, wrong.len() as u64);
-        let still_wrong = wrong.put(ring, key, Direction::InUnpacked, |transfer| {
-            transfer.allow(wrong.moves.len());
-            wrong.zeros.iter().try_for_each(|address| clear(ring, *address, 1))
+impl Reload<'_> {
+    fn run(&self, offloaded: &mut [&mut Allocation], handover: Option<Handover>) -> Outcome {
+        let Self { ring, key, window, .. } = *self;
+        offloaded.sort_by_cached_key(|allocation| allocation.reload_order());
+        let (load, counts) = self.list(offloaded, handover.as_ref())?;
+        let wrong = load.put(ring, key, Direction::In, |arrival| {
+            self.map(arrival, offloaded, &counts, &load, handover)
         })?;
-        if still_wrong.len() > 0 {
-            note(ring.status, Note::CopyDamaged);
-            return Err(CudaError::INVALID_IMAGE);
+        if wrong.len() > 0 {
+            log!(Warn, "{} blocks came back wrong, and are copied again", wrong.len());
+            ring.status.add(Field::BlocksCopiedAgain, wrong.len() as u64);
+            let still_wrong = wrong.put(ring, key, Direction::InUnpacked, |arrival| {
+                arrival.allow(wrong.through_ring.moves.len());
+                wrong.zeros.iter().try_for_each(|address| arrival.clear(*address, 1))
+            })?;
+            if still_wrong.len() > 0 {
+                note(ring.status, Note::CopyDamaged);
+                return Err(CudaError::INVALID_IMAGE);
+            }
         }
-    }
-    offloaded.iter_mut().for_each(|allocation| allocation.is_loaded = window.end == usize::MAX);
-    Ok(())
-}
-
-fn clear(ring: &Ring, address: u64, blocks: usize) -> Outcome {
-    ring.driver.cuMemsetD8Async(address, 0, blocks * BLOCK, ring.resources.side_stream)
-}
-
-impl Load {
-    fn len(&self) -> usize {
-        self.zeros.len() + self.moves.len()
+        offloaded.iter_mut().for_each(|allocation| allocation.is_loaded = window.end == usize::MAX);
+        Ok(())
     }
 
-    /// `prepare` must map the blocks, clear the zeros and allow every move. Returns the blocks that came out wrong.
-    fn put(
+    /// Also returns how many of each allocation's blocks go each way.
+    fn list(
         &self,
-        ring: &Ring,
-        key: &[u8],
-        direction: Direction,
-        prepare: impl FnOnce(&Transfer) -> Outcome,
-    ) -> Outcome<Self> {
-        let (driver, kernels, mut wrong) = (ring.driver, &ring.resources.kernels, Self::default());
-        let alongside = |transfer: &Transfer| {
-            prepare(transfer)?;
-            kernels.set_key(driver, key)?;
-            let findings = self.zeros.iter().zip(kernels.digest(driver, &self.zeros)?);
-            wrong
-                .zeros
-                .extend(findings.filter(|(_, found)| found.digest().is_some()).map(|(address, _)| address));
-            for (first, batch) in (0..).step_by(BATCH).zip(self.moves.chunks(BATCH)) {
-                (first..first + batch.len()).try_for_each(|index| transfer.wait_for(index))?;
-                if direction == Direction::In {
-                    let packed = batch.iter().filter_map(|it| Some((it.device, **it.layout.as_ref()?)));
-                    kernels.unpack(driver, &Vec::from_iter(packed))?;
-                }
-                let findings = kernels.digest(driver, &Vec::from_iter(batch.iter().map(|it| it.device)))?;
-                for ((block, digest), found) in batch.iter().zip(&self.digests[first..]).zip(findings) {
-                    if found.digest() != Some(*digest) {
-                        wrong.moves.push(block.clone());
-                        wrong.digests.push(*digest);
-                    }
+        offloaded: &[&mut Allocation],
+        handover: Option<&Handover>,
+    ) -> Outcome<(Load, Vec<Counts>)> {
+        let (mut load, mut all_counts) = (Load::default(), Vec::new());
+        for allocation in offloaded {
+            let mut counts = Counts::default();
+            for (index, block) in allocation.blocks.iter().enumerate() {
+                let address = allocation.address_of(index);
+                let Some(digest) = block.found else { continue };
+                let copy = block.saved().ok_or(CudaError::ILLEGAL_STATE)?;
+                if self.window.contains(&(copy.place.end - 1)) {
+                    let (blocks, count) = match handover.is_some_and(|it| it.offsets.contains_key(&address)) {
+                        true => (&mut load.handed_over, &mut counts.handed_over),
+                        false => (&mut load.through_ring, &mut counts.through_ring),
+                    };
+                    blocks.push(copy.as_move(address, self.cache), digest);
+                    *count += 1;
                 }
             }
-            Ok(())
-        };
-        // SAFETY: each block has a place of its own, and the heap is borrowed meanwhile.
-        unsafe { ring.transfer(direction, &self.moves, alongside)? };
-        Ok(wrong)
+            all_counts.push(counts);
+        }
+        Ok((load, all_counts))
     }
+
+    /// Maps every allocation, clears its zeros and lets the ring fill it. The helper's buffer is unpacked as soon as the
+    /// link has enough to do, or its memory is needed.
+    fn map(
+        &self,
+        arrival: &mut Arrival,
+        offloaded: &mut [&mut Allocation],
+        counts: &[Counts],
+        load: &Load,
+        handover: Option<Handover>,
+    ) -> Outcome {
+        let reserve = self.reserve()?;
+        let mut next = 0;
+        if let Some(handover) = handover {
+            let helped = counts.iter().rposition(|counts| counts.handed_over > 0).map_or(0, |last| last + 1);
+            let mut unmapped: u64 = offloaded[helped..].iter().map(|it| it.gpu_bytes()).sum();
+            let mut allowed = 0;
+            // The ring's first blocks are in the last allocation that was helped.
+            next = counts
+                .iter()
+                .position(|counts| counts.through_ring > 0)
+                .map_or(helped, |first| first.min(helped));
+            let helped_only = 0..next;
+            while let Some(allocation) = offloaded.get_mut(next) {
+                unmapped -= if next < helped { 0 } else { allocation.gpu_bytes() };
+                if next >= helped && (allowed >= LEAD || unmapped < handover.length) {
+                    break;
+                }
+                self.map_one(arrival, allocation, counts[next].through_ring, reserve)?;
+                (allowed, next) = (allowed + counts[next].through_ring, next + 1);
+            }
+            offloaded[helped_only].iter_mut().try_for_each(|it| self.map_one(arrival, it, 0, reserve))?;
+            handover::unpack(self.ring, handover, &load.handed_over.moves)?;
+        }
+        let mut rest = offloaded.iter_mut().zip(counts).skip(next);
+        rest.try_for_each(|(allocation, counts)| {
+            self.map_one(arrival, allocation, counts.through_ring, reserve)
+        })
+    }
+
+    fn map_one(
+        &self,
+        arrival: &mut Arrival,
+        allocation: &mut Allocation,
+        moves: usize,
+        reserve: Option<usize>,
+    ) -> Outcome {
+        let Ring { driver, status, .. } = self.ring;
+        if let Some(reserve) = reserve.filter(|_| allocation.memory.is_none()) {
+            wait_until_free(driver, allocation.gpu_bytes() as usize + reserve)?;
+        }
+        allocation.map_for_copy(driver, status)?;
+        arrival.allow(moves);
+        // The driver does not promise that new memory is zeros.
+        let mut address = allocation.address_of(0);
+        for run in allocation.blocks.chunk_by(|a, b| a.has_data() == b.has_data()) {
+            if self.window.start == 0 && !run[0].has_data() {
+                arrival.clear(address, run.len())?;
+            }
+            address += (run.len() * BLOCK) as u64;
+        }
+        arrival.catch_up()
+    }
+
+    /// What must stay free, if the reload has to wait for its memory.
+    fn reserve(&self) -> Outcome<Option<usize>> {
+        let (mut free, mut total) = (0, 0);
+        let ask = || self.ring.driver.cuMemGetInfo_v2(&mut free, &mut total);
+        let is_asked = (self.room == Room::BeingFreed).then(ask).transpose()?;
+        Ok(is_asked.map(|()| free.min(total / RESERVE_DIVISOR)))
+    }
+}
+
+fn wait_until_free(driver: &Driver, bytes: usize) -> Outcome {
+    let (mut most, mut deadline) = (0, Instant::now() + FREEING);
+    loop {
+        match made(|free| driver.cuMemGetInfo_v2(free, &mut 0))? {
+            free if free >= bytes => return Ok(()),
+            free if free > most => (most, deadline) = (free, Instant::now() + FREEING),
+            _ if Instant::now() >= deadline => return Err(CudaError::OUT_OF_MEMORY),
+            _ => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Counts {
+    through_ring: usize,
+    handed_over: usize,
 }

@@ -114,7 +114,11 @@ impl Heap {
             }
             status.set(Field::DirectNeeds, block_cache.use_free_pages());
             Ok(())
-        })
+        })?;
+        let unsaved = self.blocks().filter_map(|block| block.copy.as_ref()).filter(|copy| !copy.is_complete);
+        let unsaved = unsaved.map(|copy| copy.place.len() as u64).sum();
+        self.status.set(Field::DirectUnsaved, unsaved);
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::Heap;
+use super::{Heap, Room};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::BLOCK;
 use crate::abi::page::Field;
@@ -63,7 +63,7 @@ impl Heap {
     pub fn load_window(&mut self, window: Window) -> Outcome {
         let bytes = self.begin_window(window)?;
         let is_last = bytes.end >= self.block_cache.addresses().len();
-        let loaded = self.reload_part(bytes.start..if is_last { usize::MAX } else { bytes.end });
+        let loaded = self.reload_part(bytes.start..if is_last { usize::MAX } else { bytes.end }, Room::Free);
         if is_last && loaded.is_ok() {
             self.block_cache.empty_all();
             self.forget_copies();

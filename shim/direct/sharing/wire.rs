@@ -13,8 +13,7 @@ use std::time::Duration;
 
 use crate::abi::cuda::{CudaError, IpcHandle, check, code_of};
 use crate::abi::peer::PeerId;
-use crate::os::runtime_dir::{peer_of, user_id};
-use crate::shim::sys::passing;
+use crate::os::sockets;
 
 pub const ROSTER: u64 = 0;
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -26,25 +25,17 @@ pub enum Answer {
     Event(Option<IpcHandle>),
 }
 
-fn address_of(exporter: PeerId) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("cuwake-{:x}", exporter.0))
-}
-
-/// Anyone can bind or reach an abstract name, so both ends check the other's user.
-fn prepare(stream: &UnixStream) -> io::Result<()> {
-    if peer_of(stream)?.uid != user_id() {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
-    stream.set_read_timeout(Some(PATIENCE))
+fn name_of(exporter: PeerId) -> String {
+    format!("cuwake-{:x}", exporter.0)
 }
 
 pub fn listen(exporter: PeerId) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&address_of(exporter)?)
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name_of(exporter))?)
 }
 
 pub fn answer(mut stream: UnixStream, find: impl FnOnce(u64) -> Result<Answer, CudaError>) -> io::Result<()> {
     let mut serial = [0; 8];
-    prepare(&stream)?;
+    sockets::admit(&stream, PATIENCE)?;
     stream.read_exact(&mut serial)?;
     let found = find(u64::from_le_bytes(serial));
     let (flag, handle, descriptor) = match &found {
@@ -53,7 +44,7 @@ pub fn answer(mut stream: UnixStream, find: impl FnOnce(u64) -> Result<Answer, C
         Err(_) => (false, None, None),
     };
     let code = code_of(found.as_ref().map_err(|error| *error));
-    passing::send(
+    sockets::send(
         &stream,
         &[&code.to_le_bytes()[..], &[flag.into()], &handle.unwrap_or_default().0].concat(),
         descriptor,
@@ -61,11 +52,10 @@ pub fn answer(mut stream: UnixStream, find: impl FnOnce(u64) -> Result<Answer, C
 }
 
 pub fn ask(exporter: PeerId, serial: u64) -> io::Result<Result<Answer, CudaError>> {
-    let mut stream = UnixStream::connect_addr(&address_of(exporter)?)?;
-    prepare(&stream)?;
+    let mut stream = sockets::connect_abstract(&name_of(exporter), PATIENCE)?;
     stream.write_all(&serial.to_le_bytes())?;
     let mut bytes = [0; 69];
-    let descriptor = passing::receive(&stream, &mut bytes)?;
+    let descriptor = sockets::receive(&stream, &mut bytes)?;
     let [c0, c1, c2, c3, flag, handle @ ..] = bytes;
     let answer = match descriptor {
         Some(descriptor) => Answer::Descriptor { descriptor, is_on_host: flag != 0 },

@@ -4,15 +4,24 @@
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::AsRawFd;
 
-use crate::abi::pushbuffer::{self, Entry, NOP, SCRATCH, TRAP_HANDLER, WRITE_REGISTER};
+use crate::abi::pushbuffer::{self, Entry, SCRATCH, TRAP_HANDLER, WRITE_REGISTER};
 use crate::abi::rm::Channel;
 
 /// Every push that matters here is shorter.
 const MOST_WORDS: usize = 64;
 const ENTRIES_A_READ: usize = 16;
 
-/// A command, padded to the size of a write to memory.
-pub type Padded = [u32; 6];
+/// The command that names a context's trap handler, and the two that turn it on.
+#[derive(Clone, Copy)]
+pub struct TrapHandler {
+    pub words: [u32; Self::WORDS],
+    /// Of the push that the first was in.
+    pub entry: Entry,
+}
+
+impl TrapHandler {
+    pub const WORDS: usize = 9;
+}
 
 pub struct Pushes(PipeReader, PipeWriter);
 
@@ -22,7 +31,7 @@ impl Pushes {
     }
 
     /// Those before the first unused one. After a ring has wrapped around, that is all of them.
-    pub fn entries(&self, channel: Channel) -> Vec<Entry> {
+    fn entries(&self, channel: Channel) -> Vec<Entry> {
         let starts = (0..channel.entries as usize).step_by(ENTRIES_A_READ);
         let parts = starts.map(|start| self.read(channel.ring as usize + 8 * start, 8 * ENTRIES_A_READ));
         let entries = parts
@@ -30,25 +39,33 @@ impl Pushes {
         entries.take_while(|entry| *entry != 0).map(Entry).collect()
     }
 
-    pub fn words(&self, entry: Entry) -> Vec<u32> {
+    fn words(&self, entry: Entry) -> Vec<u32> {
         let bytes = self.read(entry.address(), 4 * entry.words().min(MOST_WORDS));
         bytes.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word)).collect()
     }
 
-    /// The command that names a context's trap handler, and the two in the next push that turn it on.
-    pub fn trap_handler(&self, channel: Channel) -> Option<[Padded; 3]> {
+    /// They are in two pushes in a row.
+    pub fn trap_handler(&self, channel: Channel) -> Option<TrapHandler> {
         let find = |push: &[u32], method, words| {
             let mut commands = pushbuffer::commands(push).map(|command| &push[command.words]);
-            let command = commands.find(|command| command[0] == pushbuffer::header(method, words))?;
-            Some(std::array::from_fn(|index| command.get(index).copied().unwrap_or(NOP)))
+            commands.find(|command| command[0] == pushbuffer::header(method, words)).map(<[u32]>::to_vec)
         };
-        let pushes = Vec::from_iter(self.entries(channel).into_iter().map(|entry| self.words(entry)));
-        pushes.windows(2).find_map(|pair| {
-            Some([
-                find(&pair[0], TRAP_HANDLER, 2)?,
-                find(&pair[1], SCRATCH, 3)?,
-                find(&pair[1], WRITE_REGISTER, 1)?,
-            ])
+        let pushes =
+            Vec::from_iter(self.entries(channel).into_iter().map(|entry| (entry, self.words(entry))));
+        pushes.array_windows().find_map(|[(entry, first), (_, second)]| {
+            let commands =
+                [find(first, TRAP_HANDLER, 2)?, find(second, SCRATCH, 3)?, find(second, WRITE_REGISTER, 1)?];
+            Some(TrapHandler { words: commands.concat().try_into().ok()?, entry: *entry })
+        })
+    }
+
+    /// Does not allocate.
+    pub fn can_read(&self, address: usize, length: usize) -> bool {
+        let (first_of_each_page, last) = ((address..address + length).step_by(4096), address + length - 4);
+        first_of_each_page.chain([last]).all(|word| {
+            // SAFETY: the kernel checks the address.
+            let written = unsafe { libc::write(self.1.as_raw_fd(), word as _, 4) };
+            written == 4 && (&self.0).read_exact(&mut [0; 4]).is_ok()
         })
     }
 

@@ -108,6 +108,12 @@ pub enum Request {
     DropCache {
         wait_ms: u32,
     },
+    /// Whether it has kept its contexts, and each of their GPUs has that much free.
+    HasRoom {
+        bytes: u64,
+    },
+    /// The restore that follows at once takes its GPU memory as another target frees it.
+    AwaitMemory,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -257,6 +263,8 @@ impl Request {
             Self::SaveWindow(Window { start, end }) => Frame::new(25, &[start, end]),
             Self::Streamed(ref place) => Frame::of(26, &[&place.to_bytes()]),
             Self::LoadWindow(Window { start, end }) => Frame::new(27, &[start, end]),
+            Self::HasRoom { bytes } => Frame::of(28, &[&bytes.to_le_bytes()]),
+            Self::AwaitMemory => Frame::new(29, &[]),
         }
     }
 
@@ -314,6 +322,8 @@ impl Request {
             25 => frame.words().map(|[start, end]| Self::SaveWindow(Window { start, end })),
             26 => Fields::exactly(&frame.payload, StoredPlace::read).map(Self::Streamed),
             27 => frame.words().map(|[start, end]| Self::LoadWindow(Window { start, end })),
+            28 => Fields::exactly(&frame.payload, Fields::long).map(|bytes| Self::HasRoom { bytes }),
+            29 => frame.words().map(|[]| Self::AwaitMemory),
             _ => None,
         }
     }

@@ -35,6 +35,8 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::SaveWindow(Window { start: 3, end: 7 }),
             Request::LoadWindow(Window { start: 3, end: 7 }),
             Request::DropCache { wait_ms: 7 },
+            Request::HasRoom { bytes: 1 << 40 },
+            Request::AwaitMemory,
         ]),
         any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
             let (piece, store, manifest) = (Piece { extent, index }, "s3://é".to_owned(), length.to_string());

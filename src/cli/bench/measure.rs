@@ -14,8 +14,9 @@ use super::worker::{Shape, Worker};
 use crate::abi::page::{Field, Text};
 use crate::abi::settings::Settings;
 use crate::cli::console;
-use crate::ops::cycle;
+use crate::gpu::uploader;
 use crate::ops::options::{Amount, Force, Options, RestoreOptions};
+use crate::ops::{cycle, helper};
 use crate::target::Target;
 use crate::target::stats::CycleStats;
 use crate::telemetry::trace;
@@ -31,18 +32,32 @@ pub struct Setup {
 impl Setup {
     /// In a new process, with `variables` on top of the method's own.
     pub fn time(&self, method: Method, title: &str, variables: &[(&str, String)]) -> anyhow::Result<Row> {
+        // A directory of its own keeps any other helper out.
+        let dir = tempfile::tempdir()?;
+        let settings = Settings { runtime_dir: Some(dir.path().into()), ..self.settings.clone() };
+        if method == Method::Overlap {
+            helper::start(*uploader::visible_gpus()?.first().context("there is no GPU")?, &settings)?
+                .context("the helper cannot enter the GPU")?;
+        }
         let set_up = |command: &mut Command| {
+            command.env("CUWAKE_RUNTIME_DIR", dir.path());
             method.set_up(command, &self.shim, self.shape.size + self.shape.cache);
             command.envs(variables.iter().cloned());
         };
         info_span!("method", %title)
-            .in_scope(|| measure(self, method, title, Worker::start(self.shape, set_up)?))
+            .in_scope(|| measure(self, &settings, method, title, Worker::start(self.shape, set_up)?))
             .with_context(|| title.to_owned())
     }
 }
 
-fn measure(setup: &Setup, method: Method, title: &str, mut worker: Worker) -> anyhow::Result<Row> {
-    let Setup { shape, warm_cycles, settings, .. } = setup;
+fn measure(
+    setup: &Setup,
+    settings: &Settings,
+    method: Method,
+    title: &str,
+    mut worker: Worker,
+) -> anyhow::Result<Row> {
+    let Setup { shape, warm_cycles, .. } = setup;
     let pid = worker.pid().to_string();
     let target = Target::find(&pid, settings)?;
     trace::follow(title, &target.members);

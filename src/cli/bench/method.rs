@@ -29,6 +29,8 @@ pub enum Method {
     Direct,
     /// The direct engine, with CUWAKE_POOL set
     DirectPreallocated,
+    /// The direct engine, with `cuwake helper` running
+    Overlap,
     /// The direct engine, with `checkpoint --keep-context`
     KeepContext,
 }
@@ -53,12 +55,13 @@ impl Method {
             Self::Preallocated => "pool + threads, preallocated",
             Self::Direct => "direct",
             Self::DirectPreallocated => "direct, preallocated",
+            Self::Overlap => "direct, with the helper",
             Self::KeepContext => "direct, context kept",
         }
     }
 
     pub fn is_direct(self) -> bool {
-        matches!(self, Self::Direct | Self::DirectPreallocated | Self::KeepContext)
+        matches!(self, Self::Direct | Self::DirectPreallocated | Self::Overlap | Self::KeepContext)
     }
 
     /// The variables that tune the copy threads and the pages are left as the user has set them.

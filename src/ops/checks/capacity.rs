@@ -8,13 +8,16 @@ use super::requirement::{GpuRequirement, MARGIN};
 use super::{Checks, or_refuse};
 use crate::abi::cuda::{GpuPair, State, Uuid, mapped};
 use crate::abi::page::{Field, Note};
-use crate::abi::units::Bytes;
+use crate::abi::units::{Bytes, GIB};
 use crate::gpu::{Gpu, NEXT_TO_NOTHING};
 use crate::os::process::Process;
+use crate::os::{helper_socket, runtime_dir};
 use crate::target::{Member, registry};
 
 /// A program may allocate more once it runs again, so a target that makes way leaves it this part of the GPU too.
 const HEADROOM_DIVISOR: u64 = 20;
+/// Its context takes 262 MiB on an H200.
+const HELPER_AT_MOST: u64 = GIB / 2;
 
 /// What a restore needs, on the GPUs that it goes to.
 #[derive(Default)]
@@ -32,6 +35,8 @@ pub struct Shortage {
     /// `None` without NVML.
     free: Option<u64>,
     holders: Vec<(i32, u64)>,
+    /// It is so small that the helper's context may be all that is in the way.
+    may_be_helper_s: bool,
 }
 
 impl fmt::Display for Shortage {
@@ -118,11 +123,21 @@ impl Checks<'_> {
         or_refuse("free GPU memory", "--force", || {
             let returning = self.returning_besides(leaving)?;
             let places: BTreeSet<_> = required.0.iter().map(|requirement| &requirement.gpus).collect();
-            places
-                .into_iter()
-                .find_map(|uuids| self.shortage_on(uuids, required, leaving, &returning).transpose())
-                .transpose()
+            let shortage_on =
+                |uuids: &Vec<Uuid>| match self.shortage_on(uuids, required, leaving, &returning)? {
+                    Some(shortage) if shortage.may_be_helper_s && self.sends_helpers_away(uuids) => {
+                        self.shortage_on(uuids, required, leaving, &returning)
+                    }
+                    shortage => Ok(shortage),
+                };
+            places.into_iter().find_map(|uuids| shortage_on(uuids).transpose()).transpose()
         })
+    }
+
+    /// Returns true if any has left.
+    fn sends_helpers_away(&self, gpus: &[Uuid]) -> bool {
+        let dir = runtime_dir::path(self.settings);
+        gpus.iter().filter(|gpu| helper_socket::ask_to_leave(&dir, **gpu)).count() > 0
     }
 
     fn shortage_on(
@@ -156,7 +171,13 @@ impl Checks<'_> {
             // What `leaving` frees is known only once it has left, and the restore is checked again then.
             for gpu in gpus.iter().filter(|_| freed == 0) {
                 if !gpu.can_allocate(needed.saturating_add(claimed) / gpus.len() as u64)? {
-                    return Ok(Some(Shortage { place, needed, free: None, holders: Vec::new() }));
+                    return Ok(Some(Shortage {
+                        place,
+                        needed,
+                        free: None,
+                        holders: Vec::new(),
+                        may_be_helper_s: true,
+                    }));
                 }
             }
             return Ok(None);
@@ -180,7 +201,8 @@ impl Checks<'_> {
             holders.push((*pid, held.saturating_add(*bytes)));
         }
         holders.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
-        Ok(Some(Shortage { place, needed, free: Some(free), holders }))
+        let may_be_helper_s = used.min(needed - free) <= HELPER_AT_MOST * gpus.len() as u64;
+        Ok(Some(Shortage { place, needed, free: Some(free), holders, may_be_helper_s }))
     }
 
     /// The most that any GPU lacks for `required` and some room to grow. `None` if that cannot be told.

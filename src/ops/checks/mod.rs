@@ -109,9 +109,6 @@ impl<'a> Checks<'a> {
                 self.ranks_can_take_turns(member, members)
             })?;
         }
-        or_refuse("whether ranks share a GPU", "--force", || {
-            self.staged_ranks_have_own_gpus(members, |member| goes_direct(member, going_direct))
-        })?;
         if self.force == Some(Force::HostMemory) {
             return Ok(());
         }

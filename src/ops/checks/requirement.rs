@@ -88,7 +88,12 @@ impl Checks<'_> {
         for (gpu, bytes) in shares {
             let bytes = bytes.or_else(|| gpu.used_at_most(false).ok())?;
             let free = gpu.memory().map_or(u64::MAX, |memory| memory.free);
-            record.gpus.push(Share { uuid: gpu.uuid.to_string(), bytes, free });
+            record.gpus.push(Share {
+                uuid: gpu.uuid.to_string(),
+                bytes,
+                free,
+                minor: gpu.minor().ok().flatten(),
+            });
         }
         record::write(member, &record, self.settings);
         let mappings_before = (!member.is_staged()).then(|| possible_images(member).ok())??;

@@ -72,54 +72,46 @@ fn has_managed_memory(process: &Process) -> std::io::Result<bool> {
         .any(|map| map.extension.map.get("Rss") != Some(&(2 * MIB))))
 }
 
+/// For a member that has a peer on its GPU.
+fn runs_nccl_on_one_gpu(member: &Member, members: &[&Member]) -> anyhow::Result<bool> {
+    // NCCL does that only with this variable. A rank that sets its title loses its environment, so any member's counts.
+    for process in members.iter().filter_map(|member| member.process.as_ref()) {
+        if process.environment()?.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0") {
+            return Ok(true);
+        }
+    }
+    // The program may have set it itself.
+    if !member.page().is_some_and(|page| page.has_hazard(Hazard::Shared)) {
+        return Ok(false);
+    }
+    let process = member.process.as_ref().context("its libraries cannot be seen from this container")?;
+    let is_nccl = |map: &MemoryMap| match &map.pathname {
+        MMapPath::Path(path) => {
+            path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libnccl.so"))
+        }
+        _ => false,
+    };
+    Ok(process.mappings("maps")?.iter().any(is_nccl))
+}
+
 impl Checks<'_> {
     /// Without preemption, a rank that waits in a collective keeps its peer off the GPU, and then loses its context.
     pub(super) fn ranks_can_take_turns(&self, member: &Member, members: &[&Member]) -> anyhow::Result<()> {
-        let shares = |page: &&Page| page.has_hazard(Hazard::Shared);
-        let Some(page) = member.page().filter(shares).filter(|page| page.get(Field::LosesPreemption) != 0)
-        else {
-            return Ok(());
+        let gpus = |member: &Member| member.page().map(Page::gpus);
+        let is_beside = |other: &&&Member| {
+            let meet = |(own, others): (Vec<_>, Vec<_>)| own.iter().any(|gpu| others.contains(gpu));
+            other.may_have_context() && gpus(member).zip(gpus(other)).is_none_or(meet)
         };
-        let sharers = members.iter().filter_map(|other| other.page().filter(shares));
-        if sharers.filter(|other| other.gpus().iter().any(|gpu| page.gpus().contains(gpu))).count() < 2 {
+        let is_safe = member.field(Field::RestoresPreemption) != 0 || !member.may_have_context();
+        if is_safe || members.iter().filter(is_beside).count() < 2 || !runs_nccl_on_one_gpu(member, members)?
+        {
             return Ok(());
         }
-        let process = member.process.as_ref().context("its libraries cannot be seen from this container")?;
-        let is_nccl = |map: &MemoryMap| match &map.pathname {
-            MMapPath::Path(path) => {
-                path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libnccl.so"))
-            }
-            _ => false,
-        };
-        if process.mappings("maps")?.iter().any(is_nccl) {
-            bail!(refused(format!(
-                "{member} has NCCL loaded and a peer on its GPU, and here a restore leaves it without compute preemption.\n  \
-             A collective would then cost it its context. Give each rank a GPU, or use --force if it runs none."
-            )));
-        }
-        Ok(())
-    }
-
-    /// As that, for ranks that need not share. NCCL puts two on one GPU only with this variable.
-    pub(super) fn staged_ranks_have_own_gpus(
-        &self,
-        members: &[&Member],
-        is_direct: impl Fn(&Member) -> bool,
-    ) -> anyhow::Result<()> {
-        let ranks: Vec<_> = members.iter().filter(|member| member.may_have_context()).collect();
-        if ranks.len() < 2 || ranks.iter().all(|rank| is_direct(rank)) {
-            return Ok(());
-        }
-        // A rank that sets its title loses its environment, so its parent's counts too.
-        for process in members.iter().filter_map(|member| member.process.as_ref()) {
-            if process.environment()?.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0") {
-                bail!(refused(
-                    "NCCL_MULTI_RANK_GPU_ENABLE puts ranks on one GPU, and they would lose their contexts after a restore.\n  \
-                     Start them with `--engine direct`, which gives compute preemption back, or each on its own GPU without it."
-                ));
-            }
-        }
-        Ok(())
+        bail!(refused(format!(
+            "{member} has a peer on its GPU for NCCL, and a restore would leave it without compute preemption.\n  \
+             A collective would then cost it its context. The shim prevents that on Hopper with driver 580; elsewhere give \
+             each rank a GPU, or use --force if it runs none."
+        )))
     }
 
     pub(super) fn driver_supports(&self, member: &Member, goes_direct: bool) -> anyhow::Result<()> {

@@ -39,6 +39,7 @@ impl Transaction<'_> {
             }
             wanted = wanted.filter(|_| unable.is_none());
         }
+        self.keeps_contexts = wanted.is_some();
         for handle in &mut self.handles {
             if wanted.is_none() || !is_holder(handle) {
                 handle.allow_direct();

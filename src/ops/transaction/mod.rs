@@ -2,8 +2,10 @@
 //! unlock all. After a failure, each goes back to where it was.
 
 mod amount;
+mod both_ways;
 mod gpu_lock;
 mod handle;
+mod kept_room;
 mod pause;
 mod process_lock;
 mod step_error;
@@ -57,6 +59,10 @@ pub struct Transaction<'a> {
     settings: &'a Settings,
     /// The GPU locks that the caller already holds, as in a swap.
     pub gpu_locks: GpuLocks,
+    /// The last checkpoint was planned to leave them.
+    keeps_contexts: bool,
+    /// The processes of another target that copy at the same time.
+    other_copiers: usize,
     /// What went wrong, a line each.
     errors: Vec<String>,
 }
@@ -132,6 +138,8 @@ impl<'a> Transaction<'a> {
             options,
             settings,
             gpu_locks: GpuLocks::default(),
+            keeps_contexts: false,
+            other_copiers: 0,
             errors: Vec::new(),
         })
     }
@@ -197,7 +205,11 @@ impl<'a> Transaction<'a> {
     pub fn restore(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<()> {
         // Another tool may have restored its context, and this leaves it checkpointed with that.
         self.each(&Step::Unlock, |handle| handle.member.is_streamed());
-        let locks = self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?;
+        let locks = match restore_options.device_map.is_empty().then(|| self.room_beside_contexts()).flatten()
+        {
+            Some(locks) => locks,
+            None => self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?,
+        };
         let _signals = self.defer_signals();
         let done = self.restore_each(&locks, &restore_options.device_map, |_| true) && self.unlock_all();
         if done { Ok(()) } else { Err(self.fail("restore")) }

@@ -57,7 +57,13 @@ impl<'a> Transaction<'a> {
         let chosen: Vec<_> = self.handles.iter_mut().filter(|handle| is_chosen(handle)).collect();
         let device_maps: Vec<_> = chosen.iter().map(|handle| handle.device_map.clone()).collect();
         let take = || {
-            let all = || if in_job { in_order(chosen, step, limit) } else { at_once(chosen, step, limit) };
+            let all = || {
+                if in_job {
+                    in_order(chosen, step, limit)
+                } else {
+                    at_once(chosen, step, self.other_copiers, limit)
+                }
+            };
             if members.is_empty() {
                 Vec::new()
             } else {
@@ -126,9 +132,15 @@ pub(super) fn on_each<'a: 'b, 'b, T: Send>(
     })
 }
 
-fn at_once<'a>(handles: Vec<&mut Handle<'a>>, step: &Step, limit: Duration) -> Failures<'a> {
+fn at_once<'a>(
+    handles: Vec<&mut Handle<'a>>,
+    step: &Step,
+    other_copiers: usize,
+    limit: Duration,
+) -> Failures<'a> {
     let members: Vec<_> = handles.iter().map(|handle| handle.member).collect();
-    let cpu_sharers = members.iter().filter(|member| member.may_have_context()).count().max(1);
+    let cpu_sharers =
+        members.iter().filter(|member| member.may_have_context()).count().max(1) + other_copiers;
     let outcomes = on_each(handles, |handle| handle.take(step, cpu_sharers, limit));
     members.into_iter().zip(outcomes).filter_map(|(member, outcome)| Some((member, outcome.err()?))).collect()
 }

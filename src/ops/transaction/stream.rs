@@ -34,7 +34,15 @@ impl Transaction<'_> {
         amount: Amount,
         location: Option<&str>,
     ) -> anyhow::Result<Option<Stored>> {
-        let Err(refusal) = self.checkpoint(amount) else { return Ok(None) };
+        self.checkpoint(amount).map(|()| None).or_else(|refusal| self.stream_instead(refusal, location))
+    }
+
+    /// For a checkpoint that has failed, which this tries again through the store if that could help.
+    pub fn stream_instead(
+        &mut self,
+        refusal: anyhow::Error,
+        location: Option<&str>,
+    ) -> anyhow::Result<Option<Stored>> {
         let is_as_before =
             self.handles.iter().all(|handle| handle.state.is_ok() && !handle.is(State::Locked));
         if !(self.checks.could_stream() && is_as_before) {

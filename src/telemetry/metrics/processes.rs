@@ -123,6 +123,8 @@ impl Series<'_> {
             CycleStats::of(page);
         let help = "What packing saved of the last checkpoint's bytes.";
         self.add("last_saved_by_packing_bytes", help, &[], saved_by_packing_bytes.unwrap_or(0) as f64);
+        let help = "What the helper put on the GPU during the last restore.";
+        self.add("last_overlapped_bytes", help, &[], page.get(Field::OverlappedBytes) as f64);
         for (kind, bytes) in [("zero", zero_bytes), ("unchanged", unchanged_bytes), ("copied", copied_bytes)]
         {
             let help = "What became of the last checkpoint's bytes.";

@@ -1,9 +1,39 @@
-//! Passes a descriptor over a Unix socket, which the standard library cannot do yet.
+//! What the standard library cannot do with a Unix socket yet: connect with a deadline, and pass a descriptor.
 
 use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::runtime_dir::{peer_of, user_id};
+
+/// Connects to an abstract name. Each later call on the stream has the same `patience`.
+pub fn connect_abstract(name: &str, patience: Duration) -> io::Result<UnixStream> {
+    // SAFETY: it takes no pointer.
+    let stream = match unsafe { libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0) } {
+        -1 => return Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new and ours.
+        descriptor => unsafe { UnixStream::from_raw_fd(descriptor) },
+    };
+    stream.set_write_timeout(Some(patience))?;
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
+    let copied = address.sun_path[1..].iter_mut().zip(name.bytes()).map(|(to, from)| *to = from as _).count();
+    let length = std::mem::offset_of!(libc::sockaddr_un, sun_path) + 1 + copied;
+    // SAFETY: the address is no shorter than we say.
+    if unsafe { libc::connect(stream.as_raw_fd(), (&raw const address).cast(), length as _) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    admit(&stream, patience).map(|()| stream)
+}
+
+/// Anyone can bind or reach an abstract name, so both ends check the other's user.
+pub fn admit(stream: &UnixStream, patience: Duration) -> io::Result<()> {
+    if peer_of(stream)?.uid != user_id() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    stream.set_read_timeout(Some(patience))
+}
 
 /// A control message with room for one descriptor.
 #[repr(C)]
