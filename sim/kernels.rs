@@ -79,9 +79,9 @@ impl Launch {
         item.is_aligned().then(|| unsafe { &mut *item }).ok_or(CudaError::ILLEGAL_ADDRESS)
     }
 
-    /// For a kernel whose first arguments are a list of blocks, and which has an item for each.
+    /// For a kernel whose first arguments are a list of blocks, and whose last has an item for each.
     fn each_block<T>(&self, work: impl Fn(&[u8], &mut T)) -> Outcome {
-        let items = self.arguments[2];
+        let items = self.arguments[self.kernel.arguments - 1];
         for (index, block) in (0..).zip(self.words(self.arguments[0], self.arguments[1], Use::Read)?) {
             work(
                 self.bytes(block.load(Relaxed), BLOCK, Use::Read)?,
@@ -127,7 +127,7 @@ fn count_wrong(launch: &Launch) -> Outcome {
 }
 
 fn digest(launch: &Launch) -> Outcome {
-    let key = launch.bytes(launch.arguments[3], KEY_BYTES, Use::Read)?;
+    let key = launch.bytes(launch.arguments[2], KEY_BYTES, Use::Read)?;
     launch.each_block(|block, finding| *finding = Finding::of(block, key))
 }
 

@@ -12,7 +12,7 @@ __device__ u64 nh(uint4 data, uint4 key) {
 
 // Writes a finding for each of `count` blocks. The grid is count / TOGETHER, rounded up.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-digest(const u64 *blocks, u64 count, u64 *findings, const uint4 *key) {
+digest(const u64 *blocks, u64 count, const uint4 *key, u64 *findings) {
     const u64 first = (u64)blockIdx.x * TOGETHER;
     const uint4 *data[TOGETHER];
     for (int b = 0; b < TOGETHER; b++) data[b] = (const uint4 *)blocks[min(first + b, count - 1)] + threadIdx.x;

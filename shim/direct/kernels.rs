@@ -104,7 +104,7 @@ impl Kernels {
         for (batch, findings) in blocks.chunks(BATCH).zip(findings.chunks_mut(BATCH)) {
             let grid = batch.len().div_ceil(DIGESTED_TOGETHER);
             // SAFETY: any bytes are a finding.
-            unsafe { self.run(driver, self.digest, grid, batch, findings)? };
+            unsafe { self.run(driver, self.digest, grid, (batch, &[self.key]), findings)? };
         }
         Ok(findings)
     }
@@ -114,7 +114,7 @@ impl Kernels {
         let mut layouts = vec![Layout::PLAIN; blocks.len()];
         for (batch, layouts) in blocks.chunks(BATCH_OF_LAYOUTS).zip(layouts.chunks_mut(BATCH_OF_LAYOUTS)) {
             // SAFETY: any bytes are a layout.
-            unsafe { self.run(driver, self.measure, batch.len() * TILES, batch, layouts)? };
+            unsafe { self.run(driver, self.measure, batch.len() * TILES, (batch, &[]), layouts)? };
         }
         Ok(layouts)
     }
@@ -124,7 +124,7 @@ impl Kernels {
             let pairs = Vec::from_iter(batch.iter().flat_map(|it| [it.block, it.source]));
             let mut layouts = Vec::from_iter(batch.iter().map(|it| it.layout));
             // SAFETY: any bytes are a layout.
-            unsafe { self.run(driver, self.unpack, batch.len(), &pairs, &mut layouts) }
+            unsafe { self.run(driver, self.unpack, batch.len(), (&pairs, &[]), &mut layouts) }
         })
     }
 
@@ -153,7 +153,7 @@ impl Kernels {
         slot[JOB_AT + size_of::<Layout>()..][..4] == [0; 4]
     }
 
-    /// Waits for a kernel that takes the addresses, the count of `details`, those, and the key.
+    /// Waits for a kernel that takes the addresses, the count of `details`, `more`, and the details.
     ///
     /// # Safety
     /// Any bytes must be a `T`.
@@ -162,13 +162,13 @@ impl Kernels {
         driver: &Driver,
         kernel: Handle,
         grid: usize,
-        addresses: &[u64],
+        (addresses, more): (&[u64], &[u64]),
         details: &mut [T],
     ) -> Outcome {
         assert!(size_of_val(addresses) <= DETAILS_AT && DETAILS_AT + size_of_val(details) <= BLOCK);
         let pinned = self.pinned.lock();
         let on_device = made(|address| driver.cuMemHostGetDevicePointer_v2(address, *pinned, 0))?;
-        let arguments = [on_device, details.len() as u64, on_device + DETAILS_AT as u64, self.key];
+        let arguments = [&[on_device, details.len() as u64], more, &[on_device + DETAILS_AT as u64]].concat();
         driver.cuStreamSynchronize(self.stream)?;
         // SAFETY: they fit, the block is aligned, and the CPU uses it only while the stream is idle.
         unsafe {

@@ -117,7 +117,9 @@ impl Arrival<'_> {
         if self.unchecked_zeros.len() >= BATCH_OF_ZEROS {
             self.check_zeros()?;
         }
-        let has_arrived = self.next_batch().last().is_some_and(|last| self.transfer.is_done(last));
+        // This must not wait, since a lane may hold a move back until it is allowed its next one.
+        let batch = self.next_batch();
+        let has_arrived = !batch.is_empty() && batch.rev().all(|index| self.transfer.is_done(index));
         if has_arrived { self.check_batch() } else { Ok(()) }
     }
 
