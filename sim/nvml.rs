@@ -92,6 +92,14 @@ pub unsafe extern "C" fn nvmlDeviceGetName(_handle: usize, out: *mut c_char, cap
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetMinorNumber(handle: usize, minor: &mut c_uint) -> c_int {
+    unless_faulty!();
+    // No real GPU has such a device file.
+    *minor = 1000 + handle as c_uint;
+    0
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetMigMode(_handle: usize, current: &mut c_uint, pending: &mut c_uint) -> c_int {
     unless_faulty!();
     (*current, *pending) = (CONFIG.mig.into(), CONFIG.mig.into());

@@ -90,7 +90,7 @@ impl Direct {
         let heap: &_ = Box::leak(Box::new(Mutex::new(Heap::new(driver, engine, tables))));
         let runtime_dir: &_ = Box::leak(runtime_dir::path(settings).into_boxed_path());
         let (pause, transfer_thread) =
-            (Pause::new(driver, heap), TransferThread::new(driver, api, status, heap, runtime_dir));
+            (Pause::new(driver, heap), TransferThread::new(driver, api, status, heap));
         let direct: &Self = Box::leak(Box::new(Self {
             driver,
             api,

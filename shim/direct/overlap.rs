@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -21,9 +21,10 @@ use crate::abi::digest::BLOCK;
 use crate::abi::helper::{SLOTS, SharedRing};
 use crate::os::{cpus, helper_socket, sockets};
 use crate::shim::memory::copy::CopyWorkers;
+use crate::shim::sys::fork::CloseInChild;
 
 /// A helper that is busy with another restore, or stopped, is given up after this.
-const PATIENCE: Duration = Duration::from_millis(250);
+pub const PATIENCE: Duration = Duration::from_millis(250);
 const ALIGNMENT: u64 = 4096;
 
 /// The first blocks of one context's reload, each with its place in the buffer.
@@ -34,6 +35,8 @@ pub struct Plan {
 
 /// The helper's buffer, once it is ours.
 pub struct Handover {
+    /// A child that the program forks meanwhile would keep the buffer.
+    _close_in_child: CloseInChild,
     pub memory: OwnedFd,
     pub length: u64,
     /// The offset of each block that is in it, by the block's address.
@@ -68,7 +71,7 @@ impl Plan {
 }
 
 impl Overlap<'_> {
-    /// Sends blocks until `must_stop` or the plan's end, and returns those that have arrived.
+    /// Sends blocks until `must_stop`, and returns those that have arrived.
     ///
     /// # Safety
     /// Nothing may change the plan's host memory until this returns.
@@ -89,10 +92,15 @@ impl Overlap<'_> {
                     });
             }
         });
+        // The buffer stays the helper's until then, so that it is freed if the driver waits long for memory.
+        while !must_stop.load(SeqCst) {
+            thread::sleep(POLL);
+        }
         sockets::send(&stream, &[0], None)?;
         let sent = self.plan.moves.iter().take(claimed.load(SeqCst));
         let offsets = sent.map(|(block, place)| (block.device, place.start)).collect();
-        Ok(Handover { memory: receive()?, length, offsets })
+        let memory = receive()?;
+        Ok(Handover { _close_in_child: CloseInChild::new(memory.as_raw_fd()), memory, length, offsets })
     }
 
     /// It claims a block only once it has a free slot, so every block that is claimed is sent.

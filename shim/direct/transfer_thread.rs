@@ -4,7 +4,6 @@
 //! A lock from outside can block any of the engine's CUDA calls for good, so no control thread makes them. A restore
 //! may come from outside too, so this thread reloads the memory by itself as soon as the driver lets it.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -15,7 +14,6 @@ use crate::abi::cuda::{CheckpointApi, CudaError, State};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::Window;
-use crate::os::helper_socket;
 use crate::shim::intercept::gate;
 use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
@@ -60,7 +58,6 @@ pub struct TransferThread {
     api: CheckpointApi,
     status: &'static Page,
     heap: &'static Mutex<Heap>,
-    runtime_dir: &'static Path,
     progress: Mutex<Progress>,
     changed: Condvar,
 }
@@ -72,9 +69,8 @@ impl TransferThread {
         api: CheckpointApi,
         status: &'static Page,
         heap: &'static Mutex<Heap>,
-        runtime_dir: &'static Path,
     ) -> Self {
-        Self { driver, api, status, heap, runtime_dir, progress: Mutex::default(), changed: Condvar::new() }
+        Self { driver, api, status, heap, progress: Mutex::default(), changed: Condvar::new() }
     }
 
     /// Shuts the gate and holds it. Returns false if memory is on its way back, or a job outlasts the deadline.
@@ -242,10 +238,6 @@ impl TransferThread {
                         && (!has_room || self.run(Job::Reload(Room::Free), &mut progress).is_err())
                     {
                         note(self.status, Note::WaitsToReturn);
-                        let send_away = |gpu| _ = helper_socket::ask_to_leave(self.runtime_dir, gpu);
-                        MutexGuard::unlocked(&mut progress, || {
-                            self.status.gpus().into_iter().for_each(send_away)
-                        });
                     } else if must_return(&progress) && self.run(Job::Attach, &mut progress).is_err() {
                         note(self.status, Note::WaitsForPeer);
                     }

@@ -56,12 +56,14 @@ fn push_again(group: &ChannelGroup) -> Option<()> {
     };
     ring.set_first(Entry::like(entry, words.len()));
     ring.put(1);
-    let has_mode = repeat(mask) && repeat(mode);
-    let is_read = ring.reaches(1);
+    let has_time_slice = repeat(time_slice);
+    let is_read = ring.reaches(1, PATIENCE);
     ring.set_first(Entry::NOP);
     ring.put(0);
-    let has_time_slice = repeat(time_slice);
-    (is_read && ring.reaches(0)).then_some(())?;
+    let has_mode = is_read && repeat(mask) && repeat(mode);
+    // Halfway round, the GPU would skip the driver's next push.
+    ring.reaches(0, Duration::MAX);
+    is_read.then_some(())?;
     // SAFETY: as above, and the GPU is long past it.
     unsafe { place.write_volatile(old) };
     (has_mode && has_time_slice).then_some(())
@@ -110,11 +112,11 @@ impl IdleRing {
         }
     }
 
-    fn reaches(&self, index: u32) -> bool {
+    fn reaches(&self, index: u32, patience: Duration) -> bool {
         let began = Instant::now();
         // SAFETY: as above.
         while unsafe { self.word(GET).read_volatile() } != index {
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > patience {
                 return false;
             }
             std::thread::sleep(Duration::from_micros(20));

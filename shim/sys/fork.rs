@@ -33,14 +33,18 @@ pub fn close_descriptors() {
     });
 }
 
-/// The descriptor's number, with a digest of the socket's name or the file's first bytes. The digest changes if the
+/// The descriptor's number, with a digest of the socket's name, the device's number or the file's first bytes. The digest changes if the
 /// program closes the descriptor and reuses the number. An inode would not do, since CRIU changes it.
 fn identity(descriptor: RawFd) -> Option<u64> {
     let mut mark = [0u8; size_of::<libc::sockaddr_un>()];
     let (out, mut length) = (mark.as_mut_ptr(), mark.len() as libc::socklen_t);
-    // SAFETY: neither call writes more than `mark` holds.
+    // SAFETY: zeros are a valid `stat`, and nothing writes more than it or `mark` holds.
     let known = unsafe {
-        libc::getsockname(descriptor, out.cast(), &mut length) == 0
+        let mut about: libc::stat = std::mem::zeroed();
+        libc::syscall(libc::SYS_fstat, descriptor, &raw mut about);
+        out.cast::<libc::dev_t>().write_unaligned(about.st_rdev);
+        about.st_mode & libc::S_IFMT == libc::S_IFCHR
+            || libc::getsockname(descriptor, out.cast(), &mut length) == 0
             || libc::pread(descriptor, out.cast(), 8, 0) == 8
     };
     known.then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(mark) << 32 | descriptor as u64)

@@ -14,11 +14,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::transaction::GpuLocks;
 use crate::abi::cuda::Uuid;
 use crate::abi::helper::LEAVE;
+use crate::abi::page::{Note, Page};
 use crate::abi::settings::Settings;
 use crate::abi::units::{Bytes, GIB, MIB};
 use crate::gpu::uploader::Uploader;
 use crate::gpu::{self, Gpus};
 use crate::os::{helper_socket, runtime_dir, sockets};
+use crate::target::{Member, registry};
 
 /// It makes its context while this much is free, and gives it up below the second.
 const ROOM_TO_ENTER: u64 = 2 * GIB;
@@ -67,13 +69,24 @@ impl Helper {
             }
         } else if let Some(uploader) = &self.uploader {
             match uploader.free_bytes() {
+                Ok(_) if self.is_awaited() => _ = self.leave("a restore waits for memory"),
                 Ok(ROOM_TO_STAY..) => {}
                 Ok(_) => _ = self.leave("little memory is free"),
                 Err(error) => _ = self.leave(&format!("{error:#}")),
             }
-        } else if Instant::now() >= self.enters_after {
+        } else if Instant::now() >= self.enters_after && !self.is_awaited() {
             let _ = self.enter();
         }
+    }
+
+    /// True if a restore that no command has checked waits for memory on the GPU.
+    fn is_awaited(&self) -> bool {
+        let waits = |page: &Page| {
+            page.gpus().contains(&self.gpu)
+                && page.notes().any(|note| matches!(note, Note::WaitsForMemory | Note::WaitsToReturn))
+        };
+        registry::members(&self.settings)
+            .is_ok_and(|members| members.iter().filter_map(Member::page).any(waits))
     }
 
     /// Under the GPU's lock, so that it takes nothing that a restore has counted on.
@@ -112,7 +125,7 @@ impl Helper {
         stream.set_nonblocking(true)?;
         let begin = || Ok(sockets::send(&stream, &[0], Some(uploader.ring_file.as_fd()))?);
         let mut moved_at = Instant::now();
-        let is_over = |has_moved| {
+        let mut is_over = |has_moved| {
             if has_moved {
                 moved_at = Instant::now();
             }
@@ -126,6 +139,8 @@ impl Helper {
                 read => Ok(read.map(|()| true)?),
             }
         };
+        // Its shim may have given up while this served another.
+        is_over(true)?;
         let buffer = uploader.fill(length, begin, is_over)?;
         Ok(sockets::send(&stream, &[0], Some(buffer.as_fd()))?)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use anyhow::anyhow;
 use serde::Serialize;
 
 use super::cycle;
@@ -29,11 +30,6 @@ pub struct SwapOptions<'a> {
     pub store: Option<&'a str>,
     pub restore: RestoreOptions,
 }
-
-/// A swap's error, if it is the arriving target that failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct NotRestored(String);
 
 pub fn swap(
     [leaving, arriving]: [&str; 2],
@@ -110,13 +106,8 @@ fn exchange(
         (Report { stored, ..Report::of(&out, State::Checkpointed, started) }, Instant::now());
     match made_room.and_then(|()| back.restore(restore_options)) {
         Ok(()) => Ok([out_report, Report::of(&back, State::Running, halfway)]),
-        Err(error) => {
-            let other = match out.roll_back() {
-                true => format!("  {} is back as it was", leaving.label),
-                false => out.failure("bring back").to_string(),
-            };
-            Err(NotRestored(format!("{error:#}\n{other}")).into())
-        }
+        Err(error) if out.roll_back() => Err(anyhow!("{error:#}\n  {} is back as it was", leaving.label)),
+        Err(error) => Err(anyhow!("{error:#}\n{}", out.failure("bring back"))),
     }
 }
 

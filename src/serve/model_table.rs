@@ -35,6 +35,8 @@ pub struct ModelState {
     pub failed_loads: u32,
     /// How many checkpoints and moves to the store in a row failed.
     pub failed_unloads: u32,
+    /// Its next wake is a job of its own, which shows whose the failure is.
+    pub swap_has_failed: bool,
     pub last_error: Option<String>,
     /// True once the model's first start has succeeded or failed.
     pub first_start_ended: bool,
@@ -72,6 +74,7 @@ impl ModelState {
             crashes: 0,
             failed_loads: 0,
             failed_unloads: 0,
+            swap_has_failed: false,
             last_error: None,
             first_start_ended: false,
             waiting,

@@ -14,7 +14,6 @@ use super::metrics::ServeMetrics;
 use super::model_table::ModelState;
 use super::plan::{self, Job, Stage, View};
 use crate::ops::options::Amount;
-use crate::ops::swap::NotRestored;
 use crate::os::failure::is_refusal;
 use crate::snapshot::reaper::exit_code;
 use crate::target::Member;
@@ -149,6 +148,7 @@ impl Supervisor {
 
         let mut states = table.states();
         let mut swap = None;
+        let may_swap = plan.makes_room_for.is_some_and(|arriving| !states[arriving].swap_has_failed);
         for (model, why) in plan.blocked {
             self.record_error(&mut states[model], model, why);
         }
@@ -158,7 +158,7 @@ impl Supervisor {
             let got_request = job == Some(Job::Checkpoint) && state.view.in_flight > 0;
             state.view.is_draining = plan.draining.contains(&model) || got_request;
             match job.filter(|_| !got_request) {
-                Some(Job::Checkpoint) if swaps_with(model).is_some() => {
+                Some(Job::Checkpoint) if may_swap && swaps_with(model).is_some() => {
                     swap = Some(model).zip(swaps_with(model))
                 }
                 Some(job) => {
@@ -196,7 +196,6 @@ impl Supervisor {
         states[arriving].enter(Stage::Busy(Job::Wake));
         let this = self.clone();
         thread::spawn(move || {
-            let as_before = |model: usize, stage| this.runner.table.states()[model].enter(stage);
             match catch_panic(|| this.runner.swap(leaving, [&out, &back])) {
                 Ok(()) => {
                     this.finish(leaving, Job::Checkpoint, Ok(()));
@@ -204,14 +203,17 @@ impl Supervisor {
                     // Last, since a request is waiting. After a failure the earlier list stays.
                     let _ = out.refresh_processes(&this.runner.settings);
                 }
-                // If the other is not as before, the next look at it shows that.
-                Err(error) if error.is::<NotRestored>() => {
-                    this.finish(arriving, Job::Wake, Err(error));
-                    as_before(leaving, Stage::Awake);
-                }
                 Err(error) => {
-                    this.finish(leaving, Job::Checkpoint, Err(error));
-                    as_before(arriving, Stage::Checkpointed);
+                    this.log(arriving, format_args!("the switch to it failed: {error:#}"));
+                    this.runner.table.states()[arriving].swap_has_failed = true;
+                    for (model, instance) in [(leaving, &out), (arriving, &back)] {
+                        let stage = if let ObservedState::Stable(stage) = instance.observe() {
+                            stage
+                        } else {
+                            Stage::Checkpointed
+                        };
+                        this.runner.table.states()[model].enter(stage);
+                    }
                 }
             }
             this.runner.table.notify_supervisor();
@@ -259,6 +261,7 @@ impl Supervisor {
             self.log(model, format_args!("{} after {took:.2} s", stage.word()));
             (state.last_error, state.first_start_ended, state.needs_check) = (None, true, false);
             (state.failed_loads, state.failed_unloads, state.view.unload_after) = (0, 0, Instant::now());
+            state.swap_has_failed &= job != Job::Wake;
             return state.enter(stage);
         };
         match job {

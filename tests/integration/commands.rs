@@ -133,7 +133,16 @@ fn bench_times_every_method_and_says_whether_it_was_simulated() {
         let rows = report["rows"].as_array().unwrap();
         assert_eq!(
             rows.iter().map(|row| &row["method"]).collect::<Vec<_>>(),
-            ["driver", "pool", "threads", "preallocated", "direct", "direct-preallocated", "overlap", "keep-context"]
+            [
+                "driver",
+                "pool",
+                "threads",
+                "preallocated",
+                "direct",
+                "direct-preallocated",
+                "overlap",
+                "keep-context"
+            ]
         );
         assert_eq!((&rows[0]["warm"]["speedup"], &rows[1]["threads"]), (&1.0.into(), &1.into()));
         assert!(number(&rows[2]["warm"]["pool_bytes"]) + 64 * MIB < number(&report["image_bytes"]));

@@ -107,6 +107,17 @@ fn its_restore_needs_room_for_what_has_left_and_no_more() {
 }
 
 #[test]
+fn its_restore_does_without_nvml_where_the_shim_finds_room() {
+    on_simulator(|rig| {
+        let mut subject = rig.direct_subject("model");
+        checkpoint(rig, "--keep-context");
+        std::fs::write(rig.dir.path().join("fault-any-nvml"), "error 999").unwrap();
+        rig.cuwake("restore model").success();
+        subject.assert_intact();
+    });
+}
+
+#[test]
 fn a_failure_at_any_step_leaves_it_as_it_was() {
     on_simulator(|rig| {
         let mut subject = rig.direct_subject("model");

@@ -105,6 +105,20 @@ fn the_helper_leaves_if_its_context_is_all_that_is_in_the_way() {
 }
 
 #[test]
+fn the_helper_leaves_for_a_restore_that_waits_in_the_driver() {
+    on_simulator(|rig| {
+        let mut subject = rig.set("CUWAKE_SIM_MEMORY", "3GiB").subject("staged");
+        subject.tell(&format!("zeros {}", 256 * MIB));
+        let needed = number(&rig.status("staged")["gpu_bytes"]);
+        rig.cuwake("checkpoint staged").success();
+        let (_helper, mut hog) = (start_helper(rig, 1), rig.subject_without_shim());
+        hog.tell(&format!("leave {}", needed - 8 * MIB));
+        assert_eq!(rig.outside(subject.pid, "restore unlock"), "0 0");
+        subject.assert_intact();
+    });
+}
+
+#[test]
 fn its_buffer_comes_out_of_the_restore_s_own_memory() {
     on_simulator(|rig| {
         let mut subject = model(rig.set("CUWAKE_SIM_MEMORY", "3GiB"));

@@ -156,6 +156,7 @@ fn a_block_that_arrives_wrong_is_copied_again() {
             let before = field(&subject, Field::BlocksCopiedAgain);
             let fault = rig.fault(&subject, call, &action);
             rig.cuwake("restore model").success();
+            assert!(fault.is_spent() || call == "unpack", "{action}");
             drop(fault);
             assert!(field(&subject, Field::BlocksCopiedAgain) > before, "{call} {action}");
             subject.tell("check");

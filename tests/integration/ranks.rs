@@ -9,7 +9,7 @@ use crate::snapshots::{self, OffTheGpu, with_criu};
 use crate::subject::Subject;
 
 /// Each call that a rank makes for a checkpoint or a restore, in order.
-const LEAVING: [&str; 6] = ["lock", "unlock", "unmap", "release", "download", "checkpoint"];
+const LEAVING: [&str; 7] = ["lock", "unlock", "unmap", "release", "upload", "download", "checkpoint"];
 const RETURNING: [&str; 9] =
     ["restore", "unlock", "create", "map", "access", "upload", "lock", "export", "import"];
 
@@ -156,7 +156,7 @@ fn an_error_in_any_rank_at_any_step_leaves_all_as_they_were() {
                     let fault = rig.fault_in(ranks.pids[rank], phase, "once 999");
                     // After a failed scan the staged engine would stand in, and that is refused.
                     rig.cuwake("checkpoint ranks")
-                        .exits(if phase == "download" { 3 } else { 1 }, &[&ranks.pids[rank].to_string()]);
+                        .exits(if phase == "upload" { 3 } else { 1 }, &[&ranks.pids[rank].to_string()]);
                     assert!(
                         fault.is_spent() && states(rig).iter().all(|state| state == "running"),
                         "{phase}"

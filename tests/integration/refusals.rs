@@ -341,9 +341,9 @@ fn the_direct_engine_needs_host_memory_only_for_blocks_that_are_new_and_not_zero
     on_simulator(|rig| {
         let mut subject = rig.set("CUWAKE_PAGES", "thp").direct_subject("model");
         subject.tell(&format!("zeros {}", 256 * MIB));
-        // 36 MiB for the staged engine, which is all that is known before the lock, and 58 MiB of data.
+        // 34 MiB for the staged engine, which is all that is known before the lock, and 58 MiB of data.
         let Some(tight) = checkpoint_under_limit(rig, &subject, false, "pod", 170, 0) else { return };
-        tight.exits(3, &["94 MiB more of host memory"]);
+        tight.exits(3, &["92 MiB more of host memory"]);
         checkpoint_under_limit(rig, subject.tell("check"), false, "pod", 200, 0).unwrap().success();
         rig.cuwake("restore model").success();
         checkpoint_under_limit(rig, subject.tell("refill"), false, "pod", 130, 0).unwrap().success();

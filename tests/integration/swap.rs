@@ -134,3 +134,13 @@ fn a_failure_while_both_copy_loses_neither() {
         arriving.assert_intact();
     });
 }
+
+#[test]
+fn if_in_dies_while_both_copy_out_comes_back() {
+    on_simulator(|rig| {
+        let [mut leaving, arriving] = direct_pair(rig);
+        let _fault = rig.fault(&arriving, "create", "die");
+        rig.cuwake("swap out in").exits(1, &["cannot restore in", "out is back as it was"]);
+        leaving.assert_intact();
+    });
+}

@@ -4,6 +4,7 @@
 //! GPU memory with the helper than without.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -64,7 +65,10 @@ impl Heap {
                 Some(Overlap { plan, gpu, resources, workers, lanes }).filter(|it| !it.plan.is_empty())?;
             // SAFETY: the heap is borrowed meanwhile.
             let handover = unsafe { overlap.run(runtime_dir, must_stop) };
-            Some((context, handover.inspect_err(|error| log!(Debug, "no helper on {gpu}: {error}")).ok()?))
+            let handover = handover.inspect_err(|error| log!(Debug, "no help on {gpu}: {error}"));
+            let is_absent =
+                handover.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+            (!is_absent).then(|| (context, handover.ok()))
         };
         let (result, handovers) = thread::scope(|scope| {
             let start = |&context| {
@@ -88,8 +92,9 @@ impl Heap {
 }
 
 /// Unpacks `blocks`, which the buffer must have, and frees it. The ring's context must be current.
-pub fn unpack(ring: &Ring, Handover { memory, length, offsets }: Handover, blocks: &[Move]) -> Outcome {
-    let Ring { driver, resources, status, .. } = ring;
+pub fn unpack(ring: &Ring, handover: Handover, blocks: &[Move]) -> Outcome {
+    let (Ring { driver, resources, status, .. }, Handover { memory, length, offsets, .. }) =
+        (ring, &handover);
     let unpack_from = |start: u64| {
         let packed = |block: &Move| Packed {
             block: block.device,
@@ -106,7 +111,7 @@ pub fn unpack(ring: &Ring, Handover { memory, length, offsets }: Handover, block
     let import = made(|import| driver.cuMemImportFromShareableHandle(import, descriptor, kind))
         .inspect_err(|_| count_import(-1))?;
     let (unpacked, unmapped) =
-        match Mapping::new(driver, Purpose::Copying, import, length as usize, &[device]) {
+        match Mapping::new(driver, Purpose::Copying, import, *length as usize, &[device]) {
             Ok(mapping) => {
                 let unpacked = unpack_from(mapping.addresses.start);
                 // Work that met an unmapped address would cost the program its context.

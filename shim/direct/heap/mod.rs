@@ -114,8 +114,8 @@ pub struct Heap {
     kept_for_peers: BTreeSet<u64>,
     /// Freed while a graph was being captured, when nothing may wait for the GPU.
     pub deferred_frees: Vec<Freed>,
-    /// From the driver's restore to the reload that follows, by context.
-    pub handovers: BTreeMap<Handle, Handover>,
+    /// From the driver's restore to the reload that follows, by context. It is `None` where the helper failed.
+    pub handovers: BTreeMap<Handle, Option<Handover>>,
     /// Of the last scan.
     depth: Depth,
     /// The end of the last window that has passed to or from a store.

@@ -17,7 +17,7 @@ use crate::abi::cuda::CudaError;
 use crate::abi::digest::BLOCK;
 use crate::abi::page::{Field, Note};
 use crate::shim::direct::driver::{Driver, Handle, Outcome, made};
-use crate::shim::direct::overlap::Handover;
+use crate::shim::direct::overlap::{self, Handover};
 use crate::shim::direct::ring::{Direction, Ring};
 use crate::shim::memory::pool::BlockCache;
 use crate::shim::sys::log::{log, note};
@@ -47,6 +47,8 @@ impl Heap {
         match self.reload_part(0..usize::MAX, room) {
             Err(error) if had_help => {
                 log!(Info, "the restore goes on without the helper's blocks: {error}");
+                // A slow helper may still have its buffer.
+                std::thread::sleep(overlap::PATIENCE);
                 self.reload_part(0..usize::MAX, room)
             }
             outcome => outcome,
@@ -66,7 +68,7 @@ impl Heap {
         self.on_each_link(Field::DirectInNanos, |ring, cache, allocations| {
             let mut offloaded: Vec<_> = allocations.into_iter().filter(|it| !it.is_loaded).collect();
             let Ring { driver, resources, status, .. } = ring;
-            let handover = handovers.lock().remove(&ring.context);
+            let handover = handovers.lock().remove(&ring.context).flatten();
             let reload = Reload { ring, cache, key: &key, window: &window, room };
             reload.run(&mut offloaded, handover).inspect_err(|_| {
                 // Work that met an unmapped address would cost the program its context.

@@ -211,6 +211,11 @@ impl<'a> Transaction<'a> {
             None => self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?,
         };
         let _signals = self.defer_signals();
+        // The steps would pass over a member that has gone, or stopped answering, since this transaction began.
+        if self.handles.iter().any(|handle| handle.state.is_err()) {
+            self.errors.push("not every process can be reached".to_owned());
+            return Err(self.fail("restore"));
+        }
         let done = self.restore_each(&locks, &restore_options.device_map, |_| true) && self.unlock_all();
         if done { Ok(()) } else { Err(self.fail("restore")) }
     }

@@ -83,6 +83,34 @@ fn models_keep_their_contexts_through_switches_until_they_are_idle() {
 }
 
 #[test]
+fn serve_is_the_helper_of_its_models_gpus() {
+    on_site(1, "idle = 50ms", |mut site| {
+        site.rig.set("CUWAKE_SIM_MEMORY", "3GiB");
+        let _serve = site.model("a", "").serve();
+        site.wait_for("a", "state", "parked");
+        site.rig.cuwake("helper").exits(1, &["has a helper already"]);
+        site.ask("a");
+    });
+}
+
+#[test]
+fn a_switch_that_fails_leaves_both_models_in_service() {
+    on_site(1, "min_stay = 0", |mut site| {
+        site.rig.set("CUWAKE_SIM_MEMORY", "250MiB");
+        let command = format!("command = '{}'", Site::command().replace("} 16", "} 128"));
+        let _serve = site.custom_model("a", &command).custom_model("b", &command).serve();
+        ["a", "b", "a"].into_iter().for_each(|name| site.ask(name));
+        let pids = ["a", "b"].map(|name| site.pid(name));
+        for (pid, call, next) in [(pids[0], "unmap", "b"), (pids[0], "create", "a")] {
+            let fault = site.rig.fault_in(pid, call, "once 999");
+            site.ask(next);
+            assert!(fault.is_spent());
+        }
+        assert_eq!(["a", "b"].map(|name| site.pid(name)), pids);
+    });
+}
+
+#[test]
 fn a_model_that_cannot_drop_its_cache_is_parked_with_it() {
     on_site(1, "idle = 50ms", |mut site| {
         let serve = site.model("a", "drop_cache = true").serve();
