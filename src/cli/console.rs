@@ -2,6 +2,10 @@
 
 use std::fmt::Debug;
 use std::io::IsTerminal;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
@@ -19,7 +23,34 @@ use crate::telemetry::trace;
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
+/// The lines that wait for stderr, while `without_blocking` runs.
+static QUEUE: Mutex<Option<SyncSender<String>>> = Mutex::new(None);
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+const MOST_QUEUED: usize = 10_000;
+
 struct Console;
+
+/// During `work`, a thread of its own writes the log, and lines that it cannot keep up with are dropped.
+pub fn without_blocking(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let ((queue, lines), (done, is_done)) = (mpsc::sync_channel(MOST_QUEUED), mpsc::channel::<()>());
+    std::thread::Builder::new().name("log".to_owned()).spawn(move || {
+        for line in lines {
+            output::remark(line);
+            if let count @ 1.. = DROPPED.swap(0, Relaxed) {
+                output::remark(format_args!("warning: {count} lines were dropped, since stderr was blocked"));
+            }
+        }
+        drop(done);
+    })?;
+    *QUEUE.lock() = Some(queue);
+    let outcome = work();
+    QUEUE.lock().take();
+    if is_done.recv_timeout(Duration::from_secs(2)) == Err(RecvTimeoutError::Timeout) {
+        // Anything more on stderr would block for ever.
+        std::process::exit(outcome.is_err().into());
+    }
+    outcome
+}
 
 /// Once, before any command runs.
 pub fn start() {
@@ -38,6 +69,10 @@ impl<S: Subscriber> Layer<S> for Console {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let prefix = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
         event.record(&mut |_: &Field, message: &dyn Debug| {
+            if let Some(queue) = &*QUEUE.lock() {
+                DROPPED.fetch_add(queue.try_send(format!("{prefix}{message:?}")).is_err().into(), Relaxed);
+                return;
+            }
             let print = || output::remark(format_args!("{prefix}{message:?}"));
             BAR.lock().as_ref().map_or_else(print, |bar| bar.suspend(print));
         });

@@ -1,13 +1,13 @@
 //! `cuwake serve`.
 
-use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use clap::Args;
 
+use super::{console, output};
 use crate::serve::config::values::{
-    Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SizeLimit, SnapshotName, Time,
-    TimeLimit, Words,
+    Address, Count, EngineName, Health, Idle, List, Location, Name, Origin, PoolSize, Port, Size, SizeLimit,
+    SnapshotName, Switch, Time, TimeLimit, Words,
 };
 use crate::serve::config::{Keys, ModelKeys, ModelSource, ServeOptions};
 
@@ -16,6 +16,12 @@ pub struct Arguments {
     /// A TOML file that lists the models. The flags below override its keys of the same name
     #[arg(required_unless_present = "name", conflicts_with = "ModelFlags")]
     config: Option<PathBuf>,
+    /// Only read the file, and say what is wrong with it
+    #[arg(long)]
+    check: bool,
+    /// Have the serve that runs with this file read it again
+    #[arg(long, requires = "config", conflicts_with = "check")]
+    reload: bool,
     #[command(flatten)]
     flags: ServeFlags,
     #[command(flatten, next_help_heading = "One model, in place of a file")]
@@ -41,7 +47,7 @@ struct ServeFlags {
     host_memory: Option<Size>,
     /// Requests that may wait for each model [default: 1024]
     #[arg(long, value_name = "COUNT")]
-    max_queue: Option<NonZeroUsize>,
+    max_queue: Option<Count>,
     /// How long a request may wait for its model [default: 2m]
     #[arg(long, value_name = "TIME")]
     max_wait: Option<TimeLimit>,
@@ -51,6 +57,12 @@ struct ServeFlags {
     /// Leave the models as they are at exit, for the next serve to adopt
     #[arg(long)]
     keep_models: bool,
+    /// Start a model again once its health check has failed for this long [default: 15s]
+    #[arg(long, value_name = "TIME")]
+    health_timeout: Option<TimeLimit>,
+    /// Web pages beyond loopback that may use serve, or `*`
+    #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
+    origins: Vec<Origin>,
 }
 
 #[derive(Args)]
@@ -60,7 +72,7 @@ struct ModelFlags {
     name: Option<Name>,
     /// Where its server listens on 127.0.0.1 [default: the one after --listen's]
     #[arg(long)]
-    port: Option<NonZeroU16>,
+    port: Option<Port>,
     /// Start it from this snapshot, and with the command only if that fails
     #[arg(long, value_name = "NAME")]
     snapshot: Option<SnapshotName>,
@@ -86,27 +98,18 @@ struct ModelFlags {
 
 impl From<ServeFlags> for Keys {
     fn from(flags: ServeFlags) -> Self {
-        let ServeFlags {
-            listen,
-            idle,
-            min_stay,
-            store,
-            host_memory,
-            max_queue,
-            max_wait,
-            max_body,
-            keep_models,
-        } = flags;
         Self {
-            listen,
-            idle,
-            min_stay,
-            store,
-            host_memory,
-            max_queue,
-            max_wait,
-            max_body,
-            keep_models,
+            listen: flags.listen,
+            idle: flags.idle,
+            min_stay: flags.min_stay,
+            store: flags.store,
+            host_memory: flags.host_memory,
+            max_queue: flags.max_queue,
+            max_wait: flags.max_wait,
+            max_body: flags.max_body,
+            keep_models: flags.keep_models.then_some(Switch(true)),
+            health_timeout: flags.health_timeout,
+            origins: Some(List(flags.origins)).filter(|list| !list.0.is_empty()),
             ..Self::default()
         }
     }
@@ -120,7 +123,15 @@ impl From<ModelFlags> for ModelKeys {
     }
 }
 
-pub fn serve(Arguments { config, flags, model }: Arguments) -> anyhow::Result<()> {
+pub fn serve(Arguments { config, check, reload, flags, model }: Arguments) -> anyhow::Result<()> {
     let models = config.map_or_else(|| ModelSource::One(Box::new(model.into())), ModelSource::File);
-    crate::serve::serve(ServeOptions { models, overrides: flags.into() })
+    let options = ServeOptions { models, overrides: flags.into() };
+    if check {
+        let names = Vec::from_iter(crate::serve::check(options)?.models.into_iter().map(|model| model.name));
+        output::line(format_args!("it reads well, and has {}", names.join(", ")))
+    } else if reload {
+        output::line(crate::serve::ask_to_reload(options)?)
+    } else {
+        console::without_blocking(|| crate::serve::serve(options))
+    }
 }

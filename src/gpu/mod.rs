@@ -37,7 +37,7 @@ pub struct Gpus {
 pub struct Gpu {
     pub uuid: Uuid,
     pub model: String,
-    index: u32,
+    pub index: u32,
     source: Source,
     limit: Duration,
     processes: Mutex<Option<ProcessList>>,

@@ -1,42 +1,43 @@
 //! One launch of a model: its processes and their descendants. They run in their own session, so they outlive serve.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io;
-use std::net::{Ipv4Addr, TcpStream};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use super::config::{Config, Model};
-use super::lock_file::LockFile;
 use super::plan::Stage;
+use super::ports;
 use crate::abi::cuda::{State, Uuid};
-use crate::abi::page::Field;
+use crate::abi::page::{Field, Note};
 use crate::abi::settings::Settings;
 use crate::ops::options::{Amount, Options};
 use crate::ops::{cycle, stored};
 use crate::os::process::Process;
 use crate::target::stats::CycleStats;
 use crate::target::{Member, Target, registry};
-use crate::telemetry::http;
 
 /// How long an awake model has between SIGTERM and SIGKILL when serve stops.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Default)]
 pub struct Instance {
     pub port: u16,
+    /// Its host and port.
+    pub authority: String,
     /// The session id, which is also the root process's pid.
     pub session: i32,
     /// Its last job was a fetch. If that left it in the store, the wake streams it from there.
     pub wakes_from_store: AtomicBool,
+    /// It has not started CUDA, and counts as checkpointed, so that room is made before its first request.
+    pub is_set_aside: AtomicBool,
+    /// The pieces of successful answers that it has sent.
+    pub answered: AtomicU64,
     root: Option<Process>,
     known: Mutex<KnownProcesses>,
     up_since: OnceLock<Instant>,
@@ -62,73 +63,19 @@ fn state_of(member: &Member) -> Option<State> {
     Some(member.state_behind(member.page()?.state()))
 }
 
-fn is_listening(port: u16) -> bool {
-    let connected =
-        TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_millis(200));
-    // Only a refusal means that nothing listens. A timeout may be a server that is too busy to accept.
-    !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
-}
-
-/// Picks a port that nothing listens on. Another server there would pass the health check and get the requests.
-fn port_for(model: &Model, config: &Config) -> anyhow::Result<u16> {
-    let is_free = |port: &u16| {
-        let is_configured_for_other = |other: &Model| other.port == *port && other.name != model.name;
-        !config.models.iter().any(is_configured_for_other) && !is_listening(*port)
-    };
-    let last = if model.takes_any_port { model.port.saturating_add(100) } else { model.port };
-    let free = (model.port..=last).find(is_free);
-    free.with_context(|| format!("something else listens on port {}; give the model another", model.port))
-}
-
-fn command_for(model: &Model, port: u16, store: Option<&str>) -> anyhow::Result<Command> {
-    let fill_in = |text: &String| text.replace("{name}", &model.name).replace("{port}", &port.to_string());
-    // Unlike `current_exe`, this path still works after an upgrade has replaced the binary.
-    let mut command = Command::new("/proc/self/exe");
-    command.envs(model.env.iter().map(|(variable, value)| (variable, fill_in(value))));
-    command.arg0("cuwake").env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
-    match model.snapshot.as_deref().zip(store) {
-        Some((snapshot, store)) => command
-            .args(["snapshot", "start", snapshot, "--store", store, "--name", &model.name])
-            .args((!model.command.is_empty()).then_some("--or")),
-        None => command.args(["run", "--"]),
-    };
-    command.args(model.command.iter().map(fill_in));
-    if let Some(path) = &model.log {
-        let log = File::options().append(true).create(true).open(path);
-        let log = log.with_context(|| format!("cannot write {}", path.display()))?;
-        command.stdout(log.try_clone()?).stderr(log);
-    }
-    Ok(command)
-}
-
 impl Instance {
-    fn new(port: u16, session: i32) -> io::Result<Self> {
-        Ok(Self {
-            port,
-            session,
-            wakes_from_store: AtomicBool::new(false),
-            root: Process::find(session)?,
-            known: Mutex::default(),
-            up_since: OnceLock::new(),
-        })
+    pub fn new(port: u16, session: i32) -> io::Result<Self> {
+        let (authority, root) = (format!("127.0.0.1:{port}"), Process::find(session)?);
+        Ok(Self { port, authority, session, root, ..Self::default() })
     }
 
-    pub fn launch(model: &Model, config: &Config, lock_file: &LockFile) -> anyhow::Result<Self> {
-        let port = port_for(model, config)?;
-        let (mut command, record) =
-            (command_for(model, port, config.store.as_deref())?, lock_file.recorder(port)?);
-        let prepare = move || {
-            rustix::process::setsid()?;
-            http::restore_descriptor_limit();
-            // Closes serve's descriptors at the exec, because the driver's would keep the GPU open in the child and
-            // make CRIU fail. Linux before 5.11 refuses this call.
-            // SAFETY: this takes no pointer, and closes nothing until the exec.
-            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-            record()
-        };
-        // SAFETY: `prepare` makes only system calls, and neither allocates nor takes a lock.
-        let child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot run cuwake")?;
-        Ok(Self::new(port, child.id() as i32)?)
+    /// A server that serve does not run, and only sends requests to.
+    pub fn external(authority: &str) -> Self {
+        Self { authority: authority.to_owned(), ..Self::default() }
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.session == 0
     }
 
     /// Returns `None` unless a process in the session has the model's name, because session ids get reused.
@@ -153,7 +100,7 @@ impl Instance {
     }
 
     pub fn has_root(&self) -> bool {
-        self.root.as_ref().is_some_and(Process::is_alive)
+        self.is_external() || self.root.as_ref().is_some_and(Process::is_alive)
     }
 
     /// Names a process that the driver reports as failed, if there is one.
@@ -169,15 +116,41 @@ impl Instance {
     }
 
     pub fn refresh_processes(&self, settings: &Settings) -> anyhow::Result<()> {
-        let members = Arc::new(Target::find(&self.session.to_string(), settings)?.members);
+        if self.is_external() {
+            return Ok(());
+        }
+        let members = Arc::new(Target::find_even_without_cuda(&self.session.to_string(), settings)?.members);
         // serve reads each process's state from its status page, which only the shim provides.
         ensure!(
-            members.iter().any(|member| member.page().is_some()),
+            members.is_empty() || members.iter().any(|member| member.page().is_some()),
             "it runs without the shim; its command must pass LD_PRELOAD on"
         );
         let tree = self.processes()?;
         *self.known.lock() = KnownProcesses { members, tree };
         Ok(())
+    }
+
+    /// False if the command only had some other process start the server, as `docker run` does.
+    pub fn holds_its_port(&self) -> anyhow::Result<bool> {
+        Ok(self.is_external() || ports::is_listened_on_by(self.port, &self.processes()?)?)
+    }
+
+    /// A figure that changes as long as a checkpoint or a restore gets on. `None` unless the shim is in one, and could tell.
+    pub fn progress(&self) -> Option<u64> {
+        use Field::*;
+        let members = self.members();
+        let is_in_step = |it: &Member| {
+            it.is_staged() && it.field(OwnCheckpoint) != 0 && !it.has_note(Note::WaitsForMemory)
+        };
+        let figures = |it: &Member| {
+            [Spans, OutBytes, InBytes, DirectOutBytes, DirectInBytes].map(|field| it.field(field))
+        };
+        members.iter().any(is_in_step).then(|| members.iter().flat_map(figures).fold(0, u64::wrapping_add))
+    }
+
+    /// So that a job that waits for it ends.
+    pub fn kill(&self) {
+        self.known.lock().tree.iter().for_each(|process| process.signal(Signal::KILL));
     }
 
     pub fn members(&self) -> Arc<Vec<Member>> {
@@ -216,6 +189,9 @@ impl Instance {
             return ObservedState::Dead("its process has exited".to_owned());
         }
         let members = self.members();
+        if members.is_empty() && self.is_set_aside.load(SeqCst) {
+            return ObservedState::Stable(Stage::Checkpointed);
+        }
         let (live, dead): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.is_alive());
         let holders: Vec<_> = live.iter().copied().filter(|member| member.may_have_context()).collect();
         // An exit is fatal only if no process with a CUDA context is left. Helper processes exit in normal use, and an
@@ -244,7 +220,9 @@ impl Instance {
     /// Like `observe`, but a model that no longer listens on its port is dead too. Used after a request has failed.
     pub fn observe_with_port_check(&self) -> ObservedState {
         match self.observe() {
-            ObservedState::Stable(_) | ObservedState::InTransition if !is_listening(self.port) => {
+            ObservedState::Stable(_) | ObservedState::InTransition
+                if !self.is_external() && !ports::is_listening(self.port) =>
+            {
                 ObservedState::Dead(format!("it no longer listens on port {}", self.port))
             }
             observed => observed,
@@ -253,6 +231,9 @@ impl Instance {
 
     /// Kills the model's processes, and returns when their ports and GPU memory are free.
     pub fn end(&self, is_graceful: bool, settings: &Settings) -> anyhow::Result<()> {
+        if self.is_external() {
+            return Ok(());
+        }
         let (processes, known_members) = (self.processes()?, self.members());
         let members = processes
             .iter()
@@ -270,9 +251,11 @@ impl Instance {
                 tracing::warn!("{member} is ended on the GPU: {error:#}");
             }
         }
-        if is_graceful && restored.is_empty() && matches!(self.observe(), ObservedState::Stable(Stage::Awake))
-        {
-            self.root.iter().for_each(|root| root.signal(Signal::TERM));
+        // Without CUDA it may be the client of a container, which only a signal that it can catch would stop.
+        let is_awake = restored.is_empty() && matches!(self.observe(), ObservedState::Stable(Stage::Awake));
+        if members.is_empty() || (is_graceful && is_awake) {
+            let addressed = if members.is_empty() { &processes[..] } else { self.root.as_slice() };
+            addressed.iter().for_each(|process| process.signal(Signal::TERM));
             let deadline = Instant::now() + EXIT_TIMEOUT;
             while processes.iter().any(Process::is_alive) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(10));

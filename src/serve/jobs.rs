@@ -1,28 +1,29 @@
-//! Runs the jobs that start, checkpoint, wake, store, fetch and end a model, and checks whether one fits on its GPUs.
+//! Runs the jobs that start, checkpoint, wake, store, fetch and end a model.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 
+use super::config::Model;
 use super::instance::Instance;
+use super::launch::Launch;
 use super::lock_file::LockFile;
+use super::model_state::ModelState;
 use super::model_table::ModelTable;
-use super::plan::{self, Job, Stage, View};
+use super::plan::{self, Job, Stage};
 use super::upstream::Upstream;
 use crate::abi::cuda::State;
 use crate::abi::page::Field;
 use crate::abi::settings::Settings;
-use crate::gpu::{self, Gpus};
-use crate::ops::checks::{Checks, Requirements};
 use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::swap::{self, SwapOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
 use crate::ops::{cache, cycle, helper, stored};
 use crate::os::failure::is_refusal;
 use crate::store::Store;
-use crate::target::Member;
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 /// Once a start has taken this long, /health and each 503 say what it is waiting for.
@@ -30,18 +31,26 @@ const SLOW_START: Duration = Duration::from_secs(1);
 
 pub struct JobRunner {
     pub table: Arc<ModelTable>,
-    /// One for each model.
-    pub lock_files: Vec<LockFile>,
     pub settings: Settings,
     pub upstream: Upstream,
     pub runtime: tokio::runtime::Handle,
+    /// Held while a port is chosen and taken.
+    pub launching: Mutex<()>,
 }
 
 impl JobRunner {
+    fn model(&self, model: usize) -> Arc<Model> {
+        self.table.states()[model].model.clone()
+    }
+
+    fn lock_file(&self, model: usize) -> anyhow::Result<Arc<LockFile>> {
+        self.table.states()[model].lock_file.clone().context("it is no longer in the file")
+    }
+
     /// Finds the launch that the model's lock file records, if any of its processes is alive.
     pub fn find_adoptable(&self, model: usize) -> anyhow::Result<Option<Instance>> {
-        let Some((port, session)) = self.lock_files[model].last_launch()? else { return Ok(None) };
-        Instance::adopt(&self.table.config.models[model].name, port, session)
+        let Some((port, session)) = self.lock_file(model)?.last_launch()? else { return Ok(None) };
+        Instance::adopt(&self.model(model).name, port, session)
     }
 
     /// `amount` is for a checkpoint.
@@ -56,8 +65,16 @@ impl JobRunner {
             return if job == Job::Start { self.start(model) } else { Ok(()) };
         };
         let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
-        let store = self.table.config.store.as_deref();
+        let config = self.table.config();
+        let store = config.store.as_deref();
         instance.wakes_from_store.store(job == Job::Fetch, SeqCst);
+        if matches!(job, Job::Checkpoint | Job::Wake) && instance.members().is_empty() {
+            instance.refresh_processes(settings)?;
+            instance.is_set_aside.store(job == Job::Checkpoint, SeqCst);
+            if instance.members().is_empty() {
+                return Ok(());
+            }
+        }
         match job {
             Job::Start => self.adopt(model, &instance),
             Job::Checkpoint => {
@@ -83,43 +100,67 @@ impl JobRunner {
                 if stored::must_stream(members) { Ok(()) } else { stored::fetch(members, None) }
             }),
             Job::End => {
-                instance.end(self.table.is_closed(), settings).map(|()| self.lock_files[model].clear())
+                let is_graceful =
+                    self.table.is_closed() || self.table.states()[model].view.order == Some(Job::End);
+                instance
+                    .end(is_graceful, settings)
+                    .and_then(|()| self.lock_file(model))
+                    .map(|file| file.clear())
             }
         }
     }
 
     /// Checkpoints the first model and wakes the second, which has kept its context. Both copy at once.
     pub fn swap(&self, leaving: usize, instances: [&Instance; 2]) -> anyhow::Result<()> {
-        let [out, back] = instances.map(|instance| instance.session.to_string());
+        let ([out, back], config) =
+            (instances.map(|instance| instance.session.to_string()), self.table.config());
         self.drop_cache(leaving, &out);
-        let store = self.table.config.store.as_deref();
-        let swap_options = SwapOptions { frees_all: false, store, restore: RestoreOptions::default() };
+        let (store, restore) = (config.store.as_deref(), RestoreOptions::default());
+        let swap_options = SwapOptions { frees_all: false, store, restore };
         swap::swap([&out, &back], &swap_options, Options::default(), &self.settings).map(drop)
     }
 
     /// Keeping the cache is only slower.
     fn drop_cache(&self, model: usize, label: &str) {
-        let config = &self.table.config.models[model];
+        let model = self.model(model);
         let drop_it = || cache::drop_cache(label, Options::default(), &self.settings);
-        if let Some(Err(error)) = config.drop_cache.then(drop_it) {
-            tracing::warn!("{}: it keeps its cache: {error:#}", config.name);
-        }
-    }
-
-    /// A GPU may have a helper already, of this serve's or another's, and a wake without one is only slower.
-    fn start_helpers(&self, instance: &Instance) {
-        if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
-            instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
+        if let Some(Err(error)) = model.drop_cache.then(drop_it) {
+            tracing::warn!("{}: it keeps its cache: {error:#}", model.name);
         }
     }
 
     fn start(&self, model: usize) -> anyhow::Result<()> {
         // Ends any process that an earlier `Job::End` failed to kill.
         self.find_adoptable(model)?.map_or(Ok(()), |leftover| leftover.end(false, &self.settings))?;
-        let config = &self.table.config;
-        let instance = Arc::new(Instance::launch(&config.models[model], config, &self.lock_files[model])?);
-        self.table.states()[model].instance = Some(instance.clone());
-        self.wait_until_ready(model, &instance, || self.check_health(model, &instance))
+        let instance = self.launch(model)?;
+        self.wait_until_ready(model, &instance, true, || self.check_health(model, &instance))?;
+        ensure!(
+            !instance.members().is_empty() || instance.holds_its_port()?,
+            "its server is not below its command, as with `docker run`, so serve can neither park nor end it; run serve \
+             inside the container, or start the server yourself and give its `url`"
+        );
+        Ok(())
+    }
+
+    fn launch(&self, index: usize) -> anyhow::Result<Arc<Instance>> {
+        let (_launching, model, config) = (self.launching.lock(), self.model(index), self.table.config());
+        let instance = match &model.url {
+            Some(authority) => Instance::external(authority),
+            None => {
+                let states = self.table.states();
+                let others = states.iter().filter(|other| other.model.name != model.name);
+                let port_of = |other: &ModelState| match &other.instance {
+                    Some(instance) => Some(instance.port),
+                    None => Some(other.model.port).filter(|_| !other.is_removed && model.takes_any_port),
+                };
+                let taken_ports = others.filter_map(port_of).collect();
+                let placement = states[index].placement.clone().context("its GPUs could not be chosen")?;
+                drop(states);
+                let (store, gpus) = (config.store.as_deref(), placement.chosen.as_deref());
+                Launch { model: &model, store, gpus, taken_ports }.run(&*self.lock_file(index)?)?
+            }
+        };
+        Ok(self.table.states()[index].instance.insert(Arc::new(instance)).clone())
     }
 
     /// Takes over a model from an earlier serve, which may have been killed during a start, a checkpoint or a wake. A
@@ -127,11 +168,10 @@ impl JobRunner {
     fn adopt(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
         let label = instance.session.to_string();
         let mut is_running = false;
-        // Lists the processes now, so that one that the driver has lost is noticed. This fails if the model has not
-        // started CUDA yet, and `wait_until_ready` then lists them.
-        let _ = instance.refresh_processes(&self.settings);
-        self.wait_until_ready(model, instance, || {
+        self.wait_until_ready(model, instance, false, || {
+            instance.refresh_processes(&self.settings)?;
             is_running = is_running
+                || instance.members().is_empty()
                 || cycle::on_targets(&[&label], Options::default(), &self.settings, |targets| {
                     let mut transaction =
                         Transaction::begin(&targets[0], Options::default(), Duration::ZERO, &self.settings)?;
@@ -147,79 +187,55 @@ impl JobRunner {
     }
 
     fn check_health(&self, model: usize, instance: &Instance) -> anyhow::Result<()> {
-        self.runtime
-            .block_on(self.upstream.check_health(instance.port, &self.table.config.models[model].health))
+        let checked = self.runtime.block_on(self.upstream.check_health(instance, &self.model(model).health));
+        checked.map_err(|failure| anyhow::anyhow!(failure.cause))
     }
 
     fn wait_until_ready(
         &self,
         model: usize,
         instance: &Instance,
+        may_give_way: bool,
         mut check: impl FnMut() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let (config, began) = (&self.table.config, Instant::now());
-        let limit = config.models[model].start_timeout;
+        let began = Instant::now();
         let mut check = || {
             // vLLM's health check passes before a snapshot's images have been restored, so it is not enough.
             ensure!(!instance.is_being_restored(), "its snapshot is still being restored");
             check().and_then(|()| instance.refresh_processes(&self.settings))
         };
         while let Err(why_not) = check() {
+            let (config, limit) = (self.table.config(), self.model(model).start_timeout);
             ensure!(instance.has_root(), "its process has exited; its own output says why");
-            ensure!(instance.lost_member().is_none(), "{why_not:#}");
+            ensure!(instance.lost_member().is_none() && !instance.is_external(), "{why_not:#}");
             ensure!(!self.table.is_closed() || config.keep_models, "serve is stopping");
             ensure!(began.elapsed() < limit, "it was not ready within {limit:?}: {why_not:#}");
+            let mut states = self.table.states();
+            ensure!(states[model].view.order != Some(Job::End), "it has been told to end");
+            ensure!(
+                !(may_give_way && holds_up_a_wake(&states, model, config.max_wait / 2)),
+                "no request waited for it, so it gave way to another model's: {why_not:#}"
+            );
             if began.elapsed() > SLOW_START {
-                self.table.states()[model].last_error = Some(format!("{why_not:#}"));
+                states[model].last_error = Some(format!("{why_not:#}"));
             }
+            drop(states);
             std::thread::sleep(HEALTH_PERIOD);
         }
-        self.start_helpers(instance);
+        // A GPU may have a helper already, of this serve's or another's, and a wake without one is only slower.
+        if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
+            instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
+        }
+        self.runtime.block_on(self.upstream.learn_models(&self.table, model, instance));
         instance.mark_ready();
         Ok(())
     }
-
-    /// Says why `model` would not fit on its GPUs if the models in `leaving` were checkpointed, or `None`.
-    pub fn shortage(
-        &self,
-        model: usize,
-        leaving: &[usize],
-        views: &[View],
-        instances: &[Option<Arc<Instance>>],
-    ) -> Option<String> {
-        if views[model].stage == Stage::Down {
-            // The size of a model that is down is only an estimate, so it may start once no other is left to checkpoint.
-            let has_neighbour = plan::neighbours(views, model).iter().any(|other| !leaving.contains(other));
-            return (has_neighbour && !self.has_memory_to_start(model, &views[model])).then(String::new);
-        }
-        let members_of = |model: &usize| Some(instances[*model].as_ref()?.members());
-        let (arriving, leaving) =
-            (members_of(&model)?, leaving.iter().filter_map(members_of).collect::<Vec<_>>());
-        let checks = Checks::new(None, gpu::BRIEFLY, &self.settings);
-        // If the check cannot be made here, the wake makes it again, and refuses with the cause.
-        let required = requirements(&checks, &arriving)?;
-        let leaving: Vec<_> = leaving.iter().flat_map(|members| members.iter()).collect();
-        Some(checks.shortage(&required, &leaving).ok()??.to_string())
-    }
-
-    /// The most that any GPU lacks for a checkpointed model to wake and grow. `None` for any other, or if that cannot
-    /// be told.
-    pub fn lacking(&self, view: &View, instance: Option<&Instance>) -> Option<u64> {
-        let checks = Checks::new(None, gpu::BRIEFLY, &self.settings);
-        let members = instance.filter(|_| view.stage == Stage::Checkpointed)?.members();
-        checks.lacking_with_headroom(&requirements(&checks, &members)?)
-    }
-
-    fn has_memory_to_start(&self, model: usize, view: &View) -> bool {
-        let gpus = Gpus::through_nvml(gpu::BRIEFLY).unwrap_or_default();
-        let its_gpus = gpus.all().iter().filter(|gpu| view.gpus.is_empty() || view.gpus.contains(&gpu.uuid));
-        let free = its_gpus.filter_map(|gpu| Some(gpu.memory().ok()?.free)).min();
-        free.zip(self.table.config.models[model].gpu_memory).is_some_and(|(free, needed)| free >= needed)
-    }
 }
 
-fn requirements(checks: &Checks, members: &[Member]) -> Option<Requirements> {
-    let is_away =
-        |member: &&Member| member.is_alive() && (stored::is_off_gpu(member) || member.keeps_context());
-    checks.requirements_of(&members.iter().filter(is_away).collect::<Vec<_>>(), &[]).ok()
+/// True if no request waits for this start, and one has waited that long for a parked model beside it.
+fn holds_up_a_wake(states: &[ModelState], model: usize, time: Duration) -> bool {
+    let views = Vec::from_iter(states.iter().map(ModelState::view));
+    let mut wakes = plan::waiting_neighbours(&views, model).filter(|view| view.stage != Stage::Down);
+    views[model].waiting_since.is_none()
+        && wakes.any(|view| view.waiting_since.is_some_and(|at| at.elapsed() > time))
 }

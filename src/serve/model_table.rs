@@ -1,128 +1,61 @@
-//! Each model's state, with its queued and in-flight requests. No caller holds the table's lock for long.
+//! Every model's state, and the admission of requests. No caller holds the table's lock for long.
+//!
+//! A model keeps its index for as long as serve runs, even after a reload has removed it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use serde::Serialize;
 use tokio::sync::oneshot;
 
-use super::config::{Config, Model};
+use super::config::Config;
 use super::instance::Instance;
-use super::plan::{Stage, View};
+use super::model_state::{ModelState, Waiter};
 use super::rejection::Rejection;
 
+const JOBS_KEPT: usize = 200;
+
 pub struct ModelTable {
-    pub config: Config,
+    config: Mutex<Arc<Config>>,
     states: Mutex<Vec<ModelState>>,
+    history: Mutex<VecDeque<PastJob>>,
     has_changed: Mutex<bool>,
     changed: Condvar,
     next_request_id: AtomicU64,
     is_closed: AtomicBool,
 }
 
-pub struct ModelState {
-    /// `view.waiting_since` is always `None` here. `ModelState::view` fills it in from the queue.
-    pub view: View,
-    pub instance: Option<Arc<Instance>>,
-    /// A request to the model failed. It gets no more until the supervisor has checked that it is alive.
-    pub needs_check: bool,
-    /// How many starts in a row failed, or died soon after.
-    pub crashes: u32,
-    /// How many wakes and fetches in a row failed.
-    pub failed_loads: u32,
-    /// How many checkpoints and moves to the store in a row failed.
-    pub failed_unloads: u32,
-    /// Its next wake is a job of its own, which shows whose the failure is.
-    pub swap_has_failed: bool,
-    pub last_error: Option<String>,
-    /// True once the model's first start has succeeded or failed.
-    pub first_start_ended: bool,
-    waiting: BTreeMap<u64, Waiter>,
+#[derive(Clone, Serialize)]
+pub struct PastJob {
+    pub model: String,
+    pub kind: &'static str,
+    /// In seconds since 1970.
+    pub ended: f64,
+    pub seconds: f64,
+    pub failed: bool,
 }
 
-struct Waiter {
-    since: Instant,
-    sender: oneshot::Sender<Arc<Instance>>,
-}
-
-impl ModelState {
-    fn new(model: &Model) -> Self {
-        let now = Instant::now();
-        let view = View {
-            stage: Stage::Down,
-            since: now,
-            waiting_since: None,
-            in_flight: 0,
-            last_used: now,
-            is_draining: false,
-            load_after: now,
-            unload_after: now,
-            gpus: BTreeSet::new(),
-            host_bytes: 0,
-            kept: None,
-            idle: model.idle,
-            min_stay: model.min_stay,
-        };
-        let waiting = BTreeMap::new();
-        Self {
-            view,
-            instance: None,
-            needs_check: false,
-            crashes: 0,
-            failed_loads: 0,
-            failed_unloads: 0,
-            swap_has_failed: false,
-            last_error: None,
-            first_start_ended: false,
-            waiting,
-        }
-    }
-
-    pub fn view(&self) -> View {
-        // Another command may checkpoint the model during a request. That request then waits for a wake too.
-        let is_interrupted =
-            self.view.in_flight > 0 && matches!(self.view.stage, Stage::Checkpointed | Stage::Stored);
-        let oldest = self.waiting.values().next().map(|waiter| waiter.since);
-        View { waiting_since: is_interrupted.then_some(self.view.since).or(oldest), ..self.view.clone() }
-    }
-
-    pub fn queue_depth(&self) -> usize {
-        self.waiting.len()
-    }
-
-    pub fn enter(&mut self, stage: Stage) {
-        (self.view.stage, self.view.since, self.view.is_draining) = (stage, Instant::now(), false);
-        self.admit_waiting();
-    }
-
-    fn accepting_instance(&self) -> Option<Arc<Instance>> {
-        self.instance
-            .clone()
-            .filter(|_| self.view.stage == Stage::Awake && !self.view.is_draining && !self.needs_check)
-    }
-
-    /// Admits every queued request, if the model accepts requests. They all become in flight under the lock, so the
-    /// model cannot be checkpointed again before it has served them.
-    pub fn admit_waiting(&mut self) {
-        let Some(instance) = self.accepting_instance() else { return };
-        self.view.in_flight += self.waiting.len();
-        std::mem::take(&mut self.waiting)
-            .into_values()
-            .for_each(|waiter| _ = waiter.sender.send(instance.clone()));
-    }
-}
-
-/// Decides whether a request may wait for its model.
+/// Decides whether and how a request waits for its model.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RequestKind {
     Normal,
-    /// A request that is being sent again. It was admitted once, so `max_queue` does not apply.
+    /// It was admitted once and never reached the model, so `max_queue` does not apply.
     Retry,
+    /// The model died while it had this one. It may be the cause, so it goes again with no other in flight.
+    Suspect,
     /// A request that neither wakes the model nor resets its idle timer.
     Probe,
+}
+
+/// How long a request has waited for its model, and first for what.
+#[derive(Default)]
+pub struct Wait {
+    pub time: Duration,
+    pub reason: Option<&'static str>,
 }
 
 /// Counts a request as queued, and then as in flight, until it is dropped. serve never checkpoints a model that has a
@@ -135,19 +68,48 @@ pub struct RequestGuard {
 }
 
 impl ModelTable {
-    pub fn new(config: Config) -> Self {
-        Self {
-            states: Mutex::new(config.models.iter().map(ModelState::new).collect()),
-            config,
-            has_changed: Mutex::new(false),
-            changed: Condvar::new(),
-            next_request_id: AtomicU64::new(0),
-            is_closed: AtomicBool::new(false),
-        }
+    /// It has no model until a reload has added them.
+    pub fn new(config: Arc<Config>) -> Self {
+        let (states, history, has_changed, changed, next_request_id, is_closed) = Default::default();
+        Self { config: Mutex::new(config), states, history, has_changed, changed, next_request_id, is_closed }
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
+    pub fn set_config(&self, config: Arc<Config>) {
+        *self.config.lock() = config;
     }
 
     pub fn states(&self) -> MutexGuard<'_, Vec<ModelState>> {
         self.states.lock()
+    }
+
+    /// The file's names come before those that a server has listed, such as its LoRA adapters.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        let states = self.states();
+        let find =
+            |has_it: &dyn Fn(&ModelState) -> bool| states.iter().position(|it| !it.is_removed && has_it(it));
+        find(&|state| state.model.names().any(|own| own == name))
+            .or_else(|| find(&|state| state.served_names().any(|own| own == name)))
+    }
+
+    pub fn only_model(&self) -> Option<usize> {
+        let states = self.states();
+        let mut models = (0..states.len()).filter(|model| !states[*model].is_removed);
+        models.next().filter(|_| models.next().is_none())
+    }
+
+    pub fn remember(&self, job: PastJob) {
+        let mut history = self.history.lock();
+        history.truncate(JOBS_KEPT - 1);
+        history.push_front(job);
+    }
+
+    /// Newest first.
+    pub fn history(&self) -> VecDeque<PastJob> {
+        self.history.lock().clone()
     }
 
     pub fn notify_supervisor(&self) {
@@ -175,57 +137,70 @@ impl ModelTable {
         self: &Arc<Self>,
         model: usize,
         kind: RequestKind,
+        wait: &mut Wait,
     ) -> Result<(RequestGuard, Arc<Instance>), Rejection> {
-        let (id, (sender, receiver)) = (self.next_request_id.fetch_add(1, SeqCst), oneshot::channel());
+        let (config, since, is_exclusive) = (self.config(), Instant::now(), kind == RequestKind::Suspect);
+        let id = self.next_request_id.fetch_add(1, SeqCst);
         let guard = || RequestGuard { table: self.clone(), model, id, kind };
+        let (sender, receiver) = oneshot::channel();
         {
             let state = &mut self.states()[model];
-            if let Some(instance) = state.accepting_instance() {
-                state.view.in_flight += 1;
+            if let Some(instance) = state.waiting.is_empty().then(|| state.admit(is_exclusive)).flatten() {
                 return Ok((guard(), instance));
             }
-            self.check_wait(state, model, kind)?;
-            state.waiting.insert(id, Waiter { since: Instant::now(), sender });
+            wait.reason = wait.reason.or(state.reason_to_wait()).or(Some("retrying"));
+            check_wait(state, kind, &config)?;
+            state.waiting.insert(id, Waiter { since, is_exclusive, sender });
             if state.waiting.len() == 1 {
                 self.notify_supervisor();
             }
         }
         let guard = guard();
-        match tokio::time::timeout(self.config.max_wait, receiver).await {
+        let admitted = tokio::time::timeout(config.max_wait, receiver).await;
+        wait.time += since.elapsed();
+        match admitted {
             Ok(Ok(instance)) => Ok((guard, instance)),
-            _ => {
-                let why = format!("did not come up within {:?}", self.config.max_wait);
-                Err(self.unavailable(&self.states()[model], model, &why))
-            }
+            _ => Err(unavailable(
+                &self.states()[model],
+                &format!("did not come up within {:?}", config.max_wait),
+            )),
         }
     }
+}
 
-    fn check_wait(&self, state: &ModelState, model: usize, kind: RequestKind) -> Result<(), Rejection> {
-        if kind == RequestKind::Probe {
-            Err(self.unavailable(state, model, "is not woken by a request like this"))
-        } else if state.view.load_after > Instant::now() + self.config.max_wait {
-            Err(self.unavailable(state, model, "keeps failing, and is not due for another try yet"))
-        } else if kind == RequestKind::Normal && state.waiting.len() >= self.config.max_queue {
-            Err(Rejection::queue_full(&self.config.models[model].name, self.config.max_queue))
-        } else {
-            Ok(())
-        }
+fn check_wait(state: &ModelState, kind: RequestKind, config: &Config) -> Result<(), Rejection> {
+    if state.is_removed {
+        Err(Rejection::no_such_model(&state.model.name))
+    } else if kind == RequestKind::Probe {
+        Err(unavailable(state, "is not woken by a request like this"))
+    } else if state.view.load_after > Instant::now() + config.max_wait {
+        Err(unavailable(state, "keeps failing, and is not due for another try yet"))
+    } else if kind == RequestKind::Normal && state.waiting.len() >= config.max_queue {
+        Err(Rejection::queue_full(&state.model.name, config.max_queue))
+    } else {
+        Ok(())
     }
+}
 
-    fn unavailable(&self, state: &ModelState, model: usize, why: &str) -> Rejection {
-        let (name, stage) = (&self.config.models[model].name, state.view.stage.word());
-        let last_error =
-            state.last_error.as_ref().map_or(String::new(), |last_error| format!(": {last_error}"));
-        let retry_after = state.view.load_after.saturating_duration_since(Instant::now());
-        Rejection::unavailable(format!("{name} {why}; it is {stage}{last_error}"), retry_after)
-    }
+pub fn unavailable(state: &ModelState, why: &str) -> Rejection {
+    let (name, stage) = (&state.model.name, state.view.stage.word());
+    let cause = state.last_error.as_ref().map_or(String::new(), |error| format!(": {error}"));
+    let retry_after = state.view.load_after.saturating_duration_since(Instant::now());
+    Rejection::unavailable(format!("{name} {why}; it is {stage}{cause}"), retry_after)
 }
 
 impl RequestGuard {
     /// Asks the supervisor to check whether the model is alive, because it failed this request.
     pub fn report_failure(&self) {
-        self.table.states()[self.model].needs_check = true;
+        let state = &mut self.table.states()[self.model];
+        state.needs_check = true;
+        state.health.doubt();
         self.table.notify_supervisor();
+    }
+
+    /// For an answer with a 5xx status.
+    pub fn doubt_health(&self) {
+        self.table.states()[self.model].health.doubt();
     }
 }
 
@@ -241,6 +216,7 @@ impl Drop for RequestGuard {
             }
             state.view.in_flight == 0 && state.view.is_draining
         };
+        state.admit_waiting();
         if is_last {
             self.table.notify_supervisor();
         }

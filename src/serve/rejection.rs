@@ -9,7 +9,6 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use crate::abi::units::Bytes;
-use crate::telemetry::http;
 
 #[derive(Debug)]
 pub struct Rejection {
@@ -41,9 +40,24 @@ impl Rejection {
         )
     }
 
-    pub fn too_slow() -> Self {
-        let message = format!("the request's body stalled for {:?}", http::CLIENT_TIMEOUT);
-        Self::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+    pub fn too_slow(how: &str) -> Self {
+        Self::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", format!("the request's body {how}"))
+    }
+
+    pub fn unauthorized(message: &str) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message.to_owned())
+    }
+
+    pub fn forbidden(message: &str) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message.to_owned())
+    }
+
+    pub fn wrong_method(message: &str) -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message.to_owned())
+    }
+
+    pub fn conflict(message: String) -> Self {
+        Self::new(StatusCode::CONFLICT, "conflict", message)
     }
 
     pub fn too_large(limit: u64) -> Self {

@@ -1,40 +1,78 @@
-//! Buffers a request's body within the budget that all requests share, and finds the model that it names.
+//! Buffers a request's body within the budget that all requests share.
 
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
+use axum::http::header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use axum::http::request::Parts;
-use http_body_util::{BodyExt, LengthLimitError};
+use http_body_util::BodyExt;
 use hyper::body::Frame;
-use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tower_http::timeout::TimeoutError;
 
 use super::config::Config;
 use super::rejection::Rejection;
+use crate::abi::units::MIB;
 
 /// How long the rest of a rejected body is read and discarded.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
+/// When the budget is spent, an upload that has taken this long is cut for a new one.
+const SLOW_UPLOAD: Duration = Duration::from_secs(2);
+/// Bodies up to this size may use a tenth more than the budget, so that large ones cannot shut them out.
+const SMALL_BODY: u64 = MIB;
 
+#[derive(Default)]
 pub struct BodyReader {
-    max_body: u64,
-    max_buffered: u64,
-    /// One permit for each byte that may still be buffered.
-    budget: Arc<Semaphore>,
+    buffered: Arc<AtomicU64>,
+    /// Those that are still arriving and hold memory, oldest first. Dropping the sender cuts one.
+    uploads: Mutex<BTreeMap<(Instant, u64), oneshot::Sender<()>>>,
+    next_id: AtomicU64,
 }
 
 /// A request with its whole body. It is kept until the response begins, so that it can be sent again.
 pub struct BufferedRequest {
     pub head: Parts,
     pub body: Bytes,
-    _permits: Option<OwnedSemaphorePermit>,
+    _share: Share,
+}
+
+/// Of the budget.
+struct Share {
+    buffered: Arc<AtomicU64>,
+    bytes: u64,
+}
+
+impl Share {
+    fn grow(&mut self, more: u64, budget: u64) -> bool {
+        let limit = budget + if self.bytes + more <= SMALL_BODY { budget / 10 } else { 0 };
+        let has_grown =
+            self.buffered.fetch_update(Relaxed, Relaxed, |all| Some(all + more).filter(|all| *all <= limit));
+        has_grown.inspect(|_| self.bytes += more).is_ok()
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.buffered.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// An entry in `BodyReader::uploads`.
+struct Upload<'a>(&'a BodyReader, (Instant, u64));
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        self.0.uploads.lock().remove(&self.1);
+    }
 }
 
 /// A body that is still read and discarded for a while if it is dropped before its end. Closing the connection on a
@@ -42,17 +80,6 @@ pub struct BufferedRequest {
 struct DiscardOnDrop {
     body: Body,
     client_is_sending: bool,
-}
-
-/// Must run before the body limit, which drops a body that is too large.
-pub async fn prepare(mut request: Request) -> Request {
-    // A chunked body's Content-Length means nothing, but the body limit would enforce it.
-    if request.headers().contains_key(TRANSFER_ENCODING) {
-        request.headers_mut().remove(CONTENT_LENGTH);
-    }
-    // With `Expect: 100-continue` the client sends nothing until the first read, which tells it to go ahead.
-    let client_is_sending = !request.headers().contains_key(EXPECT);
-    request.map(|body| Body::new(DiscardOnDrop { body, client_is_sending }))
 }
 
 impl HttpBody for DiscardOnDrop {
@@ -81,114 +108,104 @@ impl Drop for DiscardOnDrop {
 }
 
 impl BodyReader {
-    pub fn new(config: &Config) -> Self {
-        let max_buffered = config.max_buffered();
-        Self {
-            max_body: config.max_body,
-            max_buffered,
-            budget: Arc::new(Semaphore::new(max_buffered as usize)),
-        }
+    pub async fn read(&self, request: Request, config: &Config) -> Result<BufferedRequest, Rejection> {
+        self.read_within(request, config.max_body, config.max_buffered()).await
     }
 
-    pub async fn read(&self, request: Request) -> Result<BufferedRequest, Rejection> {
-        let (head, mut rest) = request.into_parts();
-        let (mut body, mut permits) = (Vec::new(), None::<OwnedSemaphorePermit>);
-        while let Some(frame) = rest.frame().await {
-            let frame = frame.map_err(|error| self.rejection_for(&error))?;
+    async fn read_within(
+        &self,
+        request: Request,
+        max_body: u64,
+        budget: u64,
+    ) -> Result<BufferedRequest, Rejection> {
+        let (head, body) = request.into_parts();
+        // With `Expect: 100-continue` the client sends nothing until the first read, which tells it to go ahead.
+        let mut rest = DiscardOnDrop { body, client_is_sending: !head.headers.contains_key(EXPECT) };
+        // A chunked body's Content-Length means nothing.
+        let stated =
+            head.headers.get(CONTENT_LENGTH).filter(|_| !head.headers.contains_key(TRANSFER_ENCODING));
+        if stated.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(max_body) {
+            return Err(Rejection::too_large(max_body));
+        }
+        let (mut body, mut share) = (Vec::new(), Share { buffered: self.buffered.clone(), bytes: 0 });
+        let upload = Upload(self, (Instant::now(), self.next_id.fetch_add(1, Relaxed)));
+        let (cut, mut is_cut) = oneshot::channel();
+        let mut cut = Some(cut);
+        loop {
+            let frame = tokio::select! {
+                biased;
+                _ = &mut is_cut => return Err(Rejection::too_slow("was so slow that its memory went to others")),
+                frame = rest.frame() => frame.transpose().map_err(|error| rejection_for(&error))?,
+            };
+            let Some(frame) = frame else {
+                return Ok(BufferedRequest { head, body: body.into(), _share: share });
+            };
             let Some(bytes) = frame.data_ref() else { continue };
-            let more = self.budget.clone().try_acquire_many_owned(bytes.len() as u32);
-            let more = more.map_err(|_| Rejection::buffers_full(self.max_buffered))?;
-            match &mut permits {
-                Some(permits) => permits.merge(more),
-                None => permits = Some(more),
+            if (body.len() + bytes.len()) as u64 > max_body {
+                return Err(Rejection::too_large(max_body));
+            }
+            while !share.grow(bytes.len() as u64, budget) {
+                let is_slow = |key: &(Instant, u64)| key.0.elapsed() > SLOW_UPLOAD && *key < upload.1;
+                let oldest =
+                    self.uploads.lock().first_entry().filter(|it| is_slow(it.key())).map(|it| it.remove());
+                drop(oldest.ok_or_else(|| Rejection::buffers_full(budget))?);
+                tokio::time::sleep(Duration::from_millis(5)).await;
             }
             body.extend_from_slice(bytes);
-        }
-        Ok(BufferedRequest { head, body: body.into(), _permits: permits })
-    }
-
-    /// The router's body limit and stall timeout both show up here, as errors from the body.
-    fn rejection_for(&self, error: &(dyn Error + 'static)) -> Rejection {
-        let causes = || std::iter::successors(Some(error), |&error| error.source());
-        if causes().any(|cause| cause.is::<LengthLimitError>()) {
-            Rejection::too_large(self.max_body)
-        } else if causes().any(|cause| cause.is::<TimeoutError>()) {
-            Rejection::too_slow()
-        } else {
-            Rejection::malformed(format!("cannot read the request: {error}"))
+            self.uploads.lock().extend(cut.take().map(|cut| (upload.1, cut)));
         }
     }
 }
 
-impl BufferedRequest {
-    /// The model's name, from a JSON body, a multipart form or the query.
-    pub async fn model(&self) -> Result<Option<String>, Rejection> {
-        #[derive(Deserialize)]
-        struct Named {
-            model: Option<String>,
-        }
-        let content_type = self.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let in_body = match multer::parse_boundary(content_type.unwrap_or_default()) {
-            _ if self.body.is_empty() => Ok(None),
-            Ok(boundary) => self.model_in_form(boundary).await.map_err(|error| error.to_string()),
-            Err(_) => serde_json::from_slice(&self.body)
-                .map(|Named { model }| model)
-                .map_err(|error| error.to_string()),
-        };
-        let in_query = || {
-            let mut pairs = form_urlencoded::parse(self.head.uri.query()?.as_bytes());
-            pairs.find(|(key, _)| key == "model").map(|(_, name)| name.into_owned())
-        };
-        match in_body {
-            Ok(name) => Ok(name.filter(|name| !name.is_empty()).or_else(in_query)),
-            Err(why) => in_query()
-                .map(Some)
-                .ok_or_else(|| Rejection::malformed(format!("cannot read the request's model: {why}"))),
-        }
-    }
-
-    async fn model_in_form(&self, boundary: String) -> multer::Result<Option<String>> {
-        let mut form = multer::Multipart::new(
-            futures_util::stream::iter([Ok::<_, Infallible>(self.body.clone())]),
-            boundary,
-        );
-        while let Some(field) = form.next_field().await? {
-            if field.name() == Some("model") {
-                return field.text().await.map(Some);
-            }
-        }
-        Ok(None)
+/// The router's stall timeout shows up here, as an error from the body.
+fn rejection_for(error: &(dyn Error + 'static)) -> Rejection {
+    match std::iter::successors(Some(error), |&error| error.source()).any(|cause| cause.is::<TimeoutError>())
+    {
+        true => Rejection::too_slow("has stalled"),
+        false => Rejection::malformed(format!("cannot read the request: {error}")),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::convert::Infallible;
+
     use axum::response::IntoResponse;
+    use futures_util::{StreamExt, stream};
     use tower_http::timeout::TimeoutBody;
 
     use super::*;
 
-    fn reader(max_buffered: u64) -> BodyReader {
-        BodyReader { max_body: 100, max_buffered, budget: Arc::new(Semaphore::new(max_buffered as usize)) }
+    async fn status_of(reader: &BodyReader, body: Body) -> u16 {
+        reader.read_within(Request::new(body), 100, 10).await.map(drop).into_response().status().as_u16()
     }
 
-    async fn status_of(reader: &BodyReader, body: Body) -> u16 {
-        reader.read(Request::new(body)).await.map(drop).into_response().status().as_u16()
+    fn endless(start: &'static str) -> Body {
+        Body::from_stream(stream::iter([Ok::<_, Infallible>(start)]).chain(stream::pending()))
     }
 
     #[tokio::test]
     async fn a_stalled_body_is_a_408() {
-        let stalled = Body::from_stream(futures_util::stream::pending::<Result<Bytes, Infallible>>());
-        let body = Body::new(TimeoutBody::new(Duration::from_millis(1), stalled));
-        assert_eq!(status_of(&reader(10), body).await, 408);
+        let body = Body::new(TimeoutBody::new(Duration::from_millis(1), endless("")));
+        assert_eq!(status_of(&BodyReader::default(), body).await, 408);
     }
 
     #[tokio::test]
     async fn requests_share_one_budget_until_they_are_dropped() {
-        let reader = reader(10);
-        let first = reader.read(Request::new("123456".into())).await.unwrap();
+        let reader = BodyReader::default();
+        let first = reader.read_within(Request::new("123456".into()), 100, 10).await.unwrap();
         assert_eq!(status_of(&reader, "123456".into()).await, 429);
         drop(first);
         assert_eq!(status_of(&reader, "123456".into()).await, 200);
+    }
+
+    #[tokio::test]
+    async fn a_slow_upload_gives_its_memory_up_to_a_new_request() {
+        let reader = BodyReader::default();
+        let later = async {
+            tokio::time::sleep(SLOW_UPLOAD + Duration::from_millis(100)).await;
+            status_of(&reader, "123456".into()).await
+        };
+        assert_eq!(tokio::join!(status_of(&reader, endless("123456")), later), (408, 200));
     }
 }

@@ -1,25 +1,32 @@
 //! The HTTP client that sends requests to the model servers, and streams their responses back.
 
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use anyhow::ensure;
 use axum::response::Response;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderName};
 use hyper::{Request, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use serde_json::{Map, Value};
 
-use super::model_table::RequestGuard;
+use super::health::Failure;
+use super::instance::Instance;
+use super::model_table::{ModelTable, RequestGuard};
 use super::request_body::BufferedRequest;
 
 /// How long an idle connection is kept. It is below uvicorn's 5 s, so that none is reused just as the server closes it.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Of an answer that serve reads itself.
+const MOST_BYTES: usize = 1 << 20;
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
     "expect",
@@ -48,8 +55,8 @@ pub struct NoResponse {
     pub cause: anyhow::Error,
 }
 
-fn local(port: u16, path: &str) -> Result<Uri, hyper::http::Error> {
-    Uri::builder().scheme("http").authority(format!("127.0.0.1:{port}")).path_and_query(path).build()
+fn url(authority: &str, path: &str) -> Result<Uri, hyper::http::Error> {
+    Uri::builder().scheme("http").authority(authority).path_and_query(path).build()
 }
 
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
@@ -63,28 +70,72 @@ impl Upstream {
     pub fn new() -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut builder = Client::builder(TokioExecutor::new());
         Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(KEEP_ALIVE).build(connector))
     }
 
-    pub async fn check_health(&self, port: u16, path: &str) -> anyhow::Result<()> {
-        let url = local(port, path)?;
-        let ask = async { anyhow::Ok(tokio::time::timeout(HEALTH_TIMEOUT, self.0.get(url.clone())).await??) };
-        let status = anyhow::Context::with_context(ask.await, || format!("{url} does not answer"))?.status();
-        ensure!(status.is_success(), "{url} answers {status}");
-        Ok(())
+    pub async fn check_health(&self, instance: &Instance, path: &str) -> Result<(), Failure> {
+        let failure = |is_silent, what: String| Failure {
+            cause: format!("http://{}{path} {what}", instance.authority),
+            is_silent,
+        };
+        let ask = async { anyhow::Ok(self.0.get(url(&instance.authority, path)?).await?.status()) };
+        match tokio::time::timeout(HEALTH_TIMEOUT, ask).await {
+            Ok(Ok(status)) if status.is_success() => Ok(()),
+            Ok(Ok(status)) => Err(failure(false, format!("answers {status}"))),
+            Ok(Err(error)) => Err(failure(false, format!("does not answer: {error:#}"))),
+            Err(_) => Err(failure(true, format!("does not answer within {HEALTH_TIMEOUT:?}"))),
+        }
     }
 
-    pub async fn send(&self, port: u16, buffered: &BufferedRequest) -> Result<StartedResponse, NoResponse> {
+    /// Whether it is a success, and the body of a short answer.
+    pub async fn call(
+        &self,
+        request: Request<Full<Bytes>>,
+        limit: Duration,
+    ) -> anyhow::Result<(bool, Value)> {
+        let call = async {
+            let (head, body) = self.0.request(request).await?.into_parts();
+            let body = Limited::new(body, MOST_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
+            Ok((head.status.is_success(), serde_json::from_slice(&body.to_bytes())?))
+        };
+        tokio::time::timeout(limit, call).await?
+    }
+
+    /// Notes what the server's `/v1/models` lists. Not every server has one.
+    pub async fn learn_models(&self, table: &ModelTable, model: usize, instance: &Instance) {
+        let list = async {
+            let request =
+                Request::get(url(&instance.authority, "/v1/models").ok()?).body(Full::default()).ok()?;
+            let (_, mut answer) =
+                self.call(request, HEALTH_TIMEOUT).await.ok().filter(|(is_success, _)| *is_success)?;
+            serde_json::from_value::<Vec<Map<String, Value>>>(answer.get_mut("data")?.take()).ok()
+        };
+        if let Some(served) = list.await {
+            table.states()[model].served = served;
+        }
+    }
+
+    pub async fn send(
+        &self,
+        instance: &Instance,
+        buffered: &BufferedRequest,
+    ) -> Result<StartedResponse, NoResponse> {
         let no_response = |was_sent, cause| NoResponse { was_sent, cause };
         let mut request = Request::new(Full::new(buffered.body.clone()));
         let path = buffered.head.uri.path_and_query().map_or("/", |path| path.as_str());
-        *request.uri_mut() = local(port, path).map_err(|error| no_response(false, error.into()))?;
+        *request.uri_mut() =
+            url(&instance.authority, path).map_err(|error| no_response(false, error.into()))?;
         *request.method_mut() = buffered.head.method.clone();
         *request.headers_mut() = buffered.head.headers.clone();
         strip_hop_by_hop(request.headers_mut());
         // hyper sets the length from the buffered body. A chunked request may have stated a wrong one.
         request.headers_mut().remove(header::CONTENT_LENGTH);
+        // Another host may route by it.
+        if instance.is_external() {
+            request.headers_mut().remove(header::HOST);
+        }
 
         let mut response =
             self.0.request(request).await.map_err(|error| no_response(!error.is_connect(), error.into()))?;
@@ -94,10 +145,15 @@ impl Upstream {
 }
 
 impl StartedResponse {
-    /// The request counts as in flight until the body ends or the client disconnects.
-    pub fn relay(self, guard: RequestGuard) -> Response {
+    pub fn first_bytes(&self) -> &[u8] {
+        self.first.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes)
+    }
+
+    /// The request counts as in flight until the body ends or the client disconnects. `worker` gets the credit for it.
+    pub fn relay(self, guard: RequestGuard, worker: Option<Arc<Instance>>) -> Response {
         let Self { response, first } = self;
-        let mut response = response.map(|rest| axum::body::Body::new(RelayedBody { first, rest, guard }));
+        let mut response =
+            response.map(|rest| axum::body::Body::new(RelayedBody { first, rest, guard, worker }));
         strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
         response
@@ -108,6 +164,7 @@ struct RelayedBody {
     first: Option<Frame<Bytes>>,
     rest: Incoming,
     guard: RequestGuard,
+    worker: Option<Arc<Instance>>,
 }
 
 impl Body for RelayedBody {
@@ -123,8 +180,9 @@ impl Body for RelayedBody {
             Some(first) => Some(Ok(first)),
             None => ready!(Pin::new(&mut self.rest).poll_frame(context)),
         };
-        if matches!(frame, Some(Err(_))) {
-            self.guard.report_failure();
+        match frame {
+            Some(Err(_)) => self.guard.report_failure(),
+            _ => _ = self.worker.as_ref().map(|instance| instance.answered.fetch_add(1, Relaxed)),
         }
         Poll::Ready(frame)
     }

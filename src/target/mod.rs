@@ -30,6 +30,16 @@ pub struct Target {
 
 impl Target {
     pub fn find(label: &str, settings: &Settings) -> anyhow::Result<Self> {
+        let target = Self::find_even_without_cuda(label, settings)?;
+        if target.members.is_empty() {
+            bail!(
+                "no process of {label} has started CUDA; if it is still starting, try again when it is ready"
+            );
+        }
+        Ok(target)
+    }
+
+    pub fn find_even_without_cuda(label: &str, settings: &Settings) -> anyhow::Result<Self> {
         let mut registered = registry::members(settings)?;
         let (roots, mut members) = if label.bytes().all(|byte| byte.is_ascii_digit()) && !label.is_empty() {
             let root = label.parse().map_or(Ok(None), Process::owning)?;
@@ -51,11 +61,6 @@ impl Target {
             }
             let listed = registered.extract_if(.., |member| is_it(member)).next();
             members.extend(listed.map_or_else(|| Member::if_cuda(&process), |member| Ok(Some(member)))?);
-        }
-        if members.is_empty() {
-            bail!(
-                "no process of {label} has started CUDA; if it is still starting, try again when it is ready"
-            );
         }
         members.sort_by(|a, b| a.lock_order().cmp(&b.lock_order()));
         Ok(Self { label: label.to_owned(), members, roots })

@@ -6,17 +6,28 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use rustix::net::sockopt::set_socket_linger;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 /// How long a client may take to send a request's headers, pause in its body, or leave a response unread.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
+
+const MOST_CONNECTIONS: u64 = 16_384;
+/// For each connection, and so for a request's headers.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// A request extension: the client's address.
+#[derive(Clone, Copy)]
+pub struct Peer(pub SocketAddr);
 
 /// Parses `ADDRESS:PORT`, or a port alone, which means that port on loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
@@ -56,34 +67,61 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} (give another with --listen)"))
 }
 
+pub struct OpenConnections(watch::Sender<()>);
+
+impl OpenConnections {
+    /// Returns once each has finished the request that it is in.
+    pub async fn shutdown(self) {
+        self.0.send_replace(());
+        self.0.closed().await;
+    }
+}
+
 /// Answers requests until `stop`, and returns the connections that are still open. It replaces `axum::serve`, which
 /// has no cap on connections and no setting for the header timeout.
-pub async fn serve(
-    listener: TcpListener,
-    router: Router,
-    stop: impl Future<Output = ()>,
-) -> GracefulShutdown {
-    let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
+pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Output = ()>) -> OpenConnections {
+    let (open, mut stop) = (watch::Sender::new(()), std::pin::pin!(stop));
     // Clients get a quarter of the descriptors. The rest are for connections to the models, and for checkpoints.
-    let max_connections = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) / 4;
+    let max_connections =
+        getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(4 * MOST_CONNECTIONS) / 4;
     let permits = Arc::new(Semaphore::new(max_connections as usize));
     loop {
         let (permit, accepted) = tokio::select! {
             accepted = async { (permits.clone().acquire_owned().await, listener.accept().await) } => accepted,
-            () = &mut stop => return open,
+            () = &mut stop => return OpenConnections(open),
         };
-        let Ok((stream, _)) = accepted else {
+        let Ok((mut stream, peer)) = accepted else {
             // The likely cause is that no descriptor is free, so wait for one to close.
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
         let _ = stream.set_nodelay(true);
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32);
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(CLIENT_TIMEOUT)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        let connection = open.watch(connection);
-        tokio::spawn(async move { (connection.await, drop(permit)) });
+        let (router, mut must_end) = (TowerToHyperService::new(router.clone()), open.subscribe());
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(Peer(peer));
+            router.call(request)
+        });
+        tokio::spawn(async move {
+            // An HTTP/1.0 answer ends with its connection, so only a reset shows that it was cut, even by our death.
+            let _ = set_socket_linger(&stream, Some(Duration::ZERO));
+            let mut connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(CLIENT_TIMEOUT)
+                .max_buf_size(BUFFER_BYTES)
+                .serve_connection(TokioIo::new(&mut stream), service);
+            let outcome = tokio::select! {
+                outcome = &mut connection => outcome,
+                _ = must_end.changed() => {
+                    std::pin::Pin::new(&mut connection).graceful_shutdown();
+                    (&mut connection).await
+                }
+            };
+            drop(connection);
+            if !outcome.is_err_and(|error| error.is_user()) {
+                let _ = set_socket_linger(&stream, None);
+            }
+            drop(permit);
+        });
     }
 }

@@ -13,11 +13,21 @@ pub struct Answer {
 }
 
 pub fn send(address: SocketAddr, line: &str, headers: &str, body: &[u8]) -> io::Result<TcpStream> {
+    send_to_host(address, "front", line, headers, body)
+}
+
+pub fn send_to_host(
+    address: SocketAddr,
+    host: &str,
+    line: &str,
+    headers: &str,
+    body: &[u8],
+) -> io::Result<TcpStream> {
     let mut stream = TcpStream::connect(address)?;
     stream.set_read_timeout(Some(2 * PATIENCE))?;
     let is_sized = headers.contains("Content-Length") || headers.contains("Transfer-Encoding");
     let length = if is_sized { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
-    let head = format!("{line} HTTP/1.1\r\nHost: front\r\n{headers}{length}\r\n");
+    let head = format!("{line} HTTP/1.1\r\nHost: {host}\r\n{headers}{length}\r\n");
     stream.write_all(&[head.as_bytes(), body].concat()).map(|()| stream)
 }
 
@@ -48,7 +58,7 @@ impl Answer {
 
     /// The rest of the body. One that is cut short is an error.
     pub fn text(mut self) -> io::Result<String> {
-        match self.head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()) {
+        match self.head.lines().find_map(|line| line.strip_prefix("content-length:")?.trim().parse().ok()) {
             Some(length) => self.take(length),
             None => std::iter::from_fn(|| self.chunk().transpose()).collect(),
         }

@@ -3,7 +3,10 @@
 // It reads `max_tokens`, `"stream": true` and `pause_ms` between tokens from a request. `"crash"` kills it,
 // `"hang up"` closes the connection, `"head only"` closes it after the headers, and `"fade"` kills it a moment after it
 // has closed. It prints what happens, a line each. With WAIT_FOR in its environment, it listens only once that file
-// exists. PAUSE_MS is the default pause.
+// exists. PAUSE_MS is the default pause. With CUDA=late it starts CUDA at its first completion, and with CUDA=never it has none.
+//
+// After `"freeze"` it answers nothing more, and after `"sicken"` its GETs fail. `"echo"` sends the body back. It lists an adapter
+// from a POST to /v1/load_lora_adapter until one to /v1/unload_lora_adapter.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -20,7 +23,24 @@
 static const char *name;
 static u64 weights, stride, samples[SAMPLES];
 
+static _Atomic int is_frozen, is_sick, has_adapter;
+static u64 size;
+
 static void say(const char *event) { dprintf(1, "%s %s\n", name, event); }
+
+static int has_cuda(const char *how) { return !strcmp(getenv("CUDA") ?: "", how); }
+
+static void load(void) {
+    // The simulated driver shows every GPU, whatever this variable says.
+    open_device(atoi(getenv("CUDA_VISIBLE_DEVICES") ?: "0"));
+    MUST(cuMemAlloc_v2(&weights, size));
+    launch(fill, 256, 256, weights, size / 8, getpid(), 0);
+    MUST(cuCtxSynchronize());
+    stride = size / SAMPLES;
+    for (int at = 0; at < SAMPLES; at++) samples[at] = read_word(weights + at * stride);
+}
+
+static pthread_once_t is_loaded = PTHREAD_ONCE_INIT;
 
 static long number_after(const char *text, const char *key, long otherwise) {
     const char *at = strcasestr(text, key);
@@ -31,11 +51,16 @@ static int hangs_up(int client, int milliseconds) { return poll(&(struct pollfd)
 
 static void send_chunk(int client, const char *text) { dprintf(client, "%zx\r\n%s\r\n", strlen(text), text); }
 
+static void reply(int client, int status, const char *text) {
+    dprintf(client, "HTTP/1.1 %d \r\nTransfer-Encoding: chunked\r\n\r\n%zx\r\n%s\r\n0\r\n\r\n", status, strlen(text), text);
+}
+
 // Returns false if the client has gone.
 static int complete(int client, const char *head, const char *body, long length) {
     long tokens = number_after(body, "max_tokens", 1), pause_ms = number_after(body, "pause_ms", atoi(getenv("PAUSE_MS") ?: "0"));
     int streams = strstr(body, "\"stream\":true") || strstr(body, "\"stream\": true");
     const char *key = strcasestr(head, "\nauthorization: ");
+    if (!has_cuda("never")) MUST(pthread_once(&is_loaded, load) || cuCtxSetCurrent(context));
     char token[96], part[512], headers[512];
     snprintf(headers, sizeof headers,
              "HTTP/1.1 200 OK\r\nContent-Type: %s\r\nTransfer-Encoding: chunked\r\n"
@@ -46,7 +71,7 @@ static int complete(int client, const char *head, const char *body, long length)
     char *text = calloc(tokens + 1, sizeof token);
     int is_gone = 0;
     for (long at = 0; at < tokens && !(is_gone = hangs_up(client, pause_ms)); at++) {
-        int is_right = read_word(weights + at % SAMPLES * stride) == samples[at % SAMPLES];
+        int is_right = has_cuda("never") || read_word(weights + at % SAMPLES * stride) == samples[at % SAMPLES];
         snprintf(token, sizeof token, "%s-%ld;", is_right ? name : "WRONG", at);
         strcat(text, token);
         snprintf(part, sizeof part,
@@ -70,7 +95,6 @@ static int complete(int client, const char *head, const char *body, long length)
 static void *converse(void *argument) {
     int client = (int)(long)argument, is_open = 1;
     FILE *from = fdopen(client, "r");
-    MUST(cuCtxSetCurrent(context));
     while (is_open) {
         char head[8192] = "";
         size_t used = 0;
@@ -79,9 +103,20 @@ static void *converse(void *argument) {
         long length = number_after(head, "\ncontent-length", 0);
         char *body = calloc(length + 1, 1);
         is_open = strstr(head, "\r\n\r\n") && fread(body, 1, length, from) == (size_t)length;
+        char text[512];
+        is_frozen |= strstr(body, "\"freeze\"") != NULL;
+        is_sick |= strstr(body, "\"sicken\"") != NULL;
+        while (is_frozen) pause();
+        if (strstr(head, "load_lora_adapter")) has_adapter = !strstr(head, "unload");
         if (is_open && !strncmp(head, "GET ", 4)) {
-            dprintf(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%zx\r\n{\"data\":[{\"id\":\"%s\"}]}\r\n0\r\n\r\n",
-                    strlen(name) + 20, name);
+            snprintf(text, sizeof text, "{\"data\":[{\"id\":\"%s\",\"max_model_len\":4096}%s]}", name,
+                     has_adapter ? ",{\"id\":\"adapter\",\"parent\":\"base\"}" : "");
+            reply(client, is_sick ? 503 : 200, text);
+        } else if (is_open && strstr(body, "\"echo\"")) {
+            reply(client, 200, body);
+        } else if (is_open && !strncmp(head, "POST /v1/responses ", 19)) {
+            snprintf(text, sizeof text, "{\"id\": \"resp_%s\"}", name);
+            reply(client, 200, text);
         } else if (is_open) {
             say("asked");
             if (strstr(body, "\"crash\"")) _exit(7);
@@ -105,13 +140,8 @@ int main(int count, char **arguments) {
     name = arguments[1];
     signal(SIGPIPE, SIG_IGN);
     say("started");
-    u64 size = atol(arguments[3]) * MIB;
-    open_device(0);
-    MUST(cuMemAlloc_v2(&weights, size));
-    launch(fill, 256, 256, weights, size / 8, getpid(), 0);
-    MUST(cuCtxSynchronize());
-    stride = size / SAMPLES;
-    for (int at = 0; at < SAMPLES; at++) samples[at] = read_word(weights + at * stride);
+    size = atol(arguments[3]) * MIB;
+    if (!getenv("CUDA")) pthread_once(&is_loaded, load);
     while (getenv("WAIT_FOR") && access(getenv("WAIT_FOR"), F_OK)) usleep(5000);
 
     int listener = socket(AF_INET, SOCK_STREAM, 0), yes = 1;

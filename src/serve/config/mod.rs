@@ -1,81 +1,30 @@
 //! serve's settings: reads the file, applies the overrides and the defaults, and checks the result.
 //! `docs/serve.md` lists the keys.
 
+mod keys;
 #[cfg(test)]
 mod tests;
 pub mod values;
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::net::SocketAddr;
-use std::num::{NonZeroU16, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Deserialize;
 use toml::Spanned;
 
-use self::values::{
-    Address, EngineName, Health, Idle, Location, Name, PoolSize, Size, SizeLimit, SnapshotName, Text, Time,
-    TimeLimit, Words,
-};
+pub use self::keys::{Keys, ModelKeys, ModelSource, ServeOptions};
+use self::values::{Key, List};
 use crate::abi::settings::Settings;
-use crate::abi::units::{GIB, MIB};
+use crate::abi::units::{Bytes, GIB, MIB};
 use crate::os::failure::Failure;
 use crate::store::{self, Store};
 
-/// What a caller asks serve to run.
-pub struct ServeOptions {
-    pub models: ModelSource,
-    /// Each key that is set here overrides the file's.
-    pub overrides: Keys,
-}
-
-pub enum ModelSource {
-    File(PathBuf),
-    One(Box<ModelKeys>),
-}
-
-/// The file's top-level keys, before defaults are applied.
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields)]
-pub struct Keys {
-    pub listen: Option<Address>,
-    pub idle: Option<Idle>,
-    pub min_stay: Option<Time>,
-    pub store: Option<Location>,
-    pub host_memory: Option<Size>,
-    pub max_queue: Option<NonZeroUsize>,
-    pub max_wait: Option<TimeLimit>,
-    pub max_body: Option<SizeLimit>,
-    #[serde(default)]
-    pub keep_models: bool,
-    #[serde(default, alias = "models")]
-    pub model: Vec<Spanned<ModelKeys>>,
-}
-
-/// The keys of one `[[model]]`, before defaults are applied.
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields)]
-pub struct ModelKeys {
-    pub name: Option<Name>,
-    pub port: Option<NonZeroU16>,
-    pub snapshot: Option<SnapshotName>,
-    pub engine: Option<EngineName>,
-    pub pool: Option<PoolSize>,
-    pub health: Option<Health>,
-    pub start_timeout: Option<TimeLimit>,
-    pub log: Option<PathBuf>,
-    pub command: Option<Words>,
-    #[serde(default)]
-    pub aliases: Vec<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, Spanned<Text>>,
-    pub gpu_memory: Option<Size>,
-    #[serde(default)]
-    pub drop_cache: bool,
-    pub idle: Option<Idle>,
-    pub min_stay: Option<Time>,
-}
+/// Of the file.
+const MOST_BYTES: u64 = MIB;
+/// They stand in for `api_keys` and `admin_keys`, and are kept from the models.
+pub const KEY_VARIABLES: [&str; 2] = ["CUWAKE_API_KEY", "CUWAKE_ADMIN_KEY"];
 
 /// The checked settings, with every default filled in.
 #[derive(Debug)]
@@ -87,10 +36,14 @@ pub struct Config {
     pub max_wait: Duration,
     pub max_body: u64,
     pub keep_models: bool,
+    pub health_timeout: Duration,
+    pub api_keys: Vec<blake3::Hash>,
+    pub admin_keys: Vec<blake3::Hash>,
+    pub origins: Vec<String>,
     pub models: Vec<Model>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     pub name: String,
     pub aliases: Vec<String>,
@@ -108,6 +61,14 @@ pub struct Model {
     pub drop_cache: bool,
     pub idle: Option<Duration>,
     pub min_stay: Duration,
+    /// The host and port of a server that serve does not run.
+    pub url: Option<String>,
+    /// Those that it may use, by NVML's numbers. With `gpu_count` it gets that many of them.
+    pub gpus: Option<Vec<u32>>,
+    pub gpu_count: Option<usize>,
+    pub is_pinned: bool,
+    pub is_lazy: bool,
+    pub priority: i32,
 }
 
 /// The offset in the file that an error is about, and its message.
@@ -116,7 +77,7 @@ type ConfigError = (Option<usize>, String);
 impl Config {
     pub fn of(ServeOptions { models, mut overrides }: ServeOptions) -> anyhow::Result<Self> {
         let made = match models {
-            ModelSource::File(path) => match std::fs::read(&path) {
+            ModelSource::File(path) => match read_file(&path) {
                 Ok(bytes) => Self::parse(&bytes, overrides).map_err(|why| format!("{}{why}", path.display())),
                 Err(error) => Err(format!("cannot read {}: {error}", path.display())),
             },
@@ -136,7 +97,9 @@ impl Config {
         file.and_then(|file| Self::merge(overrides, file)).map_err(|(offset, why)| match offset {
             Some(offset) => {
                 let number = text.as_bytes().iter().take(offset).filter(|byte| **byte == b'\n').count();
-                format!(":{}: {why}\n    {}", number + 1, text.lines().nth(number).unwrap_or_default().trim())
+                // The message goes to a log, and a key must not.
+                let line = text.lines().nth(number).filter(|line| !line.contains("_key")).unwrap_or_default();
+                format!(":{}: {why}\n    {}", number + 1, line.trim())
             }
             None => format!(": {why}"),
         })
@@ -152,10 +115,23 @@ impl Config {
                 .map_or(([127, 0, 0, 1], 8000).into(), |address| address.0),
             store: store.map(|store| store.location),
             host_memory: overrides.host_memory.or(file.host_memory).map(|size| size.0),
-            max_queue: overrides.max_queue.or(file.max_queue).map_or(1024, usize::from),
+            max_queue: overrides.max_queue.or(file.max_queue).map_or(1024, |count| count.0),
             max_wait: overrides.max_wait.or(file.max_wait).map_or(Duration::from_secs(120), |time| time.0),
             max_body: overrides.max_body.or(file.max_body).map_or(32 * MIB, |size| size.0),
-            keep_models: overrides.keep_models || file.keep_models,
+            keep_models: overrides.keep_models.or(file.keep_models).is_some_and(|it| it.0),
+            health_timeout: overrides
+                .health_timeout
+                .or(file.health_timeout)
+                .map_or(Duration::from_secs(15), |it| it.0),
+            api_keys: keys_of(file.api_keys, KEY_VARIABLES[0])?,
+            admin_keys: keys_of(file.admin_keys, KEY_VARIABLES[1])?,
+            origins: overrides
+                .origins
+                .or(file.origins)
+                .into_iter()
+                .flat_map(|list| list.0)
+                .map(|it| it.0)
+                .collect(),
             models: Vec::new(),
         };
         if config.host_memory.is_some() && config.store.is_none() {
@@ -185,8 +161,18 @@ impl Config {
         let invalid = |why: String| (None, why);
         let name = keys.name.ok_or_else(|| invalid("this model needs a name".to_owned()))?.0;
         let words = keys.command.map_or(Vec::new(), |words| words.0);
-        if words.is_empty() && keys.snapshot.is_none() {
-            return Err(invalid(format!("{name} needs a command, a snapshot or both")));
+        let (url, is_run) = (keys.url.map(|url| url.0), !words.is_empty() || keys.snapshot.is_some());
+        if is_run == url.is_some() {
+            return Err(invalid(format!("{name} needs a command, a snapshot or both, or else a url")));
+        }
+        let gpus = keys.gpus.map(|list| Vec::from_iter(list.0.into_iter().map(|gpu| gpu.0)));
+        let gpu_count = keys.gpu_count.map(|count| count.0);
+        if (gpus.is_some() || gpu_count.is_some())
+            && (url.is_some() || keys.snapshot.is_some() || keys.env.contains_key("CUDA_VISIBLE_DEVICES"))
+        {
+            return Err(invalid(format!(
+                "serve cannot choose the GPUs of {name}, which has a url, a snapshot or CUDA_VISIBLE_DEVICES"
+            )));
         }
         if keys.snapshot.is_some() && self.store.is_none() {
             return Err(invalid(format!("the snapshot of {name} needs a store; set `store`")));
@@ -195,12 +181,16 @@ impl Config {
             && keys.snapshot.is_none()
             && words.iter().any(|word| word.contains("{port}"));
         let next_port = u16::try_from(usize::from(self.listen.port()) + 1 + self.models.len()).ok();
-        let port =
-            keys.port.map(u16::from).or(next_port.filter(|_| takes_any_port && self.listen.port() != 0));
+        let port = keys
+            .port
+            .map(|port| port.0)
+            .or(url.as_ref().map(|_| 0))
+            .or(next_port.filter(|_| takes_any_port && self.listen.port() != 0));
         let port = port.ok_or_else(|| {
             invalid(format!("{name} needs the port that its server listens on, or {{port}} in its command"))
         })?;
-        if port == self.listen.port() || self.models.iter().any(|other| other.port == port) {
+        if url.is_none() && (port == self.listen.port() || self.models.iter().any(|other| other.port == port))
+        {
             return Err(invalid(format!(
                 "port {port} is taken by serve or an earlier model; give {name} another"
             )));
@@ -233,7 +223,13 @@ impl Config {
             health: keys.health.map_or("/health".to_owned(), |path| path.0),
             log: keys.log,
             start_timeout: keys.start_timeout.map_or(Duration::from_secs(900), |time| time.0),
-            drop_cache: keys.drop_cache,
+            drop_cache: keys.drop_cache.is_some_and(|it| it.0),
+            url,
+            gpus,
+            gpu_count,
+            is_pinned: keys.pinned.is_some_and(|it| it.0),
+            is_lazy: keys.lazy.is_some_and(|it| it.0),
+            priority: keys.priority.map_or(0, |it| it.0),
             gpu_memory: keys.gpu_memory.map(|size| size.0),
             idle: keys.idle.map_or(idle, |idle| idle.0),
             min_stay: keys.min_stay.map_or(min_stay, |time| time.0),
@@ -241,7 +237,7 @@ impl Config {
         })
     }
 
-    pub fn index_of(&self, name: &str) -> Option<usize> {
+    fn index_of(&self, name: &str) -> Option<usize> {
         self.models.iter().position(|model| model.names().any(|own| own == name))
     }
 
@@ -255,6 +251,34 @@ impl Model {
     pub fn names(&self) -> impl Iterator<Item = &String> {
         [&self.name].into_iter().chain(&self.aliases)
     }
+
+    /// True if a server that was started as `other` can go on as this.
+    pub fn starts_like(&self, other: &Self) -> bool {
+        let launch = |it: &Self| {
+            let port = Some(it.port).filter(|_| !it.takes_any_port);
+            (it.command.clone(), it.env.clone(), it.snapshot.clone(), it.url.clone(), port, it.log.clone())
+        };
+        launch(self) == launch(other) && (&self.gpus, self.gpu_count) == (&other.gpus, other.gpu_count)
+    }
+
+    /// False if the file says that it takes nothing of this host's GPUs.
+    pub fn may_use_gpus(&self) -> bool {
+        self.url.is_none() && self.gpus.as_ref().is_none_or(|gpus| !gpus.is_empty())
+    }
+}
+
+fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    let too_large =
+        || std::io::Error::other(format!("it is larger than {}; is it the right file?", Bytes(MOST_BYTES)));
+    if bytes.len() as u64 > MOST_BYTES { Err(too_large()) } else { Ok(bytes) }
+}
+
+fn keys_of(in_file: Option<List<Key>>, variable: &str) -> Result<Vec<blake3::Hash>, ConfigError> {
+    let in_variable = std::env::var_os(variable).map(|key| key.to_string_lossy().parse::<Key>());
+    let in_variable = in_variable.transpose().map_err(|why| (None, format!("{variable}: {why}")))?;
+    Ok(in_file.into_iter().flat_map(|list| list.0).chain(in_variable).map(|key| key.0).collect())
 }
 
 /// The variables that every model gets: defaults for those that serve's environment leaves unset, and the cache

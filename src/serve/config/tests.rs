@@ -66,6 +66,25 @@ fn each_model_gets_its_own_port_words_and_overrides() {
 }
 
 #[test]
+fn a_value_in_quotes_reads_as_the_value() {
+    let template =
+        format!("max_queue = ~7~\n{MODEL}port = ~9~\ngpus = [~1~]\npinned = ~true~\npriority = ~-2~");
+    let text = |quote| template.replace('~', quote);
+    let [bare, quoted] = ["", "'"].map(|quote| parse(&text(quote)).unwrap());
+    assert_eq!((quoted.max_queue, quoted.models[0].priority, &quoted.models), (7, -2, &bare.models));
+}
+
+#[test]
+fn a_comment_in_a_command_ends_with_its_line() {
+    for quotes in ["\"\"\"", "'''"] {
+        let command = "serve {port} \\\n  # --old 1 \\\n  --color '# 1' \\\n  --new 2 # why \\\n  --last";
+        let config =
+            parse(&format!("[[model]]\nname = 'a'\ncommand = {quotes}\n{command}\n{quotes}")).unwrap();
+        assert_eq!(config.models[0].command, ["serve", "{port}", "--color", "# 1", "--new", "2", "--last"]);
+    }
+}
+
+#[test]
 fn a_multi_line_string_is_left_as_it_is() {
     let inside = "pool = 4G\n  idle = 5m # or so\n";
     for quotes in ["\"\"\"", "'''"] {
@@ -87,7 +106,7 @@ fn a_mistake_is_named_with_its_line() {
         (format!("{MODEL}words = []"), ":4: unknown field `words`"),
         (format!("{MODEL}idle = 5 fortnights"), ":4: expected a time"),
         (format!("{MODEL}gpu_memory = 16"), ":4: add a unit"),
-        (format!("{MODEL}port = 70000"), ":4: invalid value"),
+        (format!("{MODEL}port = 70000"), ":4: expected a port"),
         (format!("{MODEL}engine = 'turbo'"), ":4: expected one of staged"),
         (format!("{MODEL}health = 'ping'"), ":4: expected a path"),
         (format!("{MODEL}[model.env]\nA = 1\nCUWAKE_THREADS = 0"), ":6: CUWAKE_THREADS=\"0\": expected"),
@@ -95,13 +114,19 @@ fn a_mistake_is_named_with_its_line() {
         (format!("{MODEL}{MODEL}"), ":4: an earlier model is called a too"),
         (format!("{MODEL}[[model]]\nname = 'b'\ncommand = 'x'\nport = 8001"), ":4: port 8001 is taken"),
         (format!("max_wait = 0\n{MODEL}"), ":1: 0 would let nothing through"),
-        (format!("max_queue = 0\n{MODEL}"), ":1: invalid value"),
+        (format!("max_queue = 0\n{MODEL}"), ":1: expected a number from 1"),
         (format!("store = 'ftp://x'\n{MODEL}"), ":1: ftp:// is no kind of store"),
         ("[[model]]\nname = 'a b'".to_owned(), ":2: expected up to 63 letters"),
         ("[[model]]\nname = 'a'".to_owned(), ":1: a needs a command"),
         ("[[model]]\nname = 'a'\ncommand = 'x'".to_owned(), ":1: a needs the port"),
         ("[[model]]\nname = 'a'\ncommand = 'x \"y'".to_owned(), ":3: a quote in this command"),
         ("\n[[model]\n".to_owned(), ":2: "),
+        (format!("{MODEL}url = 'http://b:1'"), ":1: a needs a command, a snapshot or both, or else a url"),
+        ("[[model]]\nname = 'a'\nurl = 'https://b'".to_owned(), ":3: expected http://HOST:PORT"),
+        (format!("{MODEL}gpus = ['first']"), ":4: expected a GPU's number"),
+        (format!("{MODEL}gpus = 0\nenv.CUDA_VISIBLE_DEVICES = 1"), ":1: serve cannot choose the GPUs"),
+        (format!("origins = ['example.com']\n{MODEL}"), ":1: expected an origin"),
+        (format!("api_keys = ['']\n{MODEL}"), ":1: a key is ASCII"),
         (String::new(), ": there is no model"),
     ];
     for (text, expected) in cases {

@@ -13,7 +13,8 @@ use crate::store::{Store, manifest};
 use crate::telemetry::http::parse_address;
 
 /// The keys whose values need no quotes, as in `idle = 5m`.
-const QUANTITIES: [&str; 9] = [
+const QUANTITIES: [&str; 10] = [
+    "health_timeout",
     "listen",
     "idle",
     "min_stay",
@@ -39,15 +40,30 @@ pub fn tidy(bytes: &[u8]) -> Result<String, String> {
         (!value.is_empty() && value.chars().all(is_plain)).then(|| format!("{key}= \"{value}\""))
     };
     let text = text.trim_start_matches('\u{feff}');
-    // A line that does not start at a token is inside a multi-line string, and is left as it is.
-    let tokens: Vec<_> = toml_parser::Source::new(text).lex().map(|token| token.span()).collect();
-    let (mut strict, mut start) = (String::new(), 0);
+    let tokens: Vec<_> = toml_parser::Source::new(text).lex().map(|token| token.span().start()).collect();
+    let (mut strict, mut start, mut is_in_command) = (String::new(), 0, false);
     for (line, whole) in text.lines().zip(text.split_inclusive('\n')) {
-        let quoted = quote(line).filter(|_| tokens.iter().any(|token| token.start() == start));
-        strict.extend([quoted.as_deref().unwrap_or(line), "\n"]);
+        // A line that does not start at a token is inside a multi-line string.
+        let changed = if tokens.binary_search(&start).is_ok() {
+            let opens =
+                |(key, value): (&str, &str)| key.trim() == "command" && value.trim().starts_with("\"\"\"");
+            is_in_command = line.split_once('=').is_some_and(opens);
+            quote(line)
+        } else {
+            is_in_command.then(|| without_comment(line)).flatten()
+        };
+        strict.extend([changed.as_deref().unwrap_or(line), "\n"]);
         start += whole.len();
     }
     Ok(strict)
+}
+
+/// For a line of a command. TOML joins one that ends in a backslash to the next, which its comment would then swallow.
+fn without_comment(line: &str) -> Option<String> {
+    let line = line.trim_end().strip_suffix('\\')?;
+    let starts_a_word = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
+    let at = line.match_indices('#').map(|(at, _)| at).find(starts_a_word)?;
+    shlex::split(&line[..at]).map(|_| format!("{}\\", &line[..at]))
 }
 
 /// Parses a TOML string. A number or a boolean is converted to a string first.
@@ -113,6 +129,14 @@ typed! {
     PoolSize(String) = |text| (if text == "auto" { Ok(0) } else { parse_size(text) }).map(|_| text.to_owned());
     Location(String) = |text| Store::chosen(Some(text)).map(|store| store.location).map_err(|error| format!("{error:#}"));
     Health(String) = parse_path;
+    Port(u16) = |text| text.trim().parse().ok().filter(|port| *port > 0).ok_or("expected a port, from 1 to 65535".into());
+    Count(usize) = |text| text.trim().parse().ok().filter(|count| *count > 0).ok_or("expected a number from 1 up".into());
+    Priority(i32) = |text| text.trim().parse().map_err(|_| "expected a whole number".into());
+    GpuIndex(u32) = |text| text.trim().parse().map_err(|_| "expected a GPU's number, as nvidia-smi shows it".into());
+    Switch(bool) = |text| text.trim().to_lowercase().parse().map_err(|_| "expected true or false".into());
+    Url(String) = parse_url;
+    Origin(String) = parse_origin;
+    Key(blake3::Hash) = parse_key;
 }
 
 fn not_zero<T: Default + PartialEq>(limit: T) -> Result<T, String> {
@@ -133,6 +157,48 @@ fn parse_idle(text: &str) -> Result<Option<Duration>, String> {
 fn parse_path(text: &str) -> Result<String, String> {
     let is_path = text.starts_with('/') && text.parse::<hyper::Uri>().is_ok();
     is_path.then(|| text.to_owned()).ok_or_else(|| "expected a path such as /health".to_owned())
+}
+
+/// Returns its host and port.
+fn parse_url(text: &str) -> Result<String, String> {
+    let url = text.trim().parse::<hyper::Uri>().ok();
+    let url =
+        url.filter(|url| url.scheme_str() == Some("http") && ["/", "/v1", "/v1/"].contains(&url.path()));
+    let authority = url.and_then(|url| Some(url.authority()?.to_string())).filter(|it| !it.contains('@'));
+    authority.ok_or_else(|| "expected http://HOST:PORT; there is no TLS to a model".to_owned())
+}
+
+fn parse_origin(text: &str) -> Result<String, String> {
+    let origin = text.trim().trim_end_matches('/').to_lowercase();
+    let is_origin =
+        origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*']));
+    let expected = || "expected an origin such as https://chat.example.com, or *".to_owned();
+    (is_origin || origin == "*").then_some(origin).ok_or_else(expected)
+}
+
+/// Only its hash is kept, which compares in constant time.
+fn parse_key(text: &str) -> Result<blake3::Hash, String> {
+    let is_key = !text.trim().is_empty() && text.trim().bytes().all(|byte| byte.is_ascii_graphic());
+    is_key
+        .then(|| blake3::hash(text.trim().as_bytes()))
+        .ok_or_else(|| "a key is ASCII with no space".to_owned())
+}
+
+/// A list, or one value in its place.
+#[derive(Clone)]
+pub struct List<T>(pub Vec<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let items = match toml::Value::deserialize(from)? {
+            toml::Value::Array(items) => items,
+            one => vec![one],
+        };
+        let items = items
+            .into_iter()
+            .map(|item| T::deserialize(item).map_err(|error| Error::custom(error.message())));
+        items.collect::<Result<_, _>>().map(Self)
+    }
 }
 
 /// A list, or a string that is split as a shell would, with nothing expanded.

@@ -3,10 +3,16 @@
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::abi::cuda::Uuid;
+
+/// A checkpoint, wake or end holds up the wakes on its GPUs for this long. Then those that fit go ahead.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A first start that no one has asked for displaces a model in use after this many of its own `min_stay`.
+const STAYS_UNTIL_OVERDUE: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -66,7 +72,7 @@ pub struct View {
     pub load_after: Instant,
     /// The same for a checkpoint or a move to the store.
     pub unload_after: Instant,
-    /// Empty until the model has run.
+    /// Empty if they are not known.
     pub gpus: BTreeSet<Uuid>,
     /// The host memory that the model's images take. For a stored model, what they would take once fetched.
     pub host_bytes: u64,
@@ -74,11 +80,62 @@ pub struct View {
     pub kept: Option<u64>,
     pub idle: Option<Duration>,
     pub min_stay: Duration,
+    /// False for a server that is known to take nothing of this host's GPUs.
+    pub uses_gpu: bool,
+    pub is_pinned: bool,
+    pub priority: i32,
+    pub eagerness: Eagerness,
+    /// A checkpoint or an end that an operator or a reload has asked for.
+    pub order: Option<Job>,
+}
+
+/// When a model that is down starts with no request for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Eagerness {
+    Never,
+    /// After a start that failed: only if no other model has to leave for it.
+    IntoFreeRoom,
+    /// In a quiet moment.
+    WhenQuiet,
+    /// Its first start, which `/ready` waits for: in a quiet moment, or once it is overdue.
+    Soon,
 }
 
 impl View {
+    /// Of a model that has never run.
+    pub fn new(now: Instant) -> Self {
+        Self {
+            stage: Stage::Down,
+            since: now,
+            waiting_since: None,
+            in_flight: 0,
+            last_used: now,
+            is_draining: false,
+            load_after: now,
+            unload_after: now,
+            gpus: BTreeSet::new(),
+            host_bytes: 0,
+            kept: None,
+            idle: None,
+            min_stay: Duration::ZERO,
+            uses_gpu: true,
+            is_pinned: false,
+            priority: 0,
+            eagerness: Eagerness::Soon,
+            order: None,
+        }
+    }
+
     fn holds_gpu(&self) -> bool {
-        self.stage == Stage::Awake || (self.stage == Stage::Checkpointed && self.kept.is_some())
+        self.uses_gpu
+            && (self.stage == Stage::Awake || (self.stage == Stage::Checkpointed && self.kept.is_some()))
+    }
+
+    /// When its oldest request arrived, or else when its first start became overdue.
+    fn wanted_since(&self, now: Instant) -> Option<Instant> {
+        let wait = self.min_stay.saturating_mul(STAYS_UNTIL_OVERDUE).max(PATIENCE);
+        let is_first_start = self.stage == Stage::Down && self.eagerness == Eagerness::Soon;
+        self.waiting_since.or(self.since.checked_add(wait).filter(|due| is_first_start && *due <= now))
     }
 }
 
@@ -108,44 +165,55 @@ pub fn plan(
     let mut plan = Plan { jobs: moves_in_host_memory(views, now, host_memory), ..Plan::default() };
     // A model leaves the GPU wholly before it is stored.
     let to_be_stored = plan.jobs.pop_if(|(model, job)| *job == Job::Store && views[*model].kept.is_some());
-    // Only one job uses the GPUs at a time, because vLLM fails if free GPU memory changes while it starts.
-    let uses_gpu =
-        |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End));
-    if !views.iter().any(uses_gpu) {
-        let job = next_gpu_job(views, now, shortage, is_crowded, &mut plan).or_else(|| {
-            Some((to_be_stored.map(|(model, _)| model).or_else(|| first_idle(views, now))?, Job::Checkpoint))
-        });
-        plan.jobs.extend(job);
-    }
-    // A model keeps draining during a short job on another GPU. Otherwise a busy one would admit new requests during
-    // each such job, and never reach zero.
-    let mut running =
-        views.iter().map(|view| view.stage).chain(plan.jobs.iter().map(|(_, job)| Stage::Busy(*job)));
-    if running.any(|stage| matches!(stage, Stage::Busy(Job::Checkpoint | Job::Wake | Job::End))) {
-        let is_awaited = |view: &View| {
-            let waits = |other: &&View| {
-                matches!(other.stage, Stage::Checkpointed | Stage::Down) && other.waiting_since.is_some()
-            };
-            view.is_draining && views.iter().filter(waits).any(|other| may_share_a_gpu(view, other))
-        };
-        plan.draining.extend(models_where(views, is_awaited));
+    let is_free = |model: &usize| jobs_beside(views, *model).next().is_none();
+    let ordered = models_where(views, |view| view.order.is_some() && !matches!(view.stage, Stage::Busy(_)));
+    plan.draining.extend(ordered.iter().filter(|model| views[**model].in_flight > 0));
+    let order = ordered.into_iter().filter(|model| views[*model].in_flight == 0).find(is_free);
+    // One at a time, since each changes what fits. The next plan follows at once.
+    let job = order.and_then(|model| Some((model, views[model].order?)));
+    let job = job.or_else(|| next_gpu_job(views, now, shortage, is_crowded, &mut plan)).or_else(|| {
+        let idle = models_where(views, |view| is_idle(view, now));
+        Some((to_be_stored.map(|(model, _)| model).into_iter().chain(idle).find(is_free)?, Job::Checkpoint))
+    });
+    if let Some((model, job)) = job {
+        plan.jobs.retain(|(other, _)| *other != model);
+        plan.jobs.push((model, job));
     }
     plan
+}
+
+/// The other models that are starting, parking, waking or ending on a model's GPUs. A start has them to itself, because
+/// vLLM fails if free GPU memory changes meanwhile.
+fn jobs_beside(views: &[View], model: usize) -> impl Iterator<Item = &View> {
+    let uses_gpu =
+        |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End));
+    views.iter().filter(move |other| uses_gpu(other) && may_share_a_gpu(other, &views[model]))
+}
+
+/// The other models on this one's GPUs that have a request waiting for them to come up.
+pub fn waiting_neighbours(views: &[View], model: usize) -> impl Iterator<Item = &View> {
+    let waits = move |(other, view): &(usize, &View)| {
+        *other != model && view.stage != Stage::Awake && view.waiting_since.is_some()
+    };
+    let waiting = views.iter().enumerate().filter(waits).map(|(_, view)| view);
+    waiting.filter(move |view| may_share_a_gpu(view, &views[model]))
 }
 
 fn models_where(views: &[View], matches: impl Fn(&View) -> bool) -> Vec<usize> {
     (0..views.len()).filter(|model| matches(&views[*model])).collect()
 }
 
-/// The other models that hold memory on a model's GPUs.
+/// The other models that hold memory on a model's GPUs, and may be made to leave.
 pub fn neighbours(views: &[View], model: usize) -> Vec<usize> {
-    let mut holders = models_where(views, |other| other.holds_gpu() && may_share_a_gpu(other, &views[model]));
+    let mut holders = models_where(views, |other| {
+        other.holds_gpu() && !other.is_pinned && may_share_a_gpu(other, &views[model])
+    });
     holders.retain(|other| *other != model);
     holders
 }
 
 fn may_share_a_gpu(a: &View, b: &View) -> bool {
-    a.gpus.is_empty() || b.gpus.is_empty() || !a.gpus.is_disjoint(&b.gpus)
+    a.uses_gpu && b.uses_gpu && (a.gpus.is_empty() || b.gpus.is_empty() || !a.gpus.is_disjoint(&b.gpus))
 }
 
 /// Plans the moves to and from the store. Over the budget, a fetch waits until no more models can be stored.
@@ -157,7 +225,10 @@ fn moves_in_host_memory(views: &[View], now: Instant, budget: Option<u64>) -> Ve
             return Vec::new();
         }
         let can_store = |view: &View| {
-            view.stage == Stage::Checkpointed && view.waiting_since.is_none() && view.unload_after <= now
+            view.stage == Stage::Checkpointed
+                && view.host_bytes > 0
+                && view.waiting_since.is_none()
+                && view.unload_after <= now
         };
         if let Some(model) =
             models_where(views, can_store).into_iter().min_by_key(|model| views[*model].last_used)
@@ -179,31 +250,44 @@ fn next_gpu_job(
     is_crowded: impl Fn(usize) -> bool,
     plan: &mut Plan,
 ) -> Option<(usize, Job)> {
-    // A start delays every wake. So a model with no queued request starts only when no request waits for a wake.
-    let is_quiet = views.iter().all(|view| view.waiting_since.is_none() || view.stage == Stage::Down);
-    let mut candidates = models_where(views, |view| {
-        view.load_after <= now
-            && match view.stage {
-                Stage::Checkpointed => view.waiting_since.is_some(),
-                Stage::Down => view.waiting_since.is_some() || is_quiet,
-                _ => false,
-            }
-    });
-    candidates.sort_by_key(|model| (views[*model].waiting_since.is_none(), views[*model].waiting_since));
     let mut ahead: Vec<&View> = Vec::new();
-    for model in candidates {
+    for model in candidates(views, now) {
         let view = &views[model];
         if ahead.iter().any(|earlier| may_share_a_gpu(earlier, view)) {
             continue;
         }
         let neighbours = neighbours(views, model);
-        let is_checkpointed =
-            |other: &usize| views[*other].stage != Stage::Awake && views[*other].unload_after <= now;
+        if jobs_beside(views, model).next().is_some() {
+            let is_start = |other: &View| other.stage == Stage::Busy(Job::Start);
+            let holds_up = |other: &View| is_start(other) || now < other.since + PATIENCE;
+            if view.stage != Stage::Down
+                && !jobs_beside(views, model).any(holds_up)
+                && shortage(model, &[]).is_none()
+            {
+                return Some((model, Job::Wake));
+            }
+            // A busy model would otherwise admit new requests during each short job, and never reach zero.
+            if !jobs_beside(views, model).any(is_start) {
+                plan.draining.extend(neighbours.into_iter().filter(|other| views[*other].is_draining));
+            }
+            continue;
+        }
+        let is_free = |other: &usize| jobs_beside(views, *other).next().is_none();
+        let is_checkpointed = |other: &usize| {
+            views[*other].stage != Stage::Awake && views[*other].unload_after <= now && is_free(other)
+        };
         let kept: Vec<_> = neighbours.iter().copied().filter(is_checkpointed).collect();
         // Memory goes before any context does.
         let first_kept =
             kept.iter().copied().min_by_key(|other| (views[*other].kept == Some(0), views[*other].last_used));
         let why = shortage(model, &[]);
+        if why.is_some()
+            && view.waiting_since.is_none()
+            && view.stage == Stage::Down
+            && view.eagerness == Eagerness::IntoFreeRoom
+        {
+            continue;
+        }
         let are_in_the_way =
             || if why.is_some() { shortage(model, &kept).is_none() } else { is_crowded(model) };
         if let Some(other) = first_kept.filter(|_| are_in_the_way()) {
@@ -218,15 +302,18 @@ fn next_gpu_job(
             continue;
         }
         let can_evict = |other: &usize| {
-            let other = &views[*other];
+            let (is_free, other) = (is_free(other), &views[*other]);
+            let is_wanted = view.wanted_since(now).is_some() || view.is_pinned;
             let is_unused = other.in_flight == 0 && other.last_used + other.min_stay <= now;
             other.stage == Stage::Awake
                 && other.since + other.min_stay <= now
                 && other.unload_after <= now
-                && (view.waiting_since.is_some() || is_unused)
+                && is_free
+                && (is_unused || (is_wanted && view.priority >= other.priority))
         };
         let eviction_order = |other: &usize| {
-            (!views[*other].is_draining, views[*other].in_flight > 0, views[*other].last_used)
+            let other = &views[*other];
+            (!other.is_draining, other.priority, other.in_flight > 0, other.last_used)
         };
         match neighbours.into_iter().filter(can_evict).min_by_key(eviction_order) {
             Some(evicted) if views[evicted].in_flight == 0 => {
@@ -235,19 +322,38 @@ fn next_gpu_job(
             }
             evicted => plan.draining.extend(evicted),
         }
-        ahead.push(view);
+        ahead.extend(view.wanted_since(now).map(|_| view));
     }
     None
 }
 
-fn first_idle(views: &[View], now: Instant) -> Option<usize> {
-    views.iter().position(|view| {
-        let quiet_since =
-            if view.stage == Stage::Awake { view.last_used.max(view.since) } else { view.last_used };
-        view.holds_gpu()
-            && view.in_flight == 0
-            && view.waiting_since.is_none()
-            && view.unload_after <= now
-            && view.idle.is_some_and(|idle| quiet_since + idle <= now)
-    })
+/// The models to start or wake, in that order: by priority, and then those with the oldest requests.
+fn candidates(views: &[View], now: Instant) -> Vec<usize> {
+    let is_due = |(model, view): &(usize, &View)| {
+        // A start delays the wakes on its GPUs.
+        let is_quiet =
+            || waiting_neighbours(views, *model).next().is_none() || view.wanted_since(now).is_some();
+        let is_wanted = match view.stage {
+            Stage::Checkpointed => view.waiting_since.is_some() || view.is_pinned,
+            Stage::Down => view.waiting_since.is_some() || (view.eagerness != Eagerness::Never && is_quiet()),
+            _ => false,
+        };
+        is_wanted && view.load_after <= now && view.order.is_none()
+    };
+    let mut due = Vec::from_iter(views.iter().enumerate().filter(is_due));
+    due.sort_by_key(|(_, view)| {
+        (view.wanted_since(now).is_none(), Reverse(view.priority), view.wanted_since(now))
+    });
+    due.into_iter().map(|(model, _)| model).collect()
+}
+
+fn is_idle(view: &View, now: Instant) -> bool {
+    let quiet_since =
+        if view.stage == Stage::Awake { view.last_used.max(view.since) } else { view.last_used };
+    view.holds_gpu()
+        && !view.is_pinned
+        && view.in_flight == 0
+        && view.waiting_since.is_none()
+        && view.unload_after <= now
+        && view.idle.is_some_and(|idle| quiet_since + idle <= now)
 }

@@ -18,18 +18,12 @@ impl Host {
         let zero = Instant::now();
         let view = |stage: &Stage| View {
             stage: *stage,
-            since: zero,
-            waiting_since: None,
-            in_flight: 0,
-            last_used: zero,
-            is_draining: false,
-            load_after: zero,
-            unload_after: zero,
             gpus: [Uuid([1; 16])].into(),
             host_bytes: 10,
-            kept: None,
             idle: Some(Duration::from_secs(300)),
             min_stay: Duration::from_secs(5),
+            eagerness: Eagerness::WhenQuiet,
+            ..View::new(zero)
         };
         Self { zero, views: stages.iter().map(view).collect(), capacity, budget: None, is_crowded: false }
     }
@@ -90,13 +84,53 @@ fn a_wait_on_one_gpu_holds_up_no_wake_on_another() {
 }
 
 #[test]
-fn a_drain_outlasts_a_wake_on_another_gpu_but_not_a_start() {
+fn a_job_holds_up_only_its_own_gpu_and_only_a_start_does_so_for_long() {
+    let mut host = Host::new(&[Checkpointed, Busy(Job::Start)], 1);
+    host.want(0, 0);
+    assert_eq!(host.plan(9), Plan::default());
+    host.views[1].stage = Busy(Job::Checkpoint);
+    assert_eq!((host.plan(2), host.plan(3).jobs), (Plan::default(), vec![(0, Job::Wake)]));
+    (host.views[1].stage, host.views[1].gpus) = (Busy(Job::Start), [Uuid([2; 16])].into());
+    assert_eq!(host.plan(0).jobs, [(0, Job::Wake)]);
+}
+
+#[test]
+fn a_drain_outlasts_a_wake_but_not_a_start() {
     let mut host = Host::new(&[Awake, Checkpointed, Busy(Job::Wake)], 1);
-    (host.views[0].is_draining, host.views[2].gpus) = (true, [Uuid([2; 16])].into());
+    host.views[0].is_draining = true;
     host.want(1, 0);
     assert_eq!(host.plan(9).draining, [0]);
     host.views[2].stage = Busy(Job::Start);
     assert_eq!(host.plan(9), Plan::default());
+}
+
+#[test]
+fn a_pinned_model_stays_and_a_higher_priority_goes_first_and_leaves_last() {
+    let mut host = Host::new(&[Awake, Checkpointed], 2);
+    host.views[0].is_pinned = true;
+    assert_eq!(host.plan(999), Plan::default());
+    host.views[1].is_pinned = true;
+    assert_eq!(host.plan(0).jobs, [(1, Job::Wake)]);
+
+    let mut host = Host::new(&[Checkpointed, Checkpointed], 1);
+    host.views[1].priority = 1;
+    host.want(0, 0);
+    host.want(1, 1);
+    assert_eq!(host.plan(2).jobs, [(1, Job::Wake)]);
+    (host.views[1].stage, host.views[1].waiting_since, host.views[1].last_used) = (Awake, None, host.at(8));
+    assert_eq!((host.plan(12), host.plan(13).jobs), (Plan::default(), vec![(1, Job::Checkpoint)]));
+}
+
+#[test]
+fn eagerness_says_what_a_start_without_a_request_may_displace() {
+    let mut host = Host::new(&[Awake, Down], 1);
+    let mut jobs_with = |eagerness, last_used, second| {
+        (host.views[1].eagerness, host.views[0].last_used) = (eagerness, host.at(last_used));
+        host.plan(second).jobs.len()
+    };
+    assert_eq!([jobs_with(Eagerness::Never, 0, 99), jobs_with(Eagerness::IntoFreeRoom, 0, 99)], [0, 0]);
+    assert_eq!([jobs_with(Eagerness::Soon, 24, 24), jobs_with(Eagerness::Soon, 25, 25)], [0, 1]);
+    assert_eq!(jobs_with(Eagerness::WhenQuiet, 25, 25), 0);
 }
 
 #[test]
@@ -182,4 +216,14 @@ proptest! {
             prop_assert!(models_where(&host.views, |view| view.stage == Awake).len() <= capacity);
         }
     }
+}
+
+#[test]
+fn an_overdue_first_start_keeps_the_room_that_was_made_for_it() {
+    let mut host = Host::new(&[Awake, Down], 1);
+    (host.views[0].last_used, host.views[1].eagerness) = (host.at(24), Eagerness::Soon);
+    assert_eq!((host.plan(24).jobs, host.plan(25).jobs), (vec![], vec![(0, Job::Checkpoint)]));
+    host.views[0].stage = Checkpointed;
+    host.want(0, 26);
+    assert_eq!(host.plan(27).jobs, [(1, Job::Start)]);
 }

@@ -12,7 +12,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use parking_lot::Mutex;
+use tokio::sync::Mutex;
 
 pub use self::sheet::Sheet;
 use self::snapshots::Snapshots;
@@ -22,8 +22,9 @@ use crate::store::Store;
 use crate::target::listing;
 
 pub struct Exporter {
-    /// The lock lets one scrape run at a time, so that many scrapers cost the targets no more than one does.
-    settings: Mutex<Settings>,
+    /// One scrape runs at a time, so that many scrapers cost no more than one does. The others wait without a thread.
+    turn: Arc<Mutex<()>>,
+    settings: Settings,
     snapshots: Option<Arc<Snapshots>>,
 }
 
@@ -32,21 +33,23 @@ impl Exporter {
     pub fn new(location: Option<&str>, settings: Settings) -> anyhow::Result<Self> {
         let store = Store::if_named(location)?;
         Ok(Self {
-            settings: Mutex::new(settings),
+            turn: Arc::default(),
+            settings,
             snapshots: store.map(|store| Snapshots::new(store.location)),
         })
     }
 
     fn fill(&self, sheet: &mut Sheet) -> anyhow::Result<()> {
-        let settings = self.settings.lock();
-        processes::describe(listing::with_shim(&settings)?, sheet);
+        processes::describe(listing::with_shim(&self.settings)?, sheet);
         self.snapshots.iter().for_each(|snapshots| snapshots.describe(sheet));
         Ok(())
     }
 
     /// Answers a scrape with the series in `sheet` and the exporter's own.
     pub async fn answer(self: Arc<Self>, mut sheet: Sheet) -> Response {
+        let turn = self.turn.clone().lock_owned().await;
         let render = move || {
+            let _turn = turn;
             self.fill(&mut sheet)?;
             sheet.into_text()
         };

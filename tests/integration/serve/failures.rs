@@ -25,9 +25,9 @@ fn a_request_outlives_its_model_until_the_answer_has_begun() {
         assert_completes(silent, "a", 1);
         assert!(!site.rig.processes().contains(&(shell as i32)));
 
-        assert_rejected(site.post("a", r#","prompt":"crash""#), 502, "a gave no answer in 3 tries");
+        assert_rejected(site.post("a", r#","prompt":"crash""#), 502, "a gave no answer in 2 tries");
         site.ask("a");
-        assert_eq!(site.count("a started"), 5);
+        assert_eq!(site.count("a started"), 4);
     });
 }
 
@@ -39,8 +39,8 @@ fn a_request_that_a_model_got_is_sent_again_only_if_the_model_dies() {
             assert_rejected(site.post("a", &format!(r#","prompt":"{prompt}""#)), 502, "not sent again");
             assert_eq!([site.count("a asked"), site.count("a started")], [asked, 1]);
         }
-        assert_rejected(site.post("a", r#","prompt":"fade""#), 502, "a gave no answer in 3 tries");
-        assert_eq!(site.count("a asked"), 5);
+        assert_rejected(site.post("a", r#","prompt":"fade""#), 502, "a gave no answer in 2 tries");
+        assert_eq!(site.count("a asked"), 4);
         site.ask("a");
     });
 }

@@ -1,9 +1,15 @@
 //! `cuwake serve`, in front of `tests/programs/model.c` on the simulated driver.
 
+mod access;
 mod chaos;
+mod clients;
 mod failures;
+mod isolation;
+mod operating;
+mod page;
 mod parking;
 mod routes;
+mod servers;
 mod walkthrough;
 
 use std::net::SocketAddr;
@@ -84,6 +90,24 @@ impl Site<'_> {
     fn health(&self, name: &str) -> Value {
         let health: Value = serde_json::from_str(&http::get(self.address, "/health").1).unwrap();
         health["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap().clone()
+    }
+
+    fn states<const N: usize>(&self, names: [&str; N]) -> [Value; N] {
+        names.map(|name| self.health(name)["state"].clone())
+    }
+
+    /// The status and the body.
+    #[track_caller]
+    fn call(&self, line: &str, headers: &str, body: &str) -> (u16, String) {
+        let answer = http::send(self.address, line, headers, body.as_bytes()).and_then(Answer::on).unwrap();
+        (answer.status, answer.text().unwrap())
+    }
+
+    #[track_caller]
+    fn operate(&self, path: &str) -> Value {
+        let (status, text) = self.call(&format!("POST /cuwake/{path}"), "", "");
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
     }
 
     fn pid(&self, name: &str) -> u32 {

@@ -63,7 +63,7 @@ fn own_routes_take_any_method_and_trailing_slashes_and_other_requests_pass_uncha
         let send = |line: &str, headers, body: &str| {
             http::send(site.address, line, headers, body.as_bytes()).and_then(Answer::on).unwrap()
         };
-        for method in ["GET", "HEAD", "POST", "DELETE"] {
+        for method in ["GET", "HEAD", "POST"] {
             for path in
                 ["/health/", "/ready//?x=1", "/v1/models/", "/v1/models/team/a", "/v1/models/team%2Fa/"]
             {
@@ -72,6 +72,7 @@ fn own_routes_take_any_method_and_trailing_slashes_and_other_requests_pass_uncha
             }
         }
         assert_rejected(http::send(site.address, "GET /v1/models/%FF", "", b""), 404, "there is no model");
+        assert_rejected(http::send(site.address, "DELETE /v1/models/team/a", "", b""), 405, "reload");
         assert_eq!(site.count("team/a asked"), 0);
 
         for path in ["/", "/v1/chat//?x=1", "//health", "/%68ealth", "/v1/%ff"] {

@@ -1,0 +1,82 @@
+//! Looks at a model that has no job, or whose job may have frozen, and finds out what has become of it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::instance::{Instance, ObservedState};
+use super::jobs::JobRunner;
+use super::plan::{self, Job, Stage, View};
+
+/// A server with no CUDA process is searched for one during its requests, and for this long after.
+const AFTER_A_REQUEST: Duration = Duration::from_secs(1);
+
+/// Updates the table for a model that another command has checkpointed or restored. Returns why it must be ended, if it
+/// must. The lock can be released meanwhile, because only this thread changes the stage of a model that has no job.
+pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<String> {
+    let (table, timeout) = (&runner.table, runner.table.config().health_timeout);
+    let (instance, view, needs_check) = {
+        let state = &table.states()[model];
+        (state.instance.clone()?, state.view(), state.needs_check)
+    };
+    let is_in_the_way = plan::waiting_neighbours(views, model).next().is_some();
+    if let Stage::Busy(job) = view.stage {
+        let is_awaited =
+            matches!(job, Job::Checkpoint | Job::Wake) && (is_in_the_way || view.waiting_since.is_some());
+        let progress = is_awaited.then(|| instance.progress()).flatten();
+        let state = &mut table.states()[model];
+        if let Some(why) = state.health.freeze(progress, timeout, Instant::now()) {
+            state.record_error(why);
+            instance.kill();
+        }
+        return None;
+    }
+    let uses_gpu = uses_gpu(runner, &instance, &view);
+    let observed = if needs_check { instance.observe_with_port_check() } else { instance.observe() };
+    let state = &mut table.states()[model];
+    state.needs_check &= !needs_check;
+    state.view.gpus = Some(instance.gpus()).filter(|gpus| !gpus.is_empty()).unwrap_or(view.gpus);
+    (state.view.host_bytes, state.view.kept, state.view.uses_gpu) =
+        (instance.host_bytes(), instance.kept(), uses_gpu);
+    match observed {
+        ObservedState::Dead(why) => return Some(why),
+        ObservedState::Stable(stage) if stage != state.view.stage => {
+            state.log(format_args!("another command has left it {}", stage.word()));
+            state.enter(stage);
+        }
+        ObservedState::Stable(Stage::Awake) => {
+            state.admit_waiting();
+            if state.health.begin_check(Instant::now()) {
+                check_health(runner.clone(), model, instance.clone(), state.model.health.clone());
+            }
+            return state.health.verdict(
+                instance.answered.load(SeqCst),
+                is_in_the_way,
+                timeout,
+                Instant::now(),
+            );
+        }
+        ObservedState::Stable(_) | ObservedState::InTransition => state.admit_waiting(),
+    }
+    None
+}
+
+/// A server may start CUDA at its first request. One that has answered without doing so is taken to need no GPU.
+fn uses_gpu(runner: &JobRunner, instance: &Instance, view: &View) -> bool {
+    let has_answered = instance.answered.load(SeqCst) > 0 && view.in_flight == 0;
+    let may_have_started = view.in_flight > 0 || view.last_used.elapsed() < AFTER_A_REQUEST;
+    if instance.members().is_empty()
+        && may_have_started
+        && instance.refresh_processes(&runner.settings).is_err()
+    {
+        return view.uses_gpu;
+    }
+    !instance.members().is_empty() || (view.uses_gpu && !has_answered)
+}
+
+fn check_health(runner: Arc<JobRunner>, model: usize, instance: Arc<Instance>, path: String) {
+    runner.runtime.clone().spawn(async move {
+        let failure = runner.upstream.check_health(&instance, &path).await.err();
+        runner.table.states()[model].health.record(failure);
+    });
+}

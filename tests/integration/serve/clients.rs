@@ -1,0 +1,109 @@
+//! What clients of vLLM and SGLang expect, and clients that misbehave.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use super::*;
+
+fn listed(site: &Site) -> Vec<Value> {
+    serde_json::from_str::<Value>(&http::get(site.address, "/v1/models").1).unwrap()["data"]
+        .as_array()
+        .unwrap()
+        .clone()
+}
+
+#[test]
+fn the_list_has_each_server_s_fields_and_an_alias_reaches_it_as_its_own_name() {
+    on_site(1, "min_stay = 0", |mut site| {
+        let _serve = site.model("a", "aliases = ['gpt-4']").model("b", "").serve();
+        assert!(listed(&site).iter().all(|entry| entry["max_model_len"] == 4096));
+        assert_eq!(site.states(["a", "b"]), ["parked", "awake"]);
+        let body = |name| {
+            format!(
+                r#"{{"bias": [-Infinity, NaN], "x": {{"model": "gpt-4"}}, "model" : "{name}", "echo": 1}}"#
+            )
+        };
+        assert_eq!(site.call("POST /v1/completions", "", &body("gpt-4")), (200, body("a")));
+        let form = |name| {
+            let field = |key, value| {
+                format!("--cut\r\nContent-Disposition: form-data; name=\"{key}\"\r\n\r\n{value}\r\n")
+            };
+            field("echo", "gpt-4") + &field("model", name) + "--cut--\r\n"
+        };
+        let is_form = "Content-Type: multipart/form-data; boundary=cut\r\n";
+        assert_eq!(site.call("POST /v1/audio", is_form, &form("gpt-4")), (200, form("a")));
+        let by_query =
+            http::send(site.address, "POST /tokenize?model=gpt-4", "", b"").and_then(Answer::on).unwrap();
+        assert!(by_query.head.contains("/tokenize?model=a "));
+    });
+}
+
+#[test]
+fn an_adapter_that_is_loaded_at_run_time_is_listed_and_routed_unchanged() {
+    on_site(2, "", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        let adapter = r#"{"lora_name": "adapter"}"#;
+        assert_eq!(site.call("POST /v1/load_lora_adapter?model=b", "", adapter).0, 200);
+        assert_eq!(
+            Vec::from_iter(listed(&site).iter().map(|entry| entry["id"].clone())),
+            ["a", "b", "adapter"]
+        );
+        assert_completes(site.post("adapter", "").unwrap(), "b", 1);
+        assert!(
+            site.call("POST /v1/completions", "", r#"{"model":"adapter","echo":1}"#).1.contains("adapter")
+        );
+        assert_eq!(site.call("POST /v1/unload_lora_adapter", "", adapter).0, 200);
+        assert_rejected(site.post("adapter", ""), 404, "there is no model");
+    });
+}
+
+#[test]
+fn a_response_is_found_by_its_id() {
+    on_site(1, "min_stay = 0", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        ["a", "b"]
+            .iter()
+            .for_each(|name| _ = site.call("POST /v1/responses", "", &format!(r#"{{"model":"{name}"}}"#)));
+        assert!(site.call("GET /v1/responses/resp_a", "", "").1.contains(r#""id":"a""#));
+        assert!(
+            site.call("POST /v1/responses", "", r#"{"previous_response_id":"resp_b"}"#).1.contains("resp_b")
+        );
+        assert_eq!(site.call("GET /v1/responses/resp_c", "", "").0, 400);
+    });
+}
+
+#[test]
+fn an_answer_that_is_cut_resets_an_http_1_0_client_and_a_whole_one_does_not() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let ask = |tokens: u32| {
+            let body = format!(r#"{{"stream":true,"pause_ms":5,"max_tokens":{tokens}}}"#);
+            let mut client = TcpStream::connect(site.address).unwrap();
+            write!(client, "POST /v1/completions HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+            client
+        };
+        assert!(io::read_to_string(ask(3)).unwrap().contains("[DONE]"));
+        let mut client = ask(100_000);
+        client.read_exact(&mut [0; 500]).unwrap();
+        kill(site.pid("a"));
+        assert_eq!(io::read_to_string(client).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn clients_that_hang_up_cost_no_threads() {
+    on_site(1, "", |mut site| {
+        let serve = site.model("a", "").serve();
+        let threads = || fs::read_dir(format!("/proc/{}/task", serve.pid())).unwrap().count();
+        let before = threads();
+        for path in ["/metrics", "/cuwake/status"].repeat(3) {
+            let clients =
+                Vec::from_iter((0..150).map(|_| http::send(site.address, &format!("GET {path}"), "", b"")));
+            std::thread::sleep(std::time::Duration::from_millis(30));
+            drop(clients);
+            assert!(threads() < before + 32);
+        }
+        assert_eq!(http::get(site.address, "/metrics").0, 200);
+    });
+}

@@ -1,0 +1,95 @@
+//! One model's trouble stays its own.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use super::*;
+
+#[test]
+fn a_model_that_hangs_or_is_stopped_gives_up_its_gpu() {
+    on_site(1, "min_stay = 0\nhealth_timeout = 100ms", |mut site| {
+        let serve = site.model("a", "").model("b", "").serve();
+        let _open = site.post("a", r#","prompt":"freeze""#);
+        site.wait_for("a", "in_flight", 1);
+        site.ask("b");
+        assert!(serve.stderr().contains("a: it has been unhealthy"), "{}", serve.stderr());
+    });
+    on_site(1, "min_stay = 0\nhealth_timeout = 100ms", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        rustix::process::kill_process(Pid::from_raw(site.pid("b") as i32).unwrap(), Signal::STOP).unwrap();
+        site.ask("a");
+        site.ask("b");
+    });
+}
+
+#[test]
+fn an_unhealthy_model_is_started_again() {
+    on_site(1, "health_timeout = 100ms", |mut site| {
+        let _serve = site.model("a", "").serve();
+        assert_completes(site.post("a", r#","prompt":"sicken""#).unwrap(), "a", 1);
+        wait_until("it has started again", || site.count("a started") == 2);
+        site.ask("a");
+    });
+}
+
+#[test]
+fn a_model_that_freezes_in_the_driver_is_killed_once_another_waits() {
+    on_site(1, "min_stay = 0\nhealth_timeout = 500ms", |mut site| {
+        let serve = site.model("a", "").model("b", "").serve();
+        let _frozen = site.rig.fault_in(site.pid("b"), "checkpoint", "hold");
+        site.ask("a");
+        assert!(serve.stderr().contains("b: it has been frozen in the driver"), "{}", serve.stderr());
+        site.ask("b");
+    });
+}
+
+#[test]
+fn a_start_that_no_request_waits_for_gives_way_and_displaces_no_one_again() {
+    on_site(1, "min_stay = 0\nmax_wait = 3s", |mut site| {
+        let waits = format!("env.WAIT_FOR = {:?}", site.path("never"));
+        site.model("a", "").model("never", &waits);
+        let _serve = site.launch();
+        site.wait_for("never", "state", "starting");
+        site.ask("a");
+        assert!(site.health("never")["error"].as_str().unwrap().contains("gave way"));
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(
+            (site.states(["a", "never"]), site.count("never started")),
+            (["awake", "down"].map(Value::from), 1)
+        );
+    });
+}
+
+#[test]
+fn a_request_that_crashes_its_model_goes_again_alone() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let others = [(); 3].map(|()| site.post("a", r#","pause_ms":300"#).unwrap());
+        wait_until("it has them", || site.count("a asked") == 3);
+        assert_rejected(site.post("a", r#","prompt":"crash""#), 502, "no answer in 2 tries");
+        others.into_iter().for_each(|connection| assert_completes(connection, "a", 1));
+    });
+}
+
+#[test]
+fn a_log_that_no_one_reads_blocks_nothing() {
+    on_site(1, "min_stay = 0", |mut site| {
+        site.model("a", "").model("b", "");
+        fs::write(site.path("models.toml"), &site.text).unwrap();
+        let (_unread, mut log) = io::pipe().unwrap();
+        log.write_all(&[b'\n'; 1 << 16]).unwrap();
+        let mut command = site.rig.command(&*CUWAKE);
+        let mut serve = command
+            .arg("serve")
+            .arg(site.path("models.toml"))
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()
+            .unwrap();
+        wait_until("it listens", || std::net::TcpStream::connect(site.address).is_ok());
+        ["a", "b", "a"].into_iter().for_each(|name| site.ask(name));
+        rustix::process::kill_process(Pid::from_child(&serve), Signal::TERM).unwrap();
+        wait_until("it exits", || serve.try_wait().unwrap().is_some());
+        assert!(serve.wait().unwrap().success());
+    });
+}

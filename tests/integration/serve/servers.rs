@@ -1,0 +1,74 @@
+//! Servers with no GPU, with several, or that serve does not run.
+
+use super::*;
+use crate::rig::simulated_gpu;
+
+#[test]
+fn a_server_without_cuda_runs_beside_the_others_and_one_that_starts_it_late_gets_room_first() {
+    on_site(1, "min_stay = 0", |mut site| {
+        site.model("gpu", "").model("cpu", "env.CUDA = 'never'").model("late", "env.CUDA = 'late'");
+        let _serve = site.model("declared", "env.CUDA = 'never'\ngpus = []").serve();
+        ["gpu", "late", "cpu", "gpu", "late"].into_iter().for_each(|name| site.ask(name));
+        ["cpu", "declared"].into_iter().for_each(|name| site.ask(name));
+        assert_eq!(site.states(["gpu", "cpu", "late", "declared"]), ["parked", "awake", "awake", "awake"]);
+        assert_eq!(site.count("late started"), 1);
+    });
+}
+
+#[test]
+fn a_server_that_runs_already_is_reached_by_its_url_and_left_alone() {
+    on_site(1, "max_wait = 1s", |mut site| {
+        let port = free_port();
+        site.text += &format!("[[model]]\nname = 'far'\nurl = 'http://127.0.0.1:{port}/v1'\n");
+        let serve = site.model("a", "").serve();
+        assert_rejected(site.post("far", ""), 503, "/health does not answer");
+        let mut far = Running::start(site.rig.command(program("model")).env("CUDA", "never").args([
+            "far",
+            &port.to_string(),
+            "1",
+        ]));
+        wait_until("it is found", || site.health("far")["state"] == "awake");
+        site.ask("far");
+        assert_eq!(
+            (site.states(["a"]), site.call("POST /cuwake/stop/far", "", "").0),
+            (["awake".into()], 409)
+        );
+        serve.signal(Signal::TERM);
+        serve.finish().success();
+        assert!(!far.is_done());
+    });
+}
+
+#[test]
+fn a_command_whose_server_runs_elsewhere_is_refused_and_told_to_stop() {
+    on_site(1, "", |mut site| {
+        let (port, stopped) = (free_port(), site.path("stopped"));
+        let client =
+            format!("trap \"touch {}; exit\" TERM; echo client; sleep 600 & wait", stopped.display());
+        let serve = site
+            .custom_model("boxed", &format!("port = {port}\ncommand = ['sh', '-c', '{client}']"))
+            .launch();
+        wait_until("the client runs", || site.count("client") == 1);
+        let _server =
+            Running::start(site.rig.command(program("model")).args(["boxed", &port.to_string(), "1"]));
+        wait_until("it is told to stop", || stopped.exists());
+        wait_until("the cause is named", || serve.stderr().contains("its server is not below its command"));
+    });
+}
+
+#[test]
+fn models_go_to_their_own_gpus_or_where_there_is_room_and_a_start_holds_up_no_other_gpu() {
+    on_site(1, "", |mut site| {
+        site.rig.set("CUWAKE_SIM_GPUS", "3");
+        site.model("slow", &format!("gpus = 1\nenv.WAIT_FOR = {:?}", site.path("go")));
+        let _serve = site.model("a", "gpu_count = 1").model("b", "gpu_count = 1").launch();
+        ["a", "b"].into_iter().for_each(|name| site.ask(name));
+        fs::write(site.path("go"), "").unwrap();
+        site.ask("slow");
+        let gpus = ["a", "slow", "b"].map(|name| site.rig.status(name)["gpus"][0].clone());
+        assert_eq!(
+            (gpus, site.states(["a", "b"])),
+            ([0, 1, 2].map(|gpu| simulated_gpu(gpu).into()), ["awake"; 2].map(Value::from))
+        );
+    });
+}
