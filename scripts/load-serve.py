@@ -2,6 +2,7 @@
 """Runs `cuwake serve` on the simulated driver under many clients, while models are killed, hung and reloaded.
 
 Exits 1 if a healthy model lost a request, or any answer was wrong. Every figure that it prints is simulated.
+It needs aiohttp, cc, and cuwake on the PATH.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import httpx
+import aiohttp
 
 PROGRAMS = Path(__file__).resolve().parent.parent / "tests/programs"
 TOKENS = 4
@@ -39,7 +40,12 @@ class Load:
         self.end = 0.0
 
     def write_file(self) -> Path:
-        lines = [f"listen = {self.options.port}", "min_stay = 1s", "health_timeout = 5s", "api_keys = ['key']"]
+        lines = [
+            f"listen = {self.options.port}",
+            "min_stay = 1s",
+            "health_timeout = 5s",
+            "api_keys = ['key']",
+        ]
         for name in self.names:
             lines += [
                 "[[model]]",
@@ -47,25 +53,27 @@ class Load:
                 f"command = '{self.directory}/model {{name}} {{port}} 16'",
                 f"env.VERSION = '{self.versions[name]}'",
                 "gpu_count = 1",
+                "gpu_memory = 100MiB",
                 "log = '/dev/null'",
             ]
         path = self.directory / "models.toml"
         path.write_text("\n".join(lines))
         return path
 
-    def connect(self) -> httpx.AsyncClient:
+    def connect(self) -> aiohttp.ClientSession:
         headers = {"Authorization": "Bearer key"}
-        return httpx.AsyncClient(base_url=self.url, headers=headers, timeout=None, trust_env=False, verify=False)
+        return aiohttp.ClientSession(self.url, headers=headers)
 
-    async def ask(self, http: httpx.AsyncClient, name: str) -> str:
+    async def ask(self, http: aiohttp.ClientSession, name: str) -> str:
         body = {"model": name, "max_tokens": TOKENS, "pause_ms": 10, "stream": self.random.random() < 0.5}
         try:
             answer = await http.post("/v1/completions", json=body)
-        except httpx.TransportError as error:
+            sent = await answer.text()
+        except aiohttp.ClientError as error:
             return f"lost: {error!r}"
-        if answer.status_code != 200:
-            return f"lost: {answer.text}"
-        parts = [line.removeprefix("data: ") for line in answer.text.splitlines() if "{" in line]
+        if answer.status != 200:
+            return f"lost: {sent}"
+        parts = [line.removeprefix("data: ") for line in sent.splitlines() if "{" in line]
         text = "".join(json.loads(part)["choices"][0]["text"] for part in parts)
         return "right" if text == "".join(f"{name}-{token};" for token in range(TOKENS)) else f"wrong: {text}"
 
@@ -83,7 +91,7 @@ class Load:
                     if outcome != "right":
                         print(name, outcome, file=sys.stderr)
 
-    async def make_trouble(self, http: httpx.AsyncClient) -> None:
+    async def make_trouble(self, http: aiohttp.ClientSession) -> None:
         while time.monotonic() < self.end:
             await asyncio.sleep(3)
             kind = self.random.choice(["kills", "hangs", "reloads"])
@@ -92,7 +100,7 @@ class Load:
                 self.write_file()
                 (await http.post("/cuwake/reload")).raise_for_status()
             else:
-                models = (await http.get("/health")).json()["models"]
+                models = (await (await http.get("/health")).json())["models"]
                 pids = [model["pid"] for model in models if model["name"] in self.troubled and model["pid"]]
                 if not pids:
                     continue
@@ -116,14 +124,16 @@ class Load:
                 if serve.poll() is not None:
                     sys.exit((self.directory / "log").read_text())
                 try:
-                    if (await http.get("/ready")).is_success:
+                    if (await http.get("/ready")).ok:
                         break
-                except httpx.ConnectError:
+                except aiohttp.ClientConnectionError:
                     pass
                 await asyncio.sleep(0.5)
             self.end = time.monotonic() + self.options.seconds
             memory = asyncio.create_task(self.watch_memory(serve.pid))
-            await asyncio.gather(self.make_trouble(http), *(self.be_client() for _ in range(self.options.clients)))
+            await asyncio.gather(
+                self.make_trouble(http), *(self.be_client() for _ in range(self.options.clients))
+            )
             return await memory
 
     def report(self, memory: list[float]) -> None:
@@ -135,7 +145,9 @@ class Load:
         print(f"simulated: {self.options.models} models, 8 GPUs, {self.options.clients} clients")
         print(", ".join(f"{count} {what}" for what, count in sorted(self.counts.items())))
         print(f"{log.count(': awake after')} starts and wakes, {log.count(': parked after')} parkings")
-        print(f"healthy models: median {statistics.median(self.seconds):.2f} s, worst {max(self.seconds):.1f} s")
+        print(
+            f"healthy models: median {statistics.median(self.seconds):.2f} s, worst {max(self.seconds):.1f} s"
+        )
         print(f"serve's anonymous memory in each quarter of the run: {', '.join(quarters)} MiB")
 
 
@@ -148,11 +160,18 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         load = Load(Path(scratch), options)
         kernels = f'-DKERNELS="{PROGRAMS}/kernels.ptx"'
-        subprocess.run(["cc", "-O1", "-pthread", kernels, PROGRAMS / "model.c", "-o", f"{scratch}/model"], check=True)
         driver = subprocess.check_output(["cuwake", "lib", "--simulate"], text=True).strip()
-        places = {"LD_LIBRARY_PATH": driver, "CUWAKE_SIM_DIR": f"{scratch}/gpus", "CUWAKE_RUNTIME_DIR": f"{scratch}/run"}
+        sources = [f"{PROGRAMS}/model.c", f"{driver}/libcuda.so.1"]
+        subprocess.run(["cc", "-O1", "-pthread", kernels, *sources, "-o", f"{scratch}/model"], check=True)
+        places = {
+            "LD_LIBRARY_PATH": driver,
+            "CUWAKE_SIM_DIR": f"{scratch}/gpus",
+            "CUWAKE_RUNTIME_DIR": f"{scratch}/run",
+        }
         with open(f"{scratch}/log", "wb") as log:
-            serve = subprocess.Popen(["cuwake", "serve", load.write_file()], env=os.environ | GPU | places, stderr=log)
+            serve = subprocess.Popen(
+                ["cuwake", "serve", load.write_file()], env=os.environ | GPU | places, stderr=log
+            )
         try:
             memory = asyncio.run(load.run(serve))
         finally:

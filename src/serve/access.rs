@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use axum::extract::Request;
-use axum::http::header::{AUTHORIZATION, FORWARDED, ORIGIN};
-use axum::http::{HeaderValue, Uri};
+use axum::http::header::{AUTHORIZATION, FORWARDED, ORIGIN, USER_AGENT};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, Uri};
 
 use super::config::Config;
 use super::rejection::Rejection;
@@ -30,6 +31,15 @@ pub fn is_known_origin(origin: &HeaderValue, config: &Config) -> bool {
         || origin
             .parse::<Uri>()
             .is_ok_and(|uri| uri.scheme().is_some() && uri.host().is_some_and(is_loopback))
+}
+
+/// Over plain HTTP beyond loopback, a browser does not say which page has asked for an image or a script.
+pub fn may_be_embedded(request: &Parts) -> bool {
+    let is_browser = request.headers.get(USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"Mozilla/"));
+    let telling = [ORIGIN.as_str(), "sec-fetch-site", AUTHORIZATION.as_str(), KEY_HEADER];
+    request.method == Method::GET
+        && is_browser
+        && !telling.iter().any(|name| request.headers.contains_key(*name))
 }
 
 /// An admin key is taken out of the request, so that no model sees it.

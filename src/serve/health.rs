@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_secs(5);
 const PERIOD_WHILE_FAILING: Duration = Duration::from_millis(500);
-/// A server with one thread answers no check during a long request. So while its GPU is not needed, silence is borne for
-/// this many times `health_timeout`.
-const SILENCE_FACTOR: u32 = 40;
+/// A server may answer no check, or fail each, during a long request. While its GPU is not needed, that is borne for this
+/// many times `health_timeout`.
+const PATIENCE_FACTOR: u32 = 40;
 const FREEZE_FACTOR: u32 = 2;
 
 pub struct Failure {
@@ -52,13 +52,15 @@ impl Health {
     pub fn verdict(
         &mut self,
         answers: u64,
+        is_busy: bool,
         is_in_the_way: bool,
         timeout: Duration,
         now: Instant,
     ) -> Option<String> {
         let stood = self.stood_still(self.failure.as_ref().map(|_| answers), now);
         let Failure { cause, is_silent } = self.failure.as_ref()?;
-        let limit = timeout.saturating_mul(if *is_silent && !is_in_the_way { SILENCE_FACTOR } else { 1 });
+        let may_be_working = (*is_silent || is_busy) && !is_in_the_way;
+        let limit = timeout.saturating_mul(if may_be_working { PATIENCE_FACTOR } else { 1 });
         (stood >= limit).then(|| format!("it has been unhealthy for {limit:?}: {cause}"))
     }
 
@@ -88,7 +90,7 @@ mod tests {
         assert!(!health.begin_check(zero) && health.begin_check(at(5)) && !health.begin_check(at(99)));
         health.record(Some(Failure { cause: "no answer".to_owned(), is_silent: true }));
         let mut is_failed = |answers, is_in_the_way, second| {
-            health.verdict(answers, is_in_the_way, timeout, at(second)).is_some()
+            health.verdict(answers, false, is_in_the_way, timeout, at(second)).is_some()
         };
         assert_eq!([is_failed(0, true, 10), is_failed(1, true, 30), is_failed(1, true, 44)], [false; 3]);
         assert_eq!(

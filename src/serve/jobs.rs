@@ -226,6 +226,7 @@ impl JobRunner {
         if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
             instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
         }
+        self.table.states()[model].served.clear();
         self.runtime.block_on(self.upstream.learn_models(&self.table, model, instance));
         instance.mark_ready();
         Ok(())

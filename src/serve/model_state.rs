@@ -1,6 +1,6 @@
 //! One model's state, with its queued and in-flight requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -29,6 +29,8 @@ pub struct ModelState {
     pub health: Health,
     /// The entries of its server's own `/v1/models`, when last seen.
     pub served: Vec<Map<String, Value>>,
+    /// The aliases that its server has ever listed as adapters.
+    pub adapters: BTreeSet<String>,
     /// A request to the model failed. It gets no more until the supervisor has checked that it is alive.
     pub needs_check: bool,
     /// How many starts in a row failed, or died soon after.
@@ -64,6 +66,7 @@ impl ModelState {
             placement: None,
             health: Health::default(),
             served: Vec::new(),
+            adapters: BTreeSet::new(),
             needs_check: false,
             crashes: 0,
             failed_loads: 0,

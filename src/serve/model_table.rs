@@ -142,7 +142,7 @@ impl ModelTable {
         let (config, since, is_exclusive) = (self.config(), Instant::now(), kind == RequestKind::Suspect);
         let id = self.next_request_id.fetch_add(1, SeqCst);
         let guard = || RequestGuard { table: self.clone(), model, id, kind };
-        let (sender, receiver) = oneshot::channel();
+        let (sender, mut receiver) = oneshot::channel();
         {
             let state = &mut self.states()[model];
             if let Some(instance) = state.waiting.is_empty().then(|| state.admit(is_exclusive)).flatten() {
@@ -156,7 +156,17 @@ impl ModelTable {
             }
         }
         let guard = guard();
-        let admitted = tokio::time::timeout(config.max_wait, receiver).await;
+        let admitted = loop {
+            let admitted = tokio::time::timeout(config.max_wait, &mut receiver).await;
+            // After a crash the queue moves one request at a time, which may take longer.
+            let is_moving = |state: &ModelState| {
+                matches!(state.reason_to_wait(), None | Some("retrying"))
+                    && state.view.last_used.elapsed() < config.max_wait
+            };
+            if admitted.is_ok() || !is_moving(&self.states()[model]) {
+                break admitted;
+            }
+        };
         wait.time += since.elapsed();
         match admitted {
             Ok(Ok(instance)) => Ok((guard, instance)),

@@ -97,8 +97,7 @@ impl ModelState {
         self.view.gpus.clear();
         self.view.load_after =
             back_off(self.crashes.min(self.model.url.as_ref().map_or(u32::MAX, |_| LONGEST_FOR_A_URL)));
-        // Adapters that were loaded at run time have gone with it.
-        self.served.retain(|entry| entry.get("parent").is_none_or(|parent| parent.is_null()));
+        self.forget_adapters();
         self.enter(Stage::Down);
     }
 }

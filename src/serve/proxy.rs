@@ -8,7 +8,6 @@ use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use super::instance::{Instance, ObservedState};
-use super::json_fields;
 use super::metrics::ServeMetrics;
 use super::model_table::{ModelTable, RequestGuard, RequestKind, Wait};
 use super::named_model::NamedModel;
@@ -16,6 +15,7 @@ use super::rejection::Rejection;
 use super::request_body::{BodyReader, BufferedRequest};
 use super::responses::{self, Responses};
 use super::upstream::{NoResponse, StartedResponse, Upstream};
+use super::{access, json_fields};
 
 /// How often one request may reach its model. The second time it is alone, so a second death is its doing.
 const MAX_SENDS: u32 = 2;
@@ -92,6 +92,7 @@ impl Proxy {
                 Method::HEAD => true,
                 _ => false,
             };
+        let is_probe = is_probe || access::may_be_embedded(&buffered.head);
         let (model, named) = match model {
             Some(model) => (model, None),
             None => self.find_model(&buffered).await?,
@@ -157,7 +158,7 @@ impl Proxy {
                     self.learn_from(&started, &buffered, model, &instance, &guard).await;
                     let has_worked =
                         started.response.status().is_success() && buffered.head.method == Method::POST;
-                    return Ok(started.relay(guard, has_worked.then_some(instance)));
+                    return Ok(started.relay(guard, instance, has_worked));
                 }
                 Err(no_response) => no_response,
             };

@@ -36,21 +36,18 @@ pub fn start(
     metrics: Arc<ServeMetrics>,
 ) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
     let supervisor = Supervisor { runner: Arc::new(runner), metrics };
-    for model in 0..supervisor.views().len() {
-        if let Some(instance) = supervisor.runner.find_adoptable(model)? {
-            let state = &mut supervisor.runner.table.states()[model];
-            state.log(format_args!("adopting pid {}", instance.session));
-            state.instance = Some(Arc::new(instance));
-            supervisor.begin(state, model, Job::Start);
-        }
-    }
+    let mut known = supervisor.views().len();
+    (0..known).try_for_each(|model| supervisor.adopt(model))?;
     let thread = thread::Builder::new().name("supervisor".to_owned()).spawn(move || {
         let table = &supervisor.runner.table;
         // A panic exits serve, because no model could wake without this thread. The next serve adopts the models.
         let work = AssertUnwindSafe(|| {
             while !table.is_closed() {
+                let count = supervisor.views().len();
+                // After an error its start fails in the same way, and reports it.
+                (std::mem::replace(&mut known, count)..count).for_each(|added| _ = supervisor.adopt(added));
                 supervisor.observe_models();
-                supervisor.place_models();
+                supervisor.place_models(count);
                 supervisor.follow_plan();
                 table.wait_for_change(POLL_PERIOD);
             }
@@ -69,6 +66,16 @@ fn catch_panic(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> 
 impl Supervisor {
     fn views(&self) -> Vec<View> {
         self.runner.table.states().iter().map(ModelState::view).collect()
+    }
+
+    fn adopt(&self, model: usize) -> anyhow::Result<()> {
+        if let Some(instance) = self.runner.find_adoptable(model)? {
+            let state = &mut self.runner.table.states()[model];
+            state.log(format_args!("adopting pid {}", instance.session));
+            state.instance = Some(Arc::new(instance));
+            self.begin(state, model, Job::Start);
+        }
+        Ok(())
     }
 
     /// Reaps every child that has exited. That includes orphans, which serve inherits as pid 1 of a container.
@@ -99,8 +106,8 @@ impl Supervisor {
     }
 
     /// Gives GPUs to each model whose start is due, one after another.
-    fn place_models(&self) {
-        for index in 0..self.views().len() {
+    fn place_models(&self, count: usize) {
+        for index in 0..count {
             let is_due = |state: &ModelState| {
                 let is_wanted = !state.waiting.is_empty() || state.view.eagerness != Eagerness::Never;
                 state.view.stage == Stage::Down && state.placement.is_none() && is_wanted

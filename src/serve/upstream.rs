@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use axum::BoxError;
 use axum::response::Response;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes, Frame, Incoming};
@@ -17,7 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use serde_json::{Map, Value};
 
 use super::health::Failure;
-use super::instance::Instance;
+use super::instance::{Instance, ObservedState};
 use super::model_table::{ModelTable, RequestGuard};
 use super::request_body::BufferedRequest;
 
@@ -25,6 +26,8 @@ use super::request_body::BufferedRequest;
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// From when a dying server closes one socket until it has closed them all.
+const TIME_TO_CLOSE: Duration = Duration::from_millis(20);
 /// Of an answer that serve reads itself.
 const MOST_BYTES: usize = 1 << 20;
 const HOP_BY_HOP: [&str; 9] = [
@@ -113,7 +116,7 @@ impl Upstream {
             serde_json::from_value::<Vec<Map<String, Value>>>(answer.get_mut("data")?.take()).ok()
         };
         if let Some(served) = list.await {
-            table.states()[model].served = served;
+            table.states()[model].learn(served);
         }
     }
 
@@ -149,37 +152,54 @@ impl StartedResponse {
         self.first.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes)
     }
 
-    /// The request counts as in flight until the body ends or the client disconnects. `worker` gets the credit for it.
-    pub fn relay(self, guard: RequestGuard, worker: Option<Arc<Instance>>) -> Response {
+    /// The request counts as in flight until the body ends or the client disconnects. `is_work` if it shows that
+    /// the model is healthy.
+    pub fn relay(self, guard: RequestGuard, instance: Arc<Instance>, is_work: bool) -> Response {
         let Self { response, first } = self;
+        let ends_by_closing = response.body().size_hint().exact().is_none()
+            && !response.headers().contains_key(header::TRANSFER_ENCODING);
+        let has_died = ends_by_closing.then(|| Box::pin(has_died(instance.clone())) as _);
+        let worker = is_work.then_some(instance);
         let mut response =
-            response.map(|rest| axum::body::Body::new(RelayedBody { first, rest, guard, worker }));
+            response.map(|rest| axum::body::Body::new(RelayedBody { first, rest, has_died, guard, worker }));
         strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
         response
     }
 }
 
+async fn has_died(instance: Arc<Instance>) -> bool {
+    tokio::time::sleep(TIME_TO_CLOSE).await;
+    let observed = tokio::task::spawn_blocking(move || instance.observe_with_port_check()).await;
+    matches!(observed, Ok(ObservedState::Dead(_)))
+}
+
 struct RelayedBody {
     first: Option<Frame<Bytes>>,
     rest: Incoming,
+    /// For a body that ends where the connection does, which is also how one ends whose server has died.
+    has_died: Option<Pin<Box<dyn Future<Output = bool> + Send>>>,
     guard: RequestGuard,
     worker: Option<Arc<Instance>>,
 }
 
 impl Body for RelayedBody {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     /// An error cuts the client's connection, so that the client cannot take a partial response for a complete one.
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = match self.first.take() {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut frame = match self.first.take() {
             Some(first) => Some(Ok(first)),
-            None => ready!(Pin::new(&mut self.rest).poll_frame(context)),
+            None => ready!(Pin::new(&mut self.rest).poll_frame(context)).map(|frame| Ok(frame?)),
         };
+        if let (None, Some(has_died)) = (&frame, &mut self.has_died) {
+            frame = ready!(has_died.as_mut().poll(context)).then(|| Err("the model has died".into()));
+            self.has_died = None;
+        }
         match frame {
             Some(Err(_)) => self.guard.report_failure(),
             _ => _ = self.worker.as_ref().map(|instance| instance.answered.fetch_add(1, Relaxed)),

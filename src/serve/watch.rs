@@ -19,10 +19,12 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
         let state = &table.states()[model];
         (state.instance.clone()?, state.view(), state.needs_check)
     };
-    let is_in_the_way = plan::waiting_neighbours(views, model).next().is_some();
+    let oldest_wait = plan::waiting_neighbours(views, model).filter_map(|other| other.waiting_since).min();
+    let is_awaited = oldest_wait.is_some();
+    let is_urgent = oldest_wait.is_some_and(|since| since.elapsed() > table.config().max_wait / 2);
     if let Stage::Busy(job) = view.stage {
         let is_awaited =
-            matches!(job, Job::Checkpoint | Job::Wake) && (is_in_the_way || view.waiting_since.is_some());
+            matches!(job, Job::Checkpoint | Job::Wake) && (is_awaited || view.waiting_since.is_some());
         let progress = is_awaited.then(|| instance.progress()).flatten();
         let state = &mut table.states()[model];
         if let Some(why) = state.health.freeze(progress, timeout, Instant::now()) {
@@ -49,12 +51,10 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
             if state.health.begin_check(Instant::now()) {
                 check_health(runner.clone(), model, instance.clone(), state.model.health.clone());
             }
-            return state.health.verdict(
-                instance.answered.load(SeqCst),
-                is_in_the_way,
-                timeout,
-                Instant::now(),
-            );
+            let is_busy = state.view.in_flight > 0;
+            let is_in_the_way = if is_busy { view.is_draining && is_urgent } else { is_awaited };
+            let answers = instance.answered.load(SeqCst);
+            return state.health.verdict(answers, is_busy, is_in_the_way, timeout, Instant::now());
         }
         ObservedState::Stable(_) | ObservedState::InTransition => state.admit_waiting(),
     }

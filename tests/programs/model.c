@@ -6,7 +6,8 @@
 // exists. PAUSE_MS is the default pause. With CUDA=late it starts CUDA at its first completion, and with CUDA=never it has none.
 //
 // After `"freeze"` it answers nothing more, and after `"sicken"` its GETs fail. `"echo"` sends the body back. It lists an adapter
-// from a POST to /v1/load_lora_adapter until one to /v1/unload_lora_adapter.
+// from a POST to /v1/load_lora_adapter until one to /v1/unload_lora_adapter. `"unframed"` ends the answer by closing, or with
+// `"then die"` by exiting.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -124,6 +125,11 @@ static void *converse(void *argument) {
                 shutdown(client, SHUT_RDWR);
                 usleep(200000);
                 _exit(7);
+            }
+            if (strstr(body, "\"unframed\"")) {
+                dprintf(client, "HTTP/1.0 200 OK\r\n\r\nsome");
+                if (strstr(body, "\"then die\"")) _exit(7);
+                break;
             }
             int sends_head_only = strstr(body, "\"head only\"") != NULL;
             if (sends_head_only) dprintf(client, "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n");

@@ -98,7 +98,7 @@ impl Config {
             Some(offset) => {
                 let number = text.as_bytes().iter().take(offset).filter(|byte| **byte == b'\n').count();
                 // The message goes to a log, and a key must not.
-                let line = text.lines().nth(number).filter(|line| !line.contains("_key")).unwrap_or_default();
+                let line = text.lines().nth(number).filter(|_| !text.contains("_key")).unwrap_or_default();
                 format!(":{}: {why}\n    {}", number + 1, line.trim())
             }
             None => format!(": {why}"),

@@ -62,6 +62,7 @@ fn only_a_page_on_loopback_or_in_the_file_may_wake_a_model() {
             }
         }
         assert_eq!(send("GET /v1/responses/x", "Sec-Fetch-Site: cross-site\r\n").status, 403);
+        assert_eq!(send("GET /v1/responses/x", "User-Agent: Mozilla/5.0\r\n").status, 503);
         assert_eq!(site.count("a started"), 0);
         for origin in ["https://chat.example", "http://localhost:5173", "http://[::1]:3000"] {
             let allowed = format!("access-control-allow-origin: {origin}\r");

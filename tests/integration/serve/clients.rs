@@ -107,3 +107,18 @@ fn clients_that_hang_up_cost_no_threads() {
         assert_eq!(http::get(site.address, "/metrics").0, 200);
     });
 }
+
+#[test]
+fn an_alias_that_may_name_an_adapter_never_reaches_the_base_model() {
+    on_site(2, "", |mut site| {
+        let flagged = format!("command = '{} --enable-lora'\naliases = ['tuned']", Site::command());
+        let _serve = site.model("a", "aliases = ['adapter']").custom_model("b", &flagged).serve();
+        for verb in ["load", "unload"] {
+            assert_eq!(site.call(&format!("POST /v1/{verb}_lora_adapter?model=a"), "", "{}").0, 200);
+        }
+        for name in ["adapter", "tuned"] {
+            let body = format!(r#"{{"model":"{name}","prompt":"echo"}}"#);
+            assert_eq!(site.call("POST /v1/completions", "", &body), (200, body));
+        }
+    });
+}

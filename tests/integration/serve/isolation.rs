@@ -7,7 +7,7 @@ use super::*;
 
 #[test]
 fn a_model_that_hangs_or_is_stopped_gives_up_its_gpu() {
-    on_site(1, "min_stay = 0\nhealth_timeout = 100ms", |mut site| {
+    on_site(1, "min_stay = 0\nhealth_timeout = 1s\nmax_wait = 24s", |mut site| {
         let serve = site.model("a", "").model("b", "").serve();
         let _open = site.post("a", r#","prompt":"freeze""#);
         site.wait_for("a", "in_flight", 1);
@@ -91,5 +91,38 @@ fn a_log_that_no_one_reads_blocks_nothing() {
         rustix::process::kill_process(Pid::from_child(&serve), Signal::TERM).unwrap();
         wait_until("it exits", || serve.try_wait().unwrap().is_some());
         assert!(serve.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn a_silent_model_with_a_request_open_is_spared_while_the_other_has_time() {
+    on_site(1, "min_stay = 0\nhealth_timeout = 1s", |mut site| {
+        let _serve = site.model("b", "").model("a", "").serve();
+        let _open = site.post("a", r#","prompt":"freeze""#);
+        site.wait_for("a", "in_flight", 1);
+        let _waiting = site.post("b", "");
+        std::thread::sleep(std::time::Duration::from_secs(13));
+        assert_eq!(site.states(["a", "b"]), ["awake", "parked"]);
+    });
+}
+
+#[test]
+fn requests_that_go_again_one_by_one_may_outlast_max_wait() {
+    on_site(1, "max_wait = 3s", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let open = [(); 6].map(|()| site.post("a", r#","pause_ms":1000"#).unwrap());
+        wait_until("it has them all", || site.count("a asked") == 6);
+        kill(site.pid("a"));
+        open.into_iter().for_each(|connection| assert_completes(connection, "a", 1));
+    });
+}
+
+#[test]
+fn an_answer_without_a_length_is_whole_only_if_its_server_lives() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let text = |fields| site.post("a", fields).and_then(Answer::on).and_then(Answer::text).ok();
+        assert_eq!(text(r#","prompt":"unframed""#).as_deref(), Some("some"));
+        assert_eq!(text(r#","prompt":["unframed","then die"]"#), None);
     });
 }

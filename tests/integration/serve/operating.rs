@@ -73,3 +73,19 @@ fn routes_load_park_stop_and_pin_a_model_and_pass_any_path_to_it() {
         wait_until("the request is logged", || serve.stderr().lines().any(is_logged));
     });
 }
+
+#[test]
+fn a_reload_adopts_a_model_that_an_earlier_serve_left() {
+    on_site(2, "", |mut site| {
+        let without = site.model("a", "").text.clone();
+        let first = site.model("b", "").serve();
+        let pid = site.pid("b");
+        drop(first);
+        let with = std::mem::replace(&mut site.text, without);
+        let _serve = site.serve();
+        fs::write(site.path("models.toml"), with).unwrap();
+        site.operate("reload");
+        site.ask("b");
+        assert_eq!(site.pid("b"), pid);
+    });
+}
