@@ -66,10 +66,12 @@ class Load:
 
     async def ask(self, http: aiohttp.ClientSession, name: str) -> str:
         body = {"model": name, "max_tokens": TOKENS, "pause_ms": 10, "stream": self.random.random() < 0.5}
+        # Otherwise most clients would soon be waiting for the hung models.
+        patience = aiohttp.ClientTimeout(10 if name in self.troubled else 150)
         try:
-            answer = await http.post("/v1/completions", json=body)
+            answer = await http.post("/v1/completions", json=body, timeout=patience)
             sent = await answer.text()
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, TimeoutError) as error:
             return f"lost: {error!r}"
         if answer.status != 200:
             return f"lost: {sent}"

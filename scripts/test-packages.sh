@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: with-old-glibc.sh test-packages.sh
-# Installs cuwake outside the checkout in each of the three ways, and runs its benchmark there. The git install takes
-# the last commit. All three are debug builds, which can share the compiled dependencies in target/.
+# Installs cuwake outside the checkout from a wheel, and from a git repository that holds only the crate's files, and runs
+# its benchmark there. Both are debug builds, which can share the compiled dependencies in target/.
 set -euo pipefail
 
 checkout=$(realpath "$(dirname "$0")/..")
@@ -30,17 +30,11 @@ newest=$(objdump -T wheel/bin/cuwake "$(wheel/bin/cuwake lib)" "$(wheel/bin/cuwa
 echo "the wheel needs $newest"
 printf '%s\n' "$newest" GLIBC_2.28 | sort -C -V
 
-install() {
-    cargo install "${quick[@]}" --debug --target-dir "$checkout/target" --root "$scratch/$1" "${@:2}"
-    bench "$1"
-}
 cargo package -q --locked --no-verify --allow-dirty --manifest-path "$checkout/Cargo.toml" --target-dir packed
-tar -xf packed/package/cuwake-*.crate
-install crate --path cuwake-*/
-# A repository of its own, since cargo cannot fetch from a shallow clone.
 mkdir source
-git -C "$checkout" archive HEAD | tar -x -C source
+tar -xf packed/package/cuwake-*.crate -C source --strip-components=1
 git -C source init -q
 git -C source add -A
 git -C source -c user.name=test -c user.email= commit -q -m test
-install repository --git "file://$scratch/source"
+cargo install "${quick[@]}" --debug --target-dir "$checkout/target" --root "$scratch/crate" --git "file://$scratch/source"
+bench crate
