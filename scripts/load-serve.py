@@ -155,7 +155,7 @@ class Load:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"--models": 50, "--clients": 1000, "--seconds": 240, "--port": 21000}.items():
+    for flag, default in {"--models": 50, "--clients": 1000, "--seconds": 200, "--port": 21000}.items():
         parser.add_argument(flag, type=int, default=default, help=f"default {default}")
     parser.add_argument("--log", type=Path, help="keep serve's log here")
     options = parser.parse_args()

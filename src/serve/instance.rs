@@ -41,6 +41,7 @@ pub struct Instance {
     root: Option<Process>,
     known: Mutex<KnownProcesses>,
     up_since: OnceLock<Instant>,
+    stopped_since: Mutex<Option<Instant>>,
 }
 
 /// The model's processes at the last `refresh_processes`. They are remembered because one that is in another session
@@ -146,6 +147,16 @@ impl Instance {
             [Spans, OutBytes, InBytes, DirectOutBytes, DirectInBytes].map(|field| it.field(field))
         };
         members.iter().any(is_in_step).then(|| members.iter().flat_map(figures).fold(0, u64::wrapping_add))
+    }
+
+    /// How long, over successive calls, a signal has kept one of its processes stopped while it `is_wanted`.
+    pub fn time_stopped(&self, is_wanted: bool) -> Duration {
+        let members = self.members();
+        let mut processes = members.iter().filter_map(|member| member.process.as_ref()).chain(&self.root);
+        let is_stopped = is_wanted && processes.any(Process::is_stopped_by_signal);
+        let mut since = self.stopped_since.lock();
+        *since = is_stopped.then(|| since.unwrap_or_else(Instant::now));
+        since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// So that a job that waits for it ends.

@@ -54,8 +54,15 @@ pub enum RequestKind {
 /// How long a request has waited for its model, and first for what.
 #[derive(Default)]
 pub struct Wait {
-    pub time: Duration,
+    earlier: Duration,
+    since: Option<Instant>,
     pub reason: Option<&'static str>,
+}
+
+impl Wait {
+    pub fn time(&self) -> Duration {
+        self.earlier + self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
 }
 
 /// Counts a request as queued, and then as in flight, until it is dropped. serve never checkpoints a model that has a
@@ -156,6 +163,7 @@ impl ModelTable {
             }
         }
         let guard = guard();
+        wait.since = Some(since);
         let admitted = loop {
             let admitted = tokio::time::timeout(config.max_wait, &mut receiver).await;
             // After a crash the queue moves one request at a time, which may take longer.
@@ -167,7 +175,7 @@ impl ModelTable {
                 break admitted;
             }
         };
-        wait.time += since.elapsed();
+        (wait.earlier, wait.since) = (wait.time(), None);
         match admitted {
             Ok(Ok(instance)) => Ok((guard, instance)),
             _ => Err(unavailable(

@@ -56,7 +56,7 @@ impl Drop for LogLine {
     fn drop(&mut self) {
         let Self { request, model, status, wait } = self;
         let status = status.map_or("gone".to_owned(), |status| status.to_string());
-        let (seconds, reason) = (wait.time.as_secs_f64(), wait.reason.unwrap_or("none"));
+        let (seconds, reason) = (wait.time().as_secs_f64(), wait.reason.unwrap_or("none"));
         tracing::info!("{request} model={model} status={status} wait={seconds:.3}s reason={reason}");
     }
 }

@@ -26,12 +26,18 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
         let is_awaited =
             matches!(job, Job::Checkpoint | Job::Wake) && (is_awaited || view.waiting_since.is_some());
         let progress = is_awaited.then(|| instance.progress()).flatten();
+        let stopped = stopped_for_too_long(&instance, is_awaited, timeout);
         let state = &mut table.states()[model];
-        if let Some(why) = state.health.freeze(progress, timeout, Instant::now()) {
+        if let Some(why) = stopped.or(state.health.freeze(progress, timeout, Instant::now())) {
             state.record_error(why);
             instance.kill();
         }
         return None;
+    }
+    if let Some(why) =
+        stopped_for_too_long(&instance, view.in_flight > 0 || view.waiting_since.is_some(), timeout)
+    {
+        return Some(why);
     }
     let uses_gpu = uses_gpu(runner, &instance, &view);
     let observed = if needs_check { instance.observe_with_port_check() } else { instance.observe() };
@@ -59,6 +65,11 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
         ObservedState::Stable(_) | ObservedState::InTransition => state.admit_waiting(),
     }
     None
+}
+
+fn stopped_for_too_long(instance: &Instance, is_wanted: bool, timeout: Duration) -> Option<String> {
+    (instance.time_stopped(is_wanted) >= timeout)
+        .then(|| format!("a signal has kept it stopped for {timeout:?}"))
 }
 
 /// A server may start CUDA at its first request. One that has answered without doing so is taken to need no GPU.

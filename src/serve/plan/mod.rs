@@ -11,6 +11,8 @@ use crate::abi::cuda::Uuid;
 
 /// A checkpoint, wake or end holds up the wakes on its GPUs for this long. Then those that fit go ahead.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// After this long it holds up nothing, and other models leave in its place.
+const STUCK: Duration = Duration::from_secs(30);
 /// A first start that no one has asked for displaces a model in use after this many of its own `min_stay`.
 const STAYS_UNTIL_OVERDUE: u32 = 5;
 
@@ -165,7 +167,7 @@ pub fn plan(
     let mut plan = Plan { jobs: moves_in_host_memory(views, now, host_memory), ..Plan::default() };
     // A model leaves the GPU wholly before it is stored.
     let to_be_stored = plan.jobs.pop_if(|(model, job)| *job == Job::Store && views[*model].kept.is_some());
-    let is_free = |model: &usize| jobs_beside(views, *model).next().is_none();
+    let is_free = |model: &usize| jobs_beside(views, *model, now).next().is_none();
     let ordered = models_where(views, |view| view.order.is_some() && !matches!(view.stage, Stage::Busy(_)));
     plan.draining.extend(ordered.iter().filter(|model| views[**model].in_flight > 0));
     let order = ordered.into_iter().filter(|model| views[*model].in_flight == 0).find(is_free);
@@ -184,9 +186,11 @@ pub fn plan(
 
 /// The other models that are starting, parking, waking or ending on a model's GPUs. A start has them to itself, because
 /// vLLM fails if free GPU memory changes meanwhile.
-fn jobs_beside(views: &[View], model: usize) -> impl Iterator<Item = &View> {
-    let uses_gpu =
-        |view: &View| matches!(view.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End));
+fn jobs_beside(views: &[View], model: usize, now: Instant) -> impl Iterator<Item = &View> {
+    let uses_gpu = move |view: &View| match view.stage {
+        Stage::Busy(Job::Checkpoint | Job::Wake | Job::End) => now < view.since + STUCK,
+        stage => stage == Stage::Busy(Job::Start),
+    };
     views.iter().filter(move |other| uses_gpu(other) && may_share_a_gpu(other, &views[model]))
 }
 
@@ -257,22 +261,22 @@ fn next_gpu_job(
             continue;
         }
         let neighbours = neighbours(views, model);
-        if jobs_beside(views, model).next().is_some() {
+        if jobs_beside(views, model, now).next().is_some() {
             let is_start = |other: &View| other.stage == Stage::Busy(Job::Start);
             let holds_up = |other: &View| is_start(other) || now < other.since + PATIENCE;
             if view.stage != Stage::Down
-                && !jobs_beside(views, model).any(holds_up)
+                && !jobs_beside(views, model, now).any(holds_up)
                 && shortage(model, &[]).is_none()
             {
                 return Some((model, Job::Wake));
             }
             // A busy model would otherwise admit new requests during each short job, and never reach zero.
-            if !jobs_beside(views, model).any(is_start) {
+            if !jobs_beside(views, model, now).any(is_start) {
                 plan.draining.extend(neighbours.into_iter().filter(|other| views[*other].is_draining));
             }
             continue;
         }
-        let is_free = |other: &usize| jobs_beside(views, *other).next().is_none();
+        let is_free = |other: &usize| jobs_beside(views, *other, now).next().is_none();
         let is_checkpointed = |other: &usize| {
             views[*other].stage != Stage::Awake && views[*other].unload_after <= now && is_free(other)
         };

@@ -227,3 +227,10 @@ fn an_overdue_first_start_keeps_the_room_that_was_made_for_it() {
     host.want(0, 26);
     assert_eq!(host.plan(27).jobs, [(1, Job::Start)]);
 }
+
+#[test]
+fn another_model_leaves_in_place_of_one_whose_parking_is_stuck() {
+    let mut host = Host::new(&[Busy(Job::Checkpoint), Awake, Checkpointed], 1);
+    host.want(2, 1);
+    assert_eq!((host.plan(29).jobs, host.plan(30).jobs), (vec![], vec![(1, Job::Checkpoint)]));
+}

@@ -216,7 +216,7 @@ fn a_model_starts_from_its_snapshot_after_an_upgrade_has_replaced_the_command() 
 }
 
 #[test]
-fn a_stopped_model_is_neither_given_up_on_nor_lost_to_a_restart() {
+fn a_model_that_is_stopped_for_less_than_health_timeout_is_not_lost() {
     on_site(1, "idle = 50ms\nmax_wait = 3s", |mut site| {
         let serve = site.model("a", "").serve();
         site.wait_for("a", "state", "parked");

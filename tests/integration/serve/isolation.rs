@@ -126,3 +126,16 @@ fn an_answer_without_a_length_is_whole_only_if_its_server_lives() {
         assert_eq!(text(r#","prompt":["unframed","then die"]"#), None);
     });
 }
+
+#[test]
+fn a_stopped_model_is_started_again_for_its_own_requests() {
+    on_site(1, "min_stay = 0\nhealth_timeout = 1s", |mut site| {
+        let serve = site.model("parked", "").model("awake", "").serve();
+        for name in ["awake", "parked"] {
+            rustix::process::kill_process(Pid::from_raw(site.pid(name) as i32).unwrap(), Signal::STOP)
+                .unwrap();
+            site.ask(name);
+            assert!(serve.stderr().contains(&format!("{name}: a signal has kept it stopped")));
+        }
+    });
+}
