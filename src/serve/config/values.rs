@@ -66,6 +66,14 @@ fn without_comment(line: &str) -> Option<String> {
     shlex::split(&line[..at]).map(|_| format!("{}\\", &line[..at]))
 }
 
+/// shlex makes an empty word of a backslash that joins two lines between words. A second split, without those, tells which
+/// empty words are meant.
+fn split_words(text: &str) -> Option<Vec<String>> {
+    let mut filled = shlex::split(text)?.into_iter().filter(|word| !word.is_empty());
+    let outline = shlex::split(&text.replace(" \\\n", " \n"))?;
+    outline.into_iter().map(|word| if word.is_empty() { Some(word) } else { filled.next() }).collect()
+}
+
 /// Parses a TOML string. A number or a boolean is converted to a string first.
 struct Scalar<T>(fn(&str) -> Result<T, String>);
 
@@ -219,7 +227,7 @@ impl<'de> Visitor<'de> for Words {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Self, E> {
-        shlex::split(text).map(Self).ok_or_else(|| E::custom("a quote in this command is never closed"))
+        split_words(text).map(Self).ok_or_else(|| E::custom("a quote in this command is never closed"))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut words: A) -> Result<Self, A::Error> {
