@@ -13,10 +13,12 @@ from functools import partial
 from unittest.mock import patch
 
 from .engines import fill_cache
-from .server import PORT, PROMPT, VLLM_FULL, WORKER, Server, launched
+from .server import HEADERS, PORT, PROMPT, VLLM_FULL, WORKER, Server, launched
 from .setup import Setup, cuwake, expect, medians, needs_package, say, seconds, stay_off
 
 NAMES = ("first", "second")
+VLLM_MOST = f"{WORKER} --gpu-memory-utilization 0.7"
+SGLANG_MOST = "--mem-fraction-static 0.7 --sleep-on-idle"
 
 
 def spread(times: list[float]) -> str:
@@ -29,7 +31,7 @@ def client_of(server: Server) -> Callable[[str], tuple[float, str]]:
 
     direct = openai.DefaultHttpxClient(trust_env=False)
     url = f"http://127.0.0.1:{server.port}/v1"
-    client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
+    client = openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct)
     expect([model.id for model in client.models.list()] == list(NAMES), "the list of models is wrong")
 
     def ask(model: str) -> tuple[float, str]:
@@ -54,7 +56,7 @@ def added_latency(front: Server, model: Server) -> None:
     connections = [http.client.HTTPConnection("127.0.0.1", server.port) for server in (front, model)]
 
     def ask(connection: http.client.HTTPConnection) -> None:
-        connection.request("POST", "/tokenize", body, {"Content-Type": "application/json"})
+        connection.request("POST", "/tokenize", body, HEADERS)
         response = connection.getresponse()
         expect(bool(response.read()) and response.status == 200, "/tokenize failed")
 
@@ -83,8 +85,11 @@ class Switcher:
         self.front, self.ask = front, client_of(front)
         self.expected: dict[str, str] = {}
         for name in NAMES:
-            replace(front, name=name).call_worker("scramble_weights")
-            self.learn(name)
+            self.prepare(name)
+
+    def prepare(self, name: str) -> None:
+        replace(self.front, name=name).call_worker("scramble_weights")
+        self.learn(name)
 
     def learn(self, name: str) -> None:
         # The first request fills the prefix cache, which changes the bits of later ones.
@@ -113,13 +118,17 @@ class Switcher:
         return self.first_token(self.front.name)
 
 
+def write_file(setup: Setup, commands: list[str]) -> None:
+    config = f'listen = {PORT}\nidle = "never"\nmin_stay = 0\nmax_wait = "10m"\napi_keys = ["key"]\n'
+    for name, command in zip(NAMES, commands, strict=True):
+        config += f"[[model]]\nname = {json.dumps(name)}\ncommand = {json.dumps(command)}\n"
+    (setup.scratch / "models.toml").write_text(config)
+
+
 @contextmanager
 def serving(setup: Setup, flags: str) -> Iterator[Switcher]:
     needs_package("openai")
-    config = f'listen = {PORT}\nidle = "never"\nmin_stay = 0\nmax_wait = "10m"\n'
-    for name, command in zip(NAMES, (setup.vllm, setup.second_vllm), strict=True):
-        config += f"[[model]]\nname = {json.dumps(name)}\ncommand = {json.dumps(f'{command} {flags}')}\n"
-    (setup.scratch / "models.toml").write_text(config)
+    write_file(setup, [f"{setup.vllm} {flags}", f"{setup.second_vllm} {flags}"])
     front = Server(NAMES[0], 0, PORT, setup.logs / "serve.log")
     words = ["cuwake", "serve", str(setup.scratch / "models.toml")]
     # For a rehearsal: a GPU that holds one toy server, which decodes at about the real pace.
@@ -128,9 +137,28 @@ def serving(setup: Setup, flags: str) -> Iterator[Switcher]:
         yield Switcher(front)
 
 
+def beside_sglang(setup: Setup, switcher: Switcher) -> None:
+    """Reloads put SGLang in the second model's place, and later change a key in the middle of the switches."""
+
+    def reload(expected: dict[str, list[str]]) -> None:
+        changes = json.load(switcher.front.open("/cuwake/reload", {}))
+        expect({word: names for word, names in changes.items() if names} == expected, f"it did {changes}")
+
+    write_file(setup, [f"{setup.vllm} {VLLM_MOST}", f"{setup.sglang} {SGLANG_MOST}"])
+    reload({"restarted": [NAMES[1]]})
+    switcher.learn(NAMES[1])
+    switcher.switch(setup.times(50))
+    with (setup.scratch / "models.toml").open("a") as file:
+        file.write("idle = 1h\n")
+    reload({"updated": [NAMES[1]]})
+    switcher.switch(setup.times(50))
+    say("every answer of vLLM and SGLang was identical")
+
+
 def at_70_percent(setup: Setup) -> None:
-    with serving(setup, f"{WORKER} --gpu-memory-utilization 0.7") as switcher:
+    with serving(setup, VLLM_MOST) as switcher:
         switcher.switch(setup.times(30))
+        beside_sglang(setup, switcher)
 
 
 def measure(setup: Setup) -> None:

@@ -20,6 +20,8 @@ from .setup import ROOT, Cycle, Setup, cuwake, expect, output_of, seconds
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Answer = list[tuple[str, float]]
 PORT = 8100
+# Only serve asks for it.
+HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer key"}
 PROMPT = list(range(100, 140))
 
 WORKER = "--worker-extension-cls figures.vllm_worker.Worker"
@@ -45,7 +47,7 @@ class Server:
     def open(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         url = f"http://127.0.0.1:{self.port}{path}"
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(url, data, HEADERS)
         try:
             return LOCAL.open(request, timeout=300)
         except urllib.error.HTTPError as error:

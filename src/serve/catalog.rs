@@ -47,8 +47,8 @@ impl ModelState {
 
     /// The file's names, then the server's adapters.
     pub fn listed_names(&self) -> Vec<String> {
-        let is_extra =
-            |name: &&str| Some(*name) != self.served_name() && self.model.names().all(|own| own != name);
+        let served_name = self.served_name();
+        let is_extra = |name: &&str| Some(*name) != served_name && self.model.names().all(|own| own != name);
         self.model
             .names()
             .map(String::as_str)

@@ -36,6 +36,8 @@ pub struct Instance {
     pub wakes_from_store: AtomicBool,
     /// It has not started CUDA, and counts as checkpointed, so that room is made before its first request.
     pub is_set_aside: AtomicBool,
+    /// A wake on other GPUs has failed, so it keeps to its own.
+    pub cannot_move: AtomicBool,
     /// The pieces of successful answers that it has sent.
     pub answered: AtomicU64,
     root: Option<Process>,
@@ -238,6 +240,12 @@ impl Instance {
             }
             observed => observed,
         }
+    }
+
+    /// By `observe_with_port_check`, off the runtime's threads.
+    pub async fn is_dead(self: Arc<Self>) -> bool {
+        let observed = tokio::task::spawn_blocking(move || self.observe_with_port_check()).await;
+        matches!(observed, Ok(ObservedState::Dead(_)))
     }
 
     /// Kills the model's processes, and returns when their ports and GPU memory are free.

@@ -15,7 +15,7 @@ use super::model_state::ModelState;
 use super::model_table::ModelTable;
 use super::plan::{self, Job, Stage};
 use super::upstream::Upstream;
-use crate::abi::cuda::State;
+use crate::abi::cuda::{GpuPair, State};
 use crate::abi::page::Field;
 use crate::abi::settings::Settings;
 use crate::ops::options::{Amount, Options, RestoreOptions};
@@ -120,6 +120,25 @@ impl JobRunner {
         swap::swap([&out, &back], &swap_options, Options::default(), &self.settings).map(drop)
     }
 
+    /// Wakes a checkpointed model on other GPUs.
+    pub fn wake_along(&self, device_map: Vec<GpuPair>, instance: &Instance) -> anyhow::Result<()> {
+        let (label, options, settings) = (instance.session.to_string(), Options::default(), &self.settings);
+        // A context cannot change GPUs.
+        if instance.kept().is_some() {
+            let config = self.table.config();
+            cycle::checkpoint(&label, Amount::Everything, config.store.as_deref(), options, settings)?;
+        }
+        cycle::restore(&label, &RestoreOptions { device_map, wait: Duration::ZERO }, options, settings)?;
+        Ok(())
+    }
+
+    /// A GPU may have a helper already, of this serve's or another's, and a wake without one is only slower.
+    pub fn start_helpers(&self, instance: &Instance) {
+        if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
+            instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
+        }
+    }
+
     /// Keeping the cache is only slower.
     fn drop_cache(&self, model: usize, label: &str) {
         let model = self.model(model);
@@ -222,10 +241,7 @@ impl JobRunner {
             drop(states);
             std::thread::sleep(HEALTH_PERIOD);
         }
-        // A GPU may have a helper already, of this serve's or another's, and a wake without one is only slower.
-        if instance.members().iter().any(|member| member.field(Field::DirectBytes) > 0) {
-            instance.gpus().into_iter().for_each(|gpu| _ = helper::start(gpu, &self.settings));
-        }
+        self.start_helpers(instance);
         self.table.states()[model].served.clear();
         self.runtime.block_on(self.upstream.learn_models(&self.table, model, instance));
         instance.mark_ready();

@@ -17,6 +17,7 @@ mod lock_file;
 mod metrics;
 mod model_state;
 mod model_table;
+mod moving;
 mod named_model;
 mod operate;
 mod outcome;

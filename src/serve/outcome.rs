@@ -92,7 +92,7 @@ impl ModelState {
     }
 
     fn go_down(&mut self) {
-        (self.instance, self.placement, self.needs_check) = (None, None, false);
+        (self.instance, self.placement, self.needs_check, self.failed_unloads) = (None, None, false, 0);
         (self.view.host_bytes, self.view.uses_gpu) = (0, self.model.may_use_gpus());
         self.view.gpus.clear();
         self.view.load_after =

@@ -28,7 +28,7 @@ pub fn check(models: &[Model]) -> anyhow::Result<()> {
     Ok(models.iter().try_for_each(check).map_err(|error| Failure::Usage(format!("{error:#}")))?)
 }
 
-fn allowed<'a>(model: &Model, gpus: &'a Gpus) -> anyhow::Result<Vec<&'a Gpu>> {
+pub fn allowed<'a>(model: &Model, gpus: &'a Gpus) -> anyhow::Result<Vec<&'a Gpu>> {
     let (name, all) = (&model.name, gpus.all());
     let find = |index: &u32| {
         let gpu = all.iter().find(|gpu| gpu.index == *index);

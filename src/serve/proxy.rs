@@ -202,10 +202,8 @@ impl Proxy {
 async fn dies(instance: &Arc<Instance>, guard: &RequestGuard) -> bool {
     let since = Instant::now();
     loop {
-        let (instance, is_last_check) = (instance.clone(), since.elapsed() > TIME_TO_DIE);
-        if let Ok(ObservedState::Dead(_)) =
-            tokio::task::spawn_blocking(move || instance.observe_with_port_check()).await
-        {
+        let is_last_check = since.elapsed() > TIME_TO_DIE;
+        if instance.clone().is_dead().await {
             // Reports again, because the supervisor may have checked while the model was still alive.
             guard.report_failure();
             return true;

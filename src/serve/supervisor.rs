@@ -2,10 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use rustix::process::WaitOptions;
 
 use super::instance::{Instance, ObservedState};
@@ -16,7 +17,8 @@ use super::model_table::PastJob;
 use super::outcome::MustEnd;
 use super::plan::{self, Eagerness, Job, Stage, View};
 use super::room::Room;
-use super::{placement, watch};
+use super::{moving, placement, watch};
+use crate::abi::cuda::GpuPair;
 use crate::ops::options::Amount;
 use crate::snapshot::reaper::exit_code;
 
@@ -150,6 +152,11 @@ impl Supervisor {
 
     fn follow_plan(&self) {
         let (table, room) = (&self.runner.table, self.room());
+        let moves = |model| Some((model, moving::destination(&room, model)?));
+        if let Some((model, device_map)) = (0..room.views.len()).find_map(moves) {
+            self.begin_move(&mut table.states()[model], model, device_map);
+            return table.notify_supervisor();
+        }
         let shortage = |model, leaving: &[usize]| room.shortage(model, leaving);
         let is_crowded = |model| room.lacking(model).is_some_and(|bytes| bytes > 0);
         let plan = plan::plan(&room.views, Instant::now(), table.config().host_memory, shortage, is_crowded);
@@ -195,6 +202,22 @@ impl Supervisor {
         thread::spawn(move || {
             this.finish(model, job, catch_panic(|| this.runner.run(job, amount, model, instance)));
             this.runner.table.notify_supervisor();
+        });
+    }
+
+    fn begin_move(&self, state: &mut ModelState, model: usize, device_map: Vec<GpuPair>) {
+        let Some(instance) = state.instance.clone() else { return };
+        state.view.gpus = moving::gpus_touched(&state.view, &device_map);
+        state.enter(Stage::Busy(Job::Wake));
+        let this = self.clone();
+        thread::spawn(move || {
+            let outcome = catch_panic(|| this.runner.wake_along(device_map, &instance));
+            // Even after a refusal, which may last, and would then keep it from the GPUs that it has.
+            instance.cannot_move.store(outcome.is_err(), SeqCst);
+            this.runner.table.states()[model].view.gpus = instance.gpus();
+            this.finish(model, Job::Wake, outcome.context("on other GPUs"));
+            this.runner.table.notify_supervisor();
+            this.runner.start_helpers(&instance);
         });
     }
 

@@ -18,7 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use serde_json::{Map, Value};
 
 use super::health::Failure;
-use super::instance::{Instance, ObservedState};
+use super::instance::Instance;
 use super::model_table::{ModelTable, RequestGuard};
 use super::request_body::BufferedRequest;
 
@@ -170,8 +170,7 @@ impl StartedResponse {
 
 async fn has_died(instance: Arc<Instance>) -> bool {
     tokio::time::sleep(TIME_TO_CLOSE).await;
-    let observed = tokio::task::spawn_blocking(move || instance.observe_with_port_check()).await;
-    matches!(observed, Ok(ObservedState::Dead(_)))
+    instance.is_dead().await
 }
 
 struct RelayedBody {

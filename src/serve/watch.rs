@@ -15,28 +15,20 @@ const AFTER_A_REQUEST: Duration = Duration::from_secs(1);
 /// must. The lock can be released meanwhile, because only this thread changes the stage of a model that has no job.
 pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<String> {
     let (table, timeout) = (&runner.table, runner.table.config().health_timeout);
-    let (instance, view, needs_check) = {
+    let (instance, view, needs_check, would_not_leave) = {
         let state = &table.states()[model];
-        (state.instance.clone()?, state.view(), state.needs_check)
+        (state.instance.clone()?, state.view(), state.needs_check, state.failed_unloads > 0)
     };
     let oldest_wait = plan::waiting_neighbours(views, model).filter_map(|other| other.waiting_since).min();
     let is_awaited = oldest_wait.is_some();
     let is_urgent = oldest_wait.is_some_and(|since| since.elapsed() > table.config().max_wait / 2);
     if let Stage::Busy(job) = view.stage {
-        let is_awaited =
-            matches!(job, Job::Checkpoint | Job::Wake) && (is_awaited || view.waiting_since.is_some());
-        let progress = is_awaited.then(|| instance.progress()).flatten();
-        let stopped = stopped_for_too_long(&instance, is_awaited, timeout);
-        let state = &mut table.states()[model];
-        if let Some(why) = stopped.or(state.health.freeze(progress, timeout, Instant::now())) {
-            state.record_error(why);
-            instance.kill();
-        }
+        let is_swapping = matches!(job, Job::Checkpoint | Job::Wake);
+        kill_if_frozen(runner, model, &instance, is_swapping && (is_awaited || view.waiting_since.is_some()));
         return None;
     }
-    if let Some(why) =
-        stopped_for_too_long(&instance, view.in_flight > 0 || view.waiting_since.is_some(), timeout)
-    {
+    let holds_up = view.in_flight > 0 || view.waiting_since.is_some() || (is_awaited && would_not_leave);
+    if let Some(why) = stopped_for_too_long(&instance, holds_up, timeout) {
         return Some(why);
     }
     let uses_gpu = uses_gpu(runner, &instance, &view);
@@ -65,6 +57,18 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
         ObservedState::Stable(_) | ObservedState::InTransition => state.admit_waiting(),
     }
     None
+}
+
+/// For a model in a job, which then fails. Only a job that `holds_up` a request counts as frozen.
+fn kill_if_frozen(runner: &JobRunner, model: usize, instance: &Instance, holds_up: bool) {
+    let timeout = runner.table.config().health_timeout;
+    let progress = holds_up.then(|| instance.progress()).flatten();
+    let stopped = stopped_for_too_long(instance, holds_up, timeout);
+    let state = &mut runner.table.states()[model];
+    if let Some(why) = stopped.or(state.health.freeze(progress, timeout, Instant::now())) {
+        state.record_error(why);
+        instance.kill();
+    }
 }
 
 fn stopped_for_too_long(instance: &Instance, is_wanted: bool, timeout: Duration) -> Option<String> {

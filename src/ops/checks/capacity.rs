@@ -1,6 +1,6 @@
 //! Refuses a restore onto a GPU that is too full, which would lose the process for good.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::device_map::has_followed;
@@ -215,6 +215,26 @@ impl Checks<'_> {
             Some(needed.saturating_add(headroom).saturating_sub(memory.free))
         };
         required.gpus().into_iter().map(lacking).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    /// For each GPU of these checkpointed members: the free memory that another must have to take its place, with what
+    /// they have kept there and some room to grow. `None` if that cannot be told.
+    pub fn room_for_all_of(&self, members: &[Member]) -> Option<BTreeMap<Uuid, u64>> {
+        let mut sizes = BTreeMap::new();
+        for member in members.iter().filter(|member| member.is_alive()) {
+            for GpuRequirement { gpus, bytes, margin, .. } in self.requirements(member).ok()? {
+                let [gpu] = gpus[..] else { return None };
+                let memory = self.gpus().ok()?.find(gpu).ok()?.memory().ok()?;
+                let spare = margin.max((memory.free + memory.used) / HEADROOM_DIVISOR);
+                *sizes.entry(gpu).or_insert(spare) += bytes;
+            }
+            if member.keeps_context() {
+                for (gpu, held) in self.footprint(member).ok()?.shares {
+                    *sizes.get_mut(&gpu.uuid)? += held?;
+                }
+            }
+        }
+        Some(sizes)
     }
 
     /// A process whose restore holds part of that memory, and waits for the rest.

@@ -143,3 +143,11 @@ fn the_examples_read() {
     assert_eq!(config.models[0].snapshot.as_deref(), Some("llama-8b"));
     assert_eq!(parse(include_str!("../../../examples/models.toml")).unwrap().models.len(), 2);
 }
+
+#[test]
+fn an_error_never_quotes_a_key() {
+    for keys in ["api_keys = ['secret\u{e9}']", "admin_keys = 'secret key'", "api_keys = [secret]"] {
+        let error = parse(&format!("{keys}\n{MODEL}")).unwrap_err();
+        assert!(error.starts_with(":1: ") && !error.contains("secret"), "{error}");
+    }
+}

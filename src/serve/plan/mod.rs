@@ -133,6 +133,15 @@ impl View {
             && (self.stage == Stage::Awake || (self.stage == Stage::Checkpointed && self.kept.is_some()))
     }
 
+    /// For a checkpointed model.
+    pub fn is_due_to_wake(&self, now: Instant) -> bool {
+        (self.waiting_since.is_some() || self.is_pinned) && self.may_load(now)
+    }
+
+    fn may_load(&self, now: Instant) -> bool {
+        self.load_after <= now && self.order.is_none()
+    }
+
     /// When its oldest request arrived, or else when its first start became overdue.
     fn wanted_since(&self, now: Instant) -> Option<Instant> {
         let wait = self.min_stay.saturating_mul(STAYS_UNTIL_OVERDUE).max(PATIENCE);
@@ -337,12 +346,12 @@ fn candidates(views: &[View], now: Instant) -> Vec<usize> {
         // A start delays the wakes on its GPUs.
         let is_quiet =
             || waiting_neighbours(views, *model).next().is_none() || view.wanted_since(now).is_some();
-        let is_wanted = match view.stage {
-            Stage::Checkpointed => view.waiting_since.is_some() || view.is_pinned,
-            Stage::Down => view.waiting_since.is_some() || (view.eagerness != Eagerness::Never && is_quiet()),
+        let is_wanted = || view.waiting_since.is_some() || (view.eagerness != Eagerness::Never && is_quiet());
+        match view.stage {
+            Stage::Checkpointed => view.is_due_to_wake(now),
+            Stage::Down => is_wanted() && view.may_load(now),
             _ => false,
-        };
-        is_wanted && view.load_after <= now && view.order.is_none()
+        }
     };
     let mut due = Vec::from_iter(views.iter().enumerate().filter(is_due));
     due.sort_by_key(|(_, view)| {

@@ -122,3 +122,16 @@ fn an_alias_that_may_name_an_adapter_never_reaches_the_base_model() {
         }
     });
 }
+
+#[test]
+fn a_name_that_a_model_s_earlier_server_had_is_not_used_after_a_reload() {
+    on_site(1, "", |mut site| {
+        let named = |served| format!("command = '{} {served} {{port}} 16'", program("model"));
+        let _serve = site.custom_model("a", &named("old")).serve();
+        let body = |name| format!(r#"{{"model":"{name}","prompt":"echo"}}"#);
+        assert_eq!(site.call("POST /v1/completions", "", &body("a")), (200, body("old")));
+        fs::write(site.path("models.toml"), site.text.replace(&named("old"), &named("new"))).unwrap();
+        site.operate("reload");
+        assert_eq!(site.call("POST /v1/completions", "", &body("a")), (200, body("new")));
+    });
+}

@@ -139,3 +139,18 @@ fn a_stopped_model_is_started_again_for_its_own_requests() {
         }
     });
 }
+
+#[test]
+fn a_model_that_is_stopped_in_the_middle_of_its_parking_does_not_starve_its_gpu() {
+    on_site(1, "min_stay = 0\nhealth_timeout = 1s\nmax_wait = 20s", |mut site| {
+        let serve = site.model("a", "").model("b", "").serve();
+        let (pid, held) = (site.pid("b"), site.rig.fault_in(site.pid("b"), "lock", "hold"));
+        let waiting = site.post("a", "").unwrap();
+        site.wait_for("b", "state", "parking");
+        rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP).unwrap();
+        drop(held);
+        assert_completes(waiting, "a", 1);
+        assert!(serve.stderr().contains("b: a signal has kept it stopped"), "{}", serve.stderr());
+        site.ask("b");
+    });
+}

@@ -72,3 +72,51 @@ fn models_go_to_their_own_gpus_or_where_there_is_room_and_a_start_holds_up_no_ot
         );
     });
 }
+
+/// Leaves `a` parked on GPU 0, which `b` has taken, while GPU 1 is empty.
+fn with_own_gpu_taken(test: impl FnOnce(&Site)) {
+    on_site(1, "min_stay = 0", |mut site| {
+        site.rig.set("CUWAKE_SIM_GPUS", "2");
+        let _serve = site.model("a", "gpu_count = 1").model("b", "gpus = 0\nlazy = true").serve();
+        site.ask("b");
+        assert_eq!(site.states(["a", "b"]), ["parked", "awake"]);
+        test(&site);
+    });
+}
+
+#[test]
+fn a_parked_model_wakes_on_another_gpu_rather_than_displace_one() {
+    with_own_gpu_taken(|site| {
+        let (pid, _open) = (site.pid("a"), site.stream("b"));
+        for _ in 0..2 {
+            site.ask("a");
+            assert_eq!(site.states(["a", "b"]), ["awake"; 2]);
+            assert_eq!((site.pid("a"), &site.rig.status("a")["gpus"][0]), (pid, &simulated_gpu(1).into()));
+            site.operate("park/a");
+        }
+    });
+}
+
+#[test]
+fn a_model_that_has_kept_its_context_frees_it_and_moves() {
+    with_own_gpu_taken(|site| {
+        site.operate("stop/b");
+        site.ask("a");
+        site.rig.cuwake("checkpoint a --keep-context").success();
+        site.wait_for("a", "state", "parked");
+        let mut other = site.rig.launch("other");
+        other.tell("context 0").tell(&format!("random {}", 8 << 20));
+        site.ask("a");
+        assert_eq!(site.rig.status("a")["gpus"][0], simulated_gpu(1));
+    });
+}
+
+#[test]
+fn a_model_that_the_driver_will_not_move_wakes_where_it_was() {
+    with_own_gpu_taken(|site| {
+        let pid = site.pid("a");
+        let _fault = site.rig.fault_in(pid, "restore", "once 1");
+        site.ask("a");
+        assert_eq!((site.pid("a"), &site.rig.status("a")["gpus"][0]), (pid, &simulated_gpu(0).into()));
+    });
+}
