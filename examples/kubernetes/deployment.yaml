@@ -54,11 +54,15 @@ spec:
           resources:
             # No CPU limit: a copy takes 12 threads for under a second, and a quota would throttle it.
             requests: { cpu: "8", memory: 48Gi, nvidia.com/gpu: "1" }
-            # 17 for the pool, 4 for the processes, 4 for CRIU's files, up to 16 read ahead, and the cache in use.
+            # 17 for the pool, 4 for the processes, 4 for CRIU's files at a save, and the cache in use.
             limits: { memory: 48Gi, nvidia.com/gpu: "1" }
           securityContext:
             # Only for CRIU. Without `snapshot` in models.toml, leave this out.
-            privileged: true
+            capabilities:
+              drop: [ALL]
+              add: [SYS_ADMIN, SYS_PTRACE, NET_ADMIN, NET_RAW, SETPCAP, SYS_CHROOT, SYS_TIME, DAC_READ_SEARCH]
+            seccompProfile: { type: Unconfined }
+            appArmorProfile: { type: Unconfined }
           volumeMounts:
             - { name: cuwake, mountPath: /opt/cuwake, readOnly: true }
             - { name: config, mountPath: /etc/cuwake, readOnly: true }

@@ -5,6 +5,7 @@
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::slice;
 use std::sync::atomic::AtomicBool;
@@ -168,6 +169,36 @@ impl Images {
         };
         pieces.iter().take(window.spent().len()).for_each(|is_back| is_back.store(false, SeqCst));
         direct.load_window(window).map_or_else(Reply::DirectFailed, |()| Reply::Done)
+    }
+
+    /// Loads the whole block cache from `buffer`, in place of every window.
+    pub fn load_preloaded(&self, status: &Page, buffer: Option<OwnedFd>) -> Reply {
+        let stored = self.stored().write();
+        let (Some(direct), Some(buffer), Some(stored), true) =
+            (Direct::get(), buffer, &*stored, status.is_streamed())
+        else {
+            return Reply::Declined;
+        };
+        stored.extents.iter().flat_map(|(_, pieces)| pieces).for_each(|is_back| is_back.store(false, SeqCst));
+        direct.load_preloaded(buffer).map_or_else(Reply::DirectFailed, |()| Reply::Done)
+    }
+
+    /// Lets the driver read its own images, which must be back, and leaves the block cache to be streamed.
+    pub fn fetch_all_but_blocks(&self, status: &Page, token: [u8; 16]) -> Reply {
+        let is_ready = |stored: &&mut Stored| {
+            let (blocks, others): (Vec<_>, Vec<_>) =
+                stored.extents.iter().partition(|(extent, _)| extent.id == BLOCK_CACHE);
+            let are_back = others.iter().flat_map(|(_, pieces)| pieces).all(|is_back| is_back.load(SeqCst));
+            stored.token == token && !blocks.is_empty() && are_back
+        };
+        let mut stored = self.stored().write();
+        let (Some(engine), Some(stored)) = (Engine::get(), stored.as_mut().filter(is_ready)) else {
+            return Reply::Declined;
+        };
+        stored.extents.retain(|(extent, _)| extent.id == BLOCK_CACHE);
+        status.set(Field::Streamed, 1);
+        engine.pool.finish_fetch();
+        Reply::Done
     }
 
     /// Reads one piece of `length` bytes from the stream. A length of 0 means zeros, which the piece holds already.

@@ -13,7 +13,7 @@ use super::images::{self, Images};
 use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
-use crate::os::{host_memory, runtime_dir};
+use crate::os::{host_memory, runtime_dir, sockets};
 use crate::shim::direct::{Depth, Direct, HostCopy, Room, StepError, registrations};
 use crate::shim::intercept::gate;
 use crate::shim::staged::{Engine, preemption};
@@ -172,6 +172,11 @@ impl<'a> Session<'a> {
             Request::Streamed(place) => images.finish_streaming_out(status, &place),
             Request::LoadWindow(window) => images.load_window(status, window),
             Request::FinishFetch { token } => images.finish_fetch(status, token),
+            Request::FetchAllButBlocks { token } => images.fetch_all_but_blocks(status, token),
+            Request::LoadPreloaded => {
+                let buffer = sockets::receive(stream, &mut [0])?;
+                if self.lease.is_some() { images.load_preloaded(status, buffer) } else { Reply::Busy }
+            }
             Request::Read(piece) => return images.read(piece, self.stream_for_pieces()),
             Request::Write { token, piece, length } => {
                 let mut bytes =

@@ -41,6 +41,15 @@ pub struct Handover {
     pub length: u64,
     /// The offset of each block that is in it, by the block's address.
     pub offsets: BTreeMap<u64, u64>,
+    /// It has every block at its place in the block cache, which is empty.
+    pub is_whole_cache: bool,
+}
+
+impl Handover {
+    pub fn new(memory: OwnedFd, length: u64) -> Self {
+        let _close_in_child = CloseInChild::new(memory.as_raw_fd());
+        Self { _close_in_child, memory, length, offsets: BTreeMap::new(), is_whole_cache: false }
+    }
 }
 
 pub struct Overlap<'a> {
@@ -99,8 +108,7 @@ impl Overlap<'_> {
         sockets::send(&stream, &[0], None)?;
         let sent = self.plan.moves.iter().take(claimed.load(SeqCst));
         let offsets = sent.map(|(block, place)| (block.device, place.start)).collect();
-        let memory = receive()?;
-        Ok(Handover { _close_in_child: CloseInChild::new(memory.as_raw_fd()), memory, length, offsets })
+        Ok(Handover { offsets, ..Handover::new(receive()?, length) })
     }
 
     /// It claims a block only once it has a free slot, so every block that is claimed is sent.

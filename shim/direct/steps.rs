@@ -16,6 +16,7 @@
 //! To keep the context, a checkpoint ends after the offload, and its restore begins at the reload. A later lock and
 //! checkpoint take more off.
 
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use super::Direct;
@@ -266,6 +267,15 @@ impl Direct {
         let thread = &self.transfer_thread;
         let is_ready = thread.keeps_context() && thread.driver_runs() && thread.hold_if_away();
         if is_ready { thread.run_and_wait(Job::LoadWindow(window)) } else { Err(CudaError::ILLEGAL_STATE) }
+    }
+
+    /// As `load_window`, for all of the block cache, from a copy of it on the GPU.
+    pub fn load_preloaded(&self, buffer: OwnedFd) -> Outcome {
+        let window = self.try_lock_heap().ok_or(CudaError::NOT_READY)?.accept_preloaded(buffer)?;
+        let loaded = self.load_window(window);
+        // It is left if no reload began.
+        self.heap.try_lock().into_iter().for_each(|mut heap| heap.handovers.clear());
+        loaded
     }
 
     /// False too unless the process has kept its context.

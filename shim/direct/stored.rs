@@ -11,7 +11,7 @@ use crate::abi::digest::BLOCK;
 
 impl Direct {
     /// Gives up after a second, since a lock from outside may have blocked a thread that holds the heap.
-    fn try_lock_heap(&self) -> Option<MutexGuard<'_, Heap>> {
+    pub(super) fn try_lock_heap(&self) -> Option<MutexGuard<'_, Heap>> {
         self.heap.try_lock_for(Duration::from_secs(1))
     }
 

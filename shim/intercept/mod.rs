@@ -3,4 +3,6 @@
 pub mod gate;
 pub mod gpus;
 pub mod loader;
+pub mod opens;
+pub mod starts;
 pub mod watch;

@@ -1,10 +1,12 @@
-//! The exported `__gmon_start__`, which puts the gate in place while libcuda is being loaded.
+//! The exported `__gmon_start__`, which puts the gate and the hooks for snapshots in place while libraries are loaded.
 
 use std::arch::naked_asm;
 
 use super::calls::WATCHED;
-use crate::shim::direct;
+use crate::os::elf::Object;
 use crate::shim::intercept::gate::routes::{self, Wrappers};
+use crate::shim::intercept::{opens, starts};
+use crate::shim::{direct, sys};
 
 const WRAPPERS: Wrappers = Wrappers {
     before_gate: |name, thunk| WATCHED.in_front_of(name, thunk),
@@ -24,5 +26,11 @@ unsafe extern "C" fn __gmon_start__() {
 }
 
 extern "C" fn library_starts(caller: usize) {
-    routes::library_starts(caller, &WRAPPERS);
+    // SAFETY: it is being loaded. Only libcuda is used after this call, and that is kept for good.
+    let Some(library) = (unsafe { Object::containing(caller) }) else { return };
+    routes::library_starts(library, &WRAPPERS);
+    sys::catch_panic(|| {
+        starts::library_starts(library);
+        opens::library_starts(library);
+    });
 }

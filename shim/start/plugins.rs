@@ -1,8 +1,9 @@
-//! What a program's own code may call. `docs/checkpoint.md` describes it.
+//! What a program's own code may call. `docs/checkpoint.md` and `docs/snapshots.md` describe it.
 
 use std::ffi::c_int;
 
 use crate::shim::control::cache;
+use crate::shim::intercept::starts;
 
 /// Blocks until a command asks the program to drop its cache, and returns the request's number.
 #[unsafe(no_mangle)]
@@ -14,4 +15,11 @@ extern "C" fn cuwake_wait_for_cache_request() -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn cuwake_answer_cache_request(request: c_int, answer: c_int) {
     cache::answer(request, answer);
+}
+
+/// Has `hook` called, on a thread of its own, each time that this process is started from a snapshot. Returns 0, or an
+/// `errno`.
+#[unsafe(no_mangle)]
+extern "C" fn cuwake_on_start(hook: extern "C" fn()) -> c_int {
+    starts::add_hook(hook).map_or_else(|error| error.raw_os_error().unwrap_or(libc::EAGAIN), |()| 0)
 }

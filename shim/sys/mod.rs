@@ -11,7 +11,7 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-pub use self::notifier::Notifier;
+pub use self::notifier::{Notifier, wait_while_equal};
 use crate::os::cpus;
 
 pub fn errno() -> i32 {

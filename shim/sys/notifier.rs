@@ -19,24 +19,23 @@ impl Notifier {
     }
 
     pub fn wait(&self, notified: u32) {
-        self.futex(libc::FUTEX_WAIT, notified);
+        wait_while_equal(&self.0, notified);
     }
 
     pub fn notify(&self) {
         self.0.fetch_add(1, SeqCst);
-        self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
+        futex(&self.0, libc::FUTEX_WAKE, i32::MAX as u32);
     }
+}
 
-    fn futex(&self, operation: i32, value: u32) {
-        // SAFETY: the word outlives the call, and neither operation writes to it.
-        unsafe {
-            libc::syscall(
-                libc::SYS_futex,
-                self.0.as_ptr(),
-                operation | libc::FUTEX_PRIVATE_FLAG,
-                value,
-                0usize,
-            )
-        };
-    }
+/// It may return early. CRIU starts the wait again, so a restored thread looks at the word afresh.
+pub fn wait_while_equal(word: &AtomicU32, value: u32) {
+    futex(word, libc::FUTEX_WAIT, value);
+}
+
+fn futex(word: &AtomicU32, operation: i32, value: u32) {
+    // SAFETY: the word outlives the call, and neither operation writes to it.
+    unsafe {
+        libc::syscall(libc::SYS_futex, word.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG, value, 0usize)
+    };
 }

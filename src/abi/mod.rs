@@ -8,6 +8,7 @@ pub mod helper;
 pub mod journal;
 mod memory;
 mod notes;
+pub mod opens;
 pub mod packing;
 pub mod page;
 pub mod peer;
@@ -16,6 +17,7 @@ pub mod protocol;
 pub mod pushbuffer;
 pub mod rm;
 pub mod settings;
+pub mod starts;
 pub mod units;
 
 /// Every property test runs from one fixed seed, so a failure repeats.

@@ -109,4 +109,6 @@ pub enum Command {
     SnapshotReaper { descriptor: i32 },
     #[command(hide = true)]
     SnapshotWait { reaper: i32, root: i32 },
+    #[command(hide = true)]
+    SnapshotSaver,
 }

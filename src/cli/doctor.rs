@@ -255,7 +255,9 @@ fn criu() -> Finding {
         format!("its plugin runs {}", path.display())
     });
     let own = std::env::current_exe().unwrap_or_else(|_| "cuwake".into());
+    let lacking = crate::snapshot::privileges::lacking();
     Finding::ok("criu", format!("{version}; {runs}"))
+        .warn_if(lacking.is_some(), &format!("for snapshots: {}", lacking.unwrap_or_default()))
         .warn_if(!is_new_enough, "install CRIU 4.2 or later; older ones fail on current kernels")
         .warn_if(
             is_us != Some(true),

@@ -24,8 +24,9 @@ use clap::Parser;
 use self::args::{Arguments, Command};
 use crate::abi::settings::COMMAND_PID;
 use crate::ops::embedded;
+use crate::ops::options::Options;
 use crate::os::failure::Failure;
-use crate::snapshot::{reaper, shared_memory, start};
+use crate::snapshot::{hook, reaper, saver, stand_in};
 
 pub fn main() -> ExitCode {
     // SAFETY: no other thread has started.
@@ -35,8 +36,8 @@ pub fn main() -> ExitCode {
     if compat::is_meant(&arguments) {
         return compat::main(arguments);
     }
-    let outcome = match std::env::var_os(shared_memory::HOOK_VARIABLE) {
-        Some(dir) => shared_memory::hook(dir.as_ref()).map(|()| 0),
+    let outcome = match std::env::var_os(hook::VARIABLE) {
+        Some(dir) => hook::run(dir.as_ref()).map(|()| 0),
         None => dispatch(Arguments::parse_from(arguments).command),
     };
     match outcome {
@@ -71,7 +72,8 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Inspect { target, find, json } => inspect::inspect(&target, find, json),
         Command::Snapshot(arguments) => snapshot::snapshot(arguments),
         Command::SnapshotReaper { descriptor } => return reaper::serve(descriptor),
-        Command::SnapshotWait { reaper, root } => return start::wait(reaper, root),
+        Command::SnapshotWait { reaper, root } => return stand_in::wait(reaper, root),
+        Command::SnapshotSaver => saver::run(Options::default()),
     };
     done.map(|()| 0)
 }

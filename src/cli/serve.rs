@@ -57,6 +57,9 @@ struct ServeFlags {
     /// Leave the models as they are at exit, for the next serve to adopt
     #[arg(long)]
     keep_models: bool,
+    /// Start each model from a snapshot, which its first start saves
+    #[arg(long)]
+    auto_snapshot: bool,
     /// Start a model again once its health check has failed for this long [default: 15s]
     #[arg(long, value_name = "TIME")]
     health_timeout: Option<TimeLimit>,
@@ -108,6 +111,7 @@ impl From<ServeFlags> for Keys {
             max_wait: flags.max_wait,
             max_body: flags.max_body,
             keep_models: flags.keep_models.then_some(Switch(true)),
+            auto_snapshot: flags.auto_snapshot.then_some(Switch(true)),
             health_timeout: flags.health_timeout,
             origins: Some(List(flags.origins)).filter(|list| !list.0.is_empty()),
             ..Self::default()

@@ -1,20 +1,23 @@
 //! `cuwake snapshot`.
 
 use std::ffi::OsString;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::flags::{RestoreFlags, StepFlags};
+use super::flags::{RestoreFlags, StepFlags, TraceFlag};
 use super::output;
-use crate::abi::units::Bytes;
+use crate::abi::units::{Bytes, parse_duration};
+use crate::snapshot::ports::PortChoice;
 use crate::snapshot::save::{self, SaveOptions, SaveReport};
-use crate::snapshot::start::{self, StartOptions};
+use crate::snapshot::start::{self, Report, StartOptions};
+use crate::snapshot::{launch, stand_in};
 use crate::store::catalog::{self, Entry};
 use crate::store::manifest::parse_name;
 use crate::store::{Store, Swept};
+use crate::telemetry::trace;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -55,6 +58,12 @@ struct Save {
     /// End the target once the snapshot is safe
     #[arg(long)]
     end: bool,
+    /// How long to wait for its requests in flight
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = parse_duration)]
+    wait: Duration,
+    /// Save it with those requests, which every start then resumes
+    #[arg(long, conflicts_with = "wait")]
+    even_if_busy: bool,
     #[command(flatten)]
     options: StepFlags,
 }
@@ -66,6 +75,9 @@ struct Start {
     /// A name for the target, in place of the one that it was saved with
     #[arg(long = "name", value_name = "NAME", value_parser = crate::abi::settings::parse_name)]
     target_name: Option<String>,
+    /// Have it take calls on another port, so that several copies can run. It then has a network of its own
+    #[arg(long = "port", value_name = "[OLD=]NEW", value_delimiter = ',')]
+    ports: Vec<PortChoice>,
     /// Return once it runs
     #[arg(long, conflicts_with = "or")]
     detach: bool,
@@ -73,7 +85,9 @@ struct Start {
     restore_options: RestoreFlags,
     #[command(flatten)]
     options: StepFlags,
-    /// If it cannot be started, run this under the shim instead. It takes the rest of the line
+    #[command(flatten)]
+    tracing: TraceFlag,
+    /// If it cannot be started, or was saved from another command, run this under the shim instead. It takes the rest of the line
     #[arg(long, value_name = "COMMAND", num_args = 1.., allow_hyphen_values = true)]
     or: Vec<OsString>,
 }
@@ -102,8 +116,13 @@ pub fn snapshot(Arguments { store, json, action }: Arguments) -> anyhow::Result<
     }
 }
 
-fn save(store: &Store, Save { target, name, end, options }: Save, json: bool) -> anyhow::Result<()> {
-    let report = save::save(store, &SaveOptions { target, name, end, options: options.into() })?;
+fn save(store: &Store, arguments: Save, json: bool) -> anyhow::Result<()> {
+    let Save { target, name, end, wait, even_if_busy, options } = arguments;
+    let (wait, options) = ((!even_if_busy).then_some(wait), options.into());
+    let report = save::save(
+        store,
+        &SaveOptions { target, name, end, wait, command: Vec::new(), automatic: None, options },
+    )?;
     if json {
         return output::json(&report);
     }
@@ -116,21 +135,19 @@ fn save(store: &Store, Save { target, name, end, options }: Save, json: bool) ->
     ))
 }
 
-fn start(
-    store: Store,
-    Start { name, target_name, detach, restore_options, options, or }: Start,
-    json: bool,
-) -> anyhow::Result<()> {
-    let report = start::start(
-        store,
-        StartOptions {
-            name,
-            target_name,
-            restore_options: restore_options.into(),
-            options: options.into(),
-            or,
-        },
-    )?;
+fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
+    let Start { name, target_name, ports, detach, restore_options, options, tracing, or } = arguments;
+    let (restore_options, options) = (restore_options.into(), options.into());
+    let arguments = StartOptions { name, target_name, ports, restore_options, options };
+    let report = trace::to_file(tracing.trace.as_deref(), || match or.is_empty() {
+        true => start::start(&store, &arguments, |_| Ok(())).map_err(|failure| failure.error),
+        false => launch::start_or_run(store, &arguments, or),
+    })?;
+    follow_start(&report, detach, json)
+}
+
+/// Prints the report, and unless it is to `detach`, stands in for the tree.
+pub fn follow_start(report: &Report, detach: bool, json: bool) -> anyhow::Result<()> {
     if json {
         output::json(&report)?;
     } else {
@@ -139,7 +156,7 @@ fn start(
             report.snapshot, report.pid, report.seconds
         ));
     }
-    if detach { Ok(()) } else { start::stand_in_for(&report).map(|never| match never {}) }
+    if detach { Ok(()) } else { stand_in::exec(report).map(|never| match never {}) }
 }
 
 fn list(store: &Store, json: bool) -> anyhow::Result<()> {

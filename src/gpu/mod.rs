@@ -173,6 +173,12 @@ impl Gpus {
     /// Those that a process with this `CUDA_VISIBLE_DEVICES` can see. CUDA numbers GPUs of different models in an order
     /// of its own, so numbers narrow the list only where all are alike.
     pub fn visible_with(&self, variable: Option<&str>) -> Vec<Uuid> {
+        let narrowed = variable.and_then(|list| self.named_by(list));
+        narrowed.unwrap_or_else(|| self.list.iter().map(|gpu| gpu.uuid).collect())
+    }
+
+    /// `None` unless each entry of this `CUDA_VISIBLE_DEVICES` is sure to name one of them.
+    pub fn named_by(&self, list: &str) -> Option<Vec<Uuid>> {
         let are_alike = self.left_out == 0 && self.list.iter().all(|gpu| gpu.model == self.list[0].model);
         let named = |entry: &str| {
             let is_it = |gpu: &&Gpu| match entry.parse::<u32>() {
@@ -181,8 +187,7 @@ impl Gpus {
             };
             Some(self.list.iter().find(is_it)?.uuid)
         };
-        let narrowed = variable.and_then(|list| list.split(',').map(str::trim).map(named).collect());
-        narrowed.unwrap_or_else(|| self.list.iter().map(|gpu| gpu.uuid).collect())
+        list.split(',').map(str::trim).map(named).collect()
     }
 }
 

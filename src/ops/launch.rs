@@ -15,6 +15,7 @@ use crate::os::{io_uring, runtime_dir, session};
 use crate::{store, target};
 
 /// The first three override the variables of the same name.
+#[derive(Default)]
 pub struct LaunchOptions {
     pub name: Option<String>,
     pub engine: Option<String>,
@@ -22,15 +23,20 @@ pub struct LaunchOptions {
     /// Make this launch one that CRIU can dump.
     pub for_snapshot: bool,
     pub command: Vec<OsString>,
+    pub more_variables: Vec<(OsString, OsString)>,
+}
+
+impl LaunchOptions {
+    /// The settings that it overrides.
+    pub fn variables(&self) -> Vec<(&'static str, String)> {
+        let flags =
+            [("CUWAKE_NAME", &self.name), ("CUWAKE_ENGINE", &self.engine), ("CUWAKE_POOL", &self.pool)];
+        flags.into_iter().filter_map(|(variable, value)| Some((variable, value.clone()?))).collect()
+    }
 }
 
 pub fn run(arguments: LaunchOptions) -> anyhow::Result<Infallible> {
-    let flags = [
-        ("CUWAKE_NAME", arguments.name),
-        ("CUWAKE_ENGINE", arguments.engine),
-        ("CUWAKE_POOL", arguments.pool),
-    ];
-    let flags: Vec<_> = flags.into_iter().filter_map(|(variable, value)| Some((variable, value?))).collect();
+    let flags = arguments.variables();
     let flag =
         |wanted: &str| flags.iter().find(|(variable, _)| *variable == wanted).map(|(_, value)| value.into());
     let (settings, bad) = Settings::read(|variable| flag(variable).or_else(|| env::var_os(variable)));
@@ -54,6 +60,7 @@ pub fn run(arguments: LaunchOptions) -> anyhow::Result<Infallible> {
     let cause = process::Command::new(program)
         .args(rest)
         .envs(flags)
+        .envs(arguments.more_variables)
         .env_remove(COMMAND_PID)
         .env("LD_PRELOAD", preload)
         .exec();

@@ -9,7 +9,7 @@ pub mod helper;
 pub mod launch;
 pub mod observer;
 pub mod options;
-mod progress;
+pub mod progress;
 pub mod report;
 pub mod single;
 pub mod status;

@@ -1,11 +1,16 @@
-//! Follows a copy on the members' status pages.
+//! Follows a copy on the members' status pages, or in a store.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::observer::{Observer, Progress};
 use crate::abi::page::{Field, Note};
+use crate::abi::units::{Bytes, GIB};
+use crate::store::Store;
 use crate::target::Member;
+
+const BAR_PERIOD: Duration = Duration::from_millis(40);
+const LINE_PERIOD: Duration = Duration::from_secs(5);
 
 /// A way of copying, and what the status page says of it.
 pub struct Way {
@@ -33,7 +38,7 @@ pub const IN: Way = Way {
 /// Runs `work`, and meanwhile shows how far the copy has come in each of `members`, and which have to wait.
 pub fn showing<T>(observer: &dyn Observer, members: &[&Member], way: Way, work: impl FnOnce() -> T) -> T {
     let is_wanted = observer.wants_progress();
-    let period = Duration::from_millis(if is_wanted { 40 } else { 1000 });
+    let period = if is_wanted { BAR_PERIOD } else { Duration::from_secs(1) };
     let cycle = |member: &Member| member.field(Field::Checkpoints);
     let stale: Vec<_> =
         members.iter().map(|member| (is_wanted && way.starts_stale).then(|| cycle(member))).collect();
@@ -58,6 +63,33 @@ pub fn showing<T>(observer: &dyn Observer, members: &[&Member], way: Way, work: 
                     let image = Some(sum(&[Field::ImageBytes])).filter(|bytes| *bytes > 0 || keeps_context);
                     let total = image.map(|image| image + sum(way.direct_total));
                     observer.progress(Some(Progress { verb: way.verb, done: sum(&way.done), total }));
+                }
+            }
+            observer.progress(None);
+        });
+        let _done_when_dropped = done;
+        work()
+    })
+}
+
+/// Runs `work`, which reads or adds about `total` bytes of chunks. Without a terminal it logs a line now and then.
+pub fn of_store<T>(
+    observer: &dyn Observer,
+    store: &Store,
+    verb: &'static str,
+    total: u64,
+    work: impl FnOnce() -> T,
+) -> T {
+    let (before, (done, is_done)) = (store.bytes_moved(), mpsc::channel::<()>());
+    let period = if observer.wants_progress() { BAR_PERIOD } else { LINE_PERIOD };
+    std::thread::scope(|scope| {
+        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+            while is_done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
+                let done = total.min(store.bytes_moved() - before);
+                if observer.wants_progress() {
+                    observer.progress(Some(Progress { verb, done, total: Some(total) }));
+                } else if total >= GIB {
+                    tracing::info!("{verb}: {} of about {}", Bytes(done), Bytes(total));
                 }
             }
             observer.progress(None);

@@ -19,7 +19,11 @@ pub mod io_uring;
 #[cfg(feature = "cli")]
 pub mod links;
 #[cfg(feature = "cli")]
+pub mod loopback;
+#[cfg(feature = "cli")]
 pub mod process;
+#[cfg(feature = "cli")]
+pub mod process_memory;
 #[cfg(feature = "cli")]
 pub mod program;
 #[cfg(feature = "cli")]

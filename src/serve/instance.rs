@@ -19,6 +19,7 @@ use crate::abi::settings::Settings;
 use crate::ops::options::{Amount, Options};
 use crate::ops::{cycle, stored};
 use crate::os::process::Process;
+use crate::snapshot::read_files;
 use crate::target::stats::CycleStats;
 use crate::target::{Member, Target, registry};
 
@@ -112,10 +113,15 @@ impl Instance {
         self.members().iter().find(is_lost).map(Member::to_string)
     }
 
-    /// Whether the root process is still `cuwake snapshot start`, which execs another command when it is done.
-    pub fn is_being_restored(&self) -> bool {
-        let line = fs::read(format!("/proc/{}/cmdline", self.session));
-        line.is_ok_and(|line| line.starts_with(b"cuwake\0snapshot\0start\0"))
+    /// Whether the root process is still the command that launches it or starts its snapshot, and then execs another.
+    pub fn is_being_launched(&self) -> bool {
+        let line = fs::read(format!("/proc/{}/cmdline", self.session)).unwrap_or_default();
+        line.starts_with(b"cuwake\0run\0") || line.starts_with(b"cuwake\0snapshot\0start\0")
+    }
+
+    /// Whether its automatic snapshot is yet to be saved.
+    pub fn awaits_save(&self, settings: &Settings) -> bool {
+        self.root.as_ref().is_some_and(|root| read_files::is_kept(&read_files::list_of(root, settings)))
     }
 
     pub fn refresh_processes(&self, settings: &Settings) -> anyhow::Result<()> {

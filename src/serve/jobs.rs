@@ -220,7 +220,12 @@ impl JobRunner {
         let began = Instant::now();
         let mut check = || {
             // vLLM's health check passes before a snapshot's images have been restored, so it is not enough.
-            ensure!(!instance.is_being_restored(), "its snapshot is still being restored");
+            ensure!(!instance.is_being_launched(), "it is still being launched, or its snapshot restored");
+            // A request would spoil the save, and another model could take the GPU in the middle of it.
+            ensure!(
+                !instance.awaits_save(&self.settings),
+                "it is not healthy yet, or its snapshot is being saved"
+            );
             check().and_then(|()| instance.refresh_processes(&self.settings))
         };
         while let Err(why_not) = check() {

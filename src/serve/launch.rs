@@ -61,10 +61,25 @@ impl Launch<'_> {
             command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").env("CUDA_VISIBLE_DEVICES", numbers);
         }
         command.arg0("cuwake").env("CUWAKE_NAME", &model.name).stdin(Stdio::null());
+        let port = port.to_string();
         match model.snapshot.as_deref().zip(self.store) {
             Some((snapshot, store)) => command
-                .args(["snapshot", "start", snapshot, "--store", store, "--name", &model.name])
+                .args([
+                    "snapshot",
+                    "start",
+                    snapshot,
+                    "--store",
+                    store,
+                    "--name",
+                    &model.name,
+                    "--port",
+                    &port,
+                ])
                 .args((!model.command.is_empty()).then_some("--or")),
+            None if model.has_auto_snapshot => command
+                .args(["run", "--auto-snapshot", "--health", &model.health, "--port", &port])
+                .args(self.store.into_iter().flat_map(|store| ["--store", store]))
+                .arg("--"),
             None => command.args(["run", "--"]),
         };
         command.args(model.command.iter().map(fill_in));

@@ -24,6 +24,8 @@ use crate::snapshot::reaper::exit_code;
 
 /// How often the supervisor checks for dead models and expired timers. A request notifies it at once.
 const POLL_PERIOD: Duration = Duration::from_millis(100);
+/// glibc would keep every page that a burst of requests has touched.
+const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 struct Supervisor {
@@ -44,7 +46,13 @@ pub fn start(
         let table = &supervisor.runner.table;
         // A panic exits serve, because no model could wake without this thread. The next serve adopts the models.
         let work = AssertUnwindSafe(|| {
+            let mut trimmed_at = Instant::now();
             while !table.is_closed() {
+                if trimmed_at.elapsed() > TRIM_PERIOD {
+                    // SAFETY: it only gives free pages back.
+                    unsafe { libc::malloc_trim(0) };
+                    trimmed_at = Instant::now();
+                }
                 let count = supervisor.views().len();
                 // After an error its start fails in the same way, and reports it.
                 (std::mem::replace(&mut known, count)..count).for_each(|added| _ = supervisor.adopt(added));

@@ -2,7 +2,7 @@
 //! peer has moved on, and what an earlier copy left under the same addresses fails the restore. CRIU can close all
 //! connections or none, and engines have some between their own processes, so we decide for each.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::Path;
@@ -15,18 +15,23 @@ use super::tcp_image::{Change, Socket, TcpImage, state};
 /// The kernel keeps a closed connection for a minute.
 const LINGERING: Duration = Duration::from_secs(65);
 
-pub struct Listeners(Vec<SocketAddr>);
+#[derive(Default)]
+pub struct Listeners {
+    pub addresses: Vec<SocketAddr>,
+    /// Those of all the tree's sockets, connected ones too.
+    pub bound: BTreeSet<IpAddr>,
+}
 
 impl Listeners {
     fn take_calls_to(&self, end: SocketAddr) -> bool {
         let takes = |at: &SocketAddr| at.port() == end.port() && (at.ip().is_unspecified() || *at == end);
-        self.0.iter().any(takes)
+        self.addresses.iter().any(takes)
     }
 
     /// A listener without `SO_REUSEADDR`, such as NCCL's, cannot have its port while an earlier copy's connections linger.
     pub fn wait_until_free(&self) {
         let deadline = Instant::now() + LINGERING;
-        for at in self.0.iter().filter(|at| is_held_by_no_process(at)) {
+        for at in self.addresses.iter().filter(|at| is_held_by_no_process(at)) {
             tracing::warn!("waiting up to a minute for the closed connections that hold {at}");
             while is_held_by_no_process(at) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(200));
@@ -36,9 +41,9 @@ impl Listeners {
 
     /// Adds to a failed restore's error which address is in the way, since CRIU names none.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        let obstacle = self.0.iter().find_map(|at| match TcpListener::bind(at).err()?.kind() {
+        let obstacle = self.addresses.iter().find_map(|at| match TcpListener::bind(at).err()?.kind() {
             ErrorKind::AddrInUse => {
-                Some(format!("it listens at {at}, which is in use; end what has that port"))
+                Some(format!("it listens at {at}, which is in use; end what has that port, or give --port"))
             }
             ErrorKind::AddrNotAvailable => Some(format!(
                 "it listens at {at}, which is not this host's; save one that listens on loopback or on every address"
@@ -61,10 +66,11 @@ fn is_held_by_no_process(at: &SocketAddr) -> bool {
 
 /// Edits CRIU's images, so that the tree can start any number of times.
 pub fn prepare(images: &Path) -> anyhow::Result<Listeners> {
-    let Some(mut image) = TcpImage::read(images)? else { return Ok(Listeners(Vec::new())) };
+    let Some(mut image) = TcpImage::read(images)? else { return Ok(Listeners::default()) };
     let sockets = image.sockets();
     let listening = sockets.iter().filter(|socket| socket.state == state::LISTEN);
-    let listeners = Listeners(listening.map(|socket| socket.own_end).collect());
+    let bound = sockets.iter().map(|socket| socket.own_end.ip()).collect();
+    let listeners = Listeners { addresses: listening.map(|socket| socket.own_end).collect(), bound };
     let connected = sockets.iter().filter(|socket| socket.peer.port() != 0);
     let by_ends: HashMap<_, _> = connected.clone().map(|it| ((it.own_end, it.peer), it)).collect();
     let mut ports = SparePorts::default();
@@ -154,7 +160,7 @@ mod tests {
         // It lingers for two seconds.
         set(&accepted.0, libc::IPPROTO_TCP, libc::TCP_LINGER2, 2);
         drop((listener, accepted));
-        Listeners(vec![at]).wait_until_free();
+        Listeners { addresses: vec![at], ..Listeners::default() }.wait_until_free();
         TcpListener::bind(at).unwrap();
     }
 }

@@ -6,14 +6,15 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::shared_memory;
+use super::hook::{self, Hook};
+use super::privileges;
 use crate::os::failure::refused;
 use crate::os::process::Process;
-use crate::os::runtime_dir::user_id;
 use crate::os::{deadline, links, program};
 use crate::store::manifest::Stream;
 
@@ -63,8 +64,7 @@ pub fn check() -> anyhow::Result<()> {
         Some((version, false)) => {
             bail!(refused(format!("snapshots need CRIU 4.2 or later, and this is {version}")))
         }
-        Some(_) if user_id() != 0 => bail!(refused("CRIU needs root; run this as root")),
-        Some(_) => Ok(()),
+        Some(_) => privileges::lacking().map_or(Ok(()), |why| Err(refused(why))),
     }
 }
 
@@ -98,7 +98,7 @@ pub fn streams_of(root: &Process) -> anyhow::Result<(Vec<Stream>, Vec<String>)> 
     Ok((found.into_iter().map(|(stream, _)| stream).collect(), externals))
 }
 
-fn command(action: &str, dir: &Path) -> Command {
+fn command(action: &str, dir: &Path) -> anyhow::Result<Command> {
     let mut criu = Command::new("criu");
     criu.arg(action)
         .args(SHARED_FLAGS)
@@ -106,16 +106,25 @@ fn command(action: &str, dir: &Path) -> Command {
         .arg(dir)
         .arg("--libdir")
         .arg(dir.join(NO_PLUGINS));
-    criu.env_remove("LD_PRELOAD");
-    criu
+    criu.arg("--action-script")
+        .arg(program::own_program()?)
+        .env(hook::VARIABLE, dir)
+        .env_remove("LD_PRELOAD");
+    Ok(criu)
 }
 
-/// The tree runs on afterwards, even if we are killed meanwhile or stop waiting.
-pub fn dump(root: &Process, externals: &[String], dir: &Path, timeout: Duration) -> anyhow::Result<()> {
-    let mut criu = command("dump", dir);
+/// Calls `while_frozen` once the tree is dumped. The tree runs on afterwards, even if we are killed meanwhile or stop
+/// waiting.
+pub fn dump<T>(
+    root: &Process,
+    externals: &[String],
+    dir: &Path,
+    timeout: Duration,
+    while_frozen: impl FnOnce() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let (mut criu, hook, mut outcome) = (command("dump", dir)?, Hook::listen(dir)?, None);
     criu.args(["--leave-running", "--ghost-limit=1G", "--tree", &root.pid.to_string()]);
     criu.args(externals.iter().map(|external| format!("--external={external}")));
-    criu.arg("--action-script").arg(program::own_program()?).env(shared_memory::HOOK_VARIABLE, dir);
     // Ctrl-C must not stop CRIU while its own code is inside the processes.
     std::os::unix::process::CommandExt::process_group(&mut criu, 0);
     let wait = |mut child: Child| {
@@ -123,14 +132,23 @@ pub fn dump(root: &Process, externals: &[String], dir: &Path, timeout: Duration)
             "it has not ended within {timeout:?}, and is left running as pid {}, since killing it could harm the target; raise --timeout",
             child.id()
         );
+        let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+        let deadline = Instant::now() + timeout;
+        match hook.wait(exit, deadline)? {
+            Some(held) => outcome = Some(while_frozen().and_then(|found| held.go_on().map(|()| found))),
+            None => ensure!(Instant::now() < deadline, overrun),
+        }
         Ok(deadline::within(timeout, move || child.wait()).context(overrun)??)
     };
-    run(criu.stdin(Stdio::null()).stdout(Stdio::null()), dir, wait).context("CRIU cannot dump it")
+    let dumped =
+        run(criu.stdin(Stdio::null()).stdout(Stdio::null()), dir, wait).context("CRIU cannot dump it");
+    let found = outcome.transpose()?;
+    dumped.and(found.context("CRIU has not run its action script"))
 }
 
-/// The tree gets our own standard streams, and `terminal` if it had one. `Reaper::start` has the deadline.
+/// The tree gets our own standard streams, and `terminal` if it had one. `Reaper::begin` has the deadline.
 pub fn restore(streams: &[Stream], terminal: Option<OwnedFd>, dir: &Path) -> anyhow::Result<()> {
-    let mut criu = command("restore", dir);
+    let mut criu = command("restore", dir)?;
     criu.arg("--restore-detached").stdin(terminal.map_or_else(Stdio::null, Stdio::from));
     let (input, output, errors) = (std::io::stdin(), std::io::stdout(), std::io::stderr());
     // Copies, since CRIU closes each one that it has taken.

@@ -1,8 +1,9 @@
 //! CRIU's directory of images, to and from a store.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tempfile::TempDir;
@@ -10,7 +11,7 @@ use tempfile::TempDir;
 use crate::os::process::pid_namespace;
 use crate::os::runtime_dir::user_id;
 use crate::store::manifest::{self, Content};
-use crate::store::{Buffer, CHUNK, Save, Scratch, Store, in_parallel, liveness};
+use crate::store::{Buffer, CHUNK, Hash, Save, Scratch, Store, in_parallel, liveness};
 
 /// A private directory for about this many bytes: in `TMPDIR` if that is set, else in memory if there is room.
 pub fn scratch_dir(bytes: u64) -> anyhow::Result<TempDir> {
@@ -63,35 +64,71 @@ pub fn save(dir: &TempDir, save: &Save) -> anyhow::Result<Vec<manifest::File>> {
     Ok(files)
 }
 
-pub fn unpack(files: &[manifest::File], store: &Store) -> anyhow::Result<TempDir> {
-    let dir = scratch_dir(files.iter().map(|file| file.content.data_bytes()).sum())?;
-    let no_room =
-        || format!("cannot write to {}; set TMPDIR to a directory with more room", dir.path().display());
-    let mut pieces = Vec::new();
-    for manifest::File { name, content } in files {
-        File::create_new(dir.path().join(name))
-            .and_then(|file| file.set_len(content.length))
-            .with_context(no_room)?;
-        pieces.extend(
-            (0..)
-                .step_by(CHUNK)
-                .zip(content.pieces())
-                .filter_map(|(offset, (hash, length))| Some((name, offset, hash?, length))),
+/// Bytes of a stored file, and where the first of them goes.
+#[derive(Clone)]
+pub struct Run {
+    pub from: Range<u64>,
+    pub to: u64,
+}
+
+/// A chunk, with the runs of it that are wanted.
+pub struct Piece {
+    pub hash: Hash,
+    pub length: usize,
+    runs: Vec<Run>,
+}
+
+impl Piece {
+    /// Each with where it goes.
+    pub fn parts_of<'a>(&self, chunk: &'a [u8]) -> impl Iterator<Item = (u64, &'a [u8])> {
+        self.runs.iter().map(|Run { from, to }| (*to, &chunk[from.start as usize..from.end as usize]))
+    }
+}
+
+pub fn whole(file: &manifest::File) -> Vec<Run> {
+    vec![Run { from: 0..file.content.length, to: 0 }]
+}
+
+/// Cuts `runs`, which are in order and within `content`, at the ends of its chunks. Chunks of zeros are left out.
+pub fn pieces(content: &Content, runs: &[Run]) -> Vec<Piece> {
+    let piece = |(start, (hash, length)): (u64, (Option<Hash>, usize))| {
+        let end = start + length as u64;
+        let inside = runs[runs.partition_point(|run| run.from.end <= start)..]
+            .iter()
+            .take_while(|run| run.from.start < end);
+        let cut = |Run { from, to }: &Run| {
+            let first = from.start.max(start);
+            Run { from: first - start..from.end.min(end) - start, to: to + (first - from.start) }
+        };
+        Some(Piece { hash: hash?, length, runs: inside.map(cut).collect() })
+            .filter(|piece| !piece.runs.is_empty())
+    };
+    (0..).step_by(CHUNK).zip(content.pieces()).filter_map(piece).collect()
+}
+
+/// Makes each file in `dir`, from those runs of it.
+pub fn write<'a>(
+    dir: &Path,
+    files: impl IntoIterator<Item = (&'a manifest::File, Vec<Run>)>,
+    store: &Store,
+) -> anyhow::Result<()> {
+    let no_room = || format!("cannot write to {}; set TMPDIR to a directory with more room", dir.display());
+    let mut all = Vec::new();
+    for (manifest::File { name, content }, runs) in files {
+        let length = runs.last().map_or(0, |run| run.to + (run.from.end - run.from.start));
+        File::create_new(dir.join(name)).and_then(|file| file.set_len(length)).with_context(no_room)?;
+        all.extend(
+            pieces(content, &runs).into_iter().enumerate().map(|(number, piece)| (number, name, piece)),
         );
     }
     // Writers to one file block each other, so each thread gets to work on another.
-    pieces.sort_by_key(|(_, offset, ..)| *offset);
-    in_parallel(
-        &pieces,
-        || Ok(Scratch::new()?),
-        |scratch, (name, offset, hash, length)| {
-            store.read(*hash, *length, scratch)?;
-            File::options()
-                .write(true)
-                .open(dir.path().join(name))
-                .and_then(|file| file.write_all_at(&scratch.plain, *offset))
-                .with_context(no_room)
-        },
-    )?;
-    Ok(dir)
+    all.sort_by_key(|(number, ..)| *number);
+    store.read_in_parallel(&all, |scratch, (_, name, piece)| {
+        store.read(piece.hash, piece.length, scratch)?;
+        let file = File::options().write(true).open(dir.join(name))?;
+        piece
+            .parts_of(&scratch.plain)
+            .try_for_each(|(at, bytes)| file.write_all_at(bytes, at))
+            .with_context(no_room)
+    })
 }

@@ -1,20 +1,18 @@
 //! What a snapshot needs of the host that starts it: the same driver, the same kind of GPU and the same files.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::env::VarError;
 use std::path::Path;
 
 use anyhow::{Context, bail};
 use procfs::process::{MMPermissions, MMapPath};
 
-use crate::abi::cuda::GpuPair;
-use crate::gpu::{self, Gpus};
+use super::identity;
+use crate::abi::cuda::{GpuPair, Uuid};
+use crate::gpu::{self, Gpus, uploader};
 use crate::os::failure::refused;
 use crate::os::links;
 use crate::os::process::Process;
-use crate::store::in_parallel;
 use crate::store::manifest::{Gpu, Host, NeededFile, Snapshot};
 use crate::target::Member;
 
@@ -59,7 +57,7 @@ pub fn describe(members: &[Member]) -> anyhow::Result<Host> {
     })
 }
 
-/// The files that CRIU will map again by their paths. Those that the processes write through are left to its checks.
+/// The files that CRIU will map again by their paths. Those that the processes write through are among `written_files`.
 pub fn needed_files(tree: &[Process]) -> anyhow::Result<Vec<NeededFile>> {
     let mut paths = BTreeSet::new();
     for process in tree {
@@ -73,42 +71,18 @@ pub fn needed_files(tree: &[Process]) -> anyhow::Result<Vec<NeededFile>> {
             }
         }
     }
-    let identify = |(): &mut (), path: &String| {
-        let read = open_plain(path).and_then(|(file, about)| Ok((hash_of(file)?, about)));
-        let (hash, about) = read.with_context(|| format!("cannot read {path}"))?;
-        Ok(NeededFile {
-            path: path.clone(),
-            bytes: about.len(),
-            modified: modified(&about),
-            hash,
-            saved_as: None,
-            owner: None,
-        })
+    identity::of_each(paths)
+}
+
+/// Each GPU that `CUDA_VISIBLE_DEVICES` leaves to this command, with its model.
+pub fn visible_gpus() -> anyhow::Result<Vec<(Uuid, String)>> {
+    let all = Gpus::through_nvml(gpu::PATIENCE)?;
+    let visible = match std::env::var("CUDA_VISIBLE_DEVICES") {
+        Err(VarError::NotPresent) => all.visible_with(None),
+        // Starting CUDA takes longer, but only it knows the order of unlike GPUs, and what to make of a bad entry.
+        list => all.named_by(&list?).map_or_else(uploader::visible_gpus, Ok)?,
     };
-    in_parallel(&Vec::from_iter(paths), || Ok(()), identify)
-}
-
-fn modified(about: &std::fs::Metadata) -> i64 {
-    about.mtime().saturating_mul(1_000_000_000).saturating_add(about.mtime_nsec())
-}
-
-/// The path's owner may have put a pipe or a link to a device there.
-pub fn open_plain(path: &str) -> std::io::Result<(File, std::fs::Metadata)> {
-    let place = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
-    match place.metadata()? {
-        about if about.is_file() => Ok((File::open(format!("/proc/self/fd/{}", place.as_raw_fd()))?, about)),
-        _ => Err(std::io::Error::other("it is not a plain file")),
-    }
-}
-
-fn hash_of(file: File) -> std::io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_hex().to_string())
-}
-
-fn is_same(needed: &NeededFile) -> std::io::Result<bool> {
-    let (file, about) = open_plain(&needed.path)?;
-    let is_untouched = modified(&about) == needed.modified;
-    Ok(about.len() == needed.bytes && (is_untouched || hash_of(file)? == needed.hash))
+    visible.into_iter().map(|uuid| Ok((uuid, all.find(uuid)?.model.clone()))).collect()
 }
 
 /// Refuses a host that differs. Returns the device map that the snapshot needs here, unless one is `given`.
@@ -127,13 +101,8 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
         differences.push(format!("it was saved with driver {driver}, and this host has {own_driver}"));
     }
 
-    // Each keeps its GPU if this host has it, and the others get one of the same model.
-    let mut free: Vec<_> = Gpus::through_nvml(gpu::PATIENCE)
-        .map_err(cannot_check)?
-        .all()
-        .iter()
-        .map(|gpu| (gpu.uuid, gpu.model.clone()))
-        .collect();
+    // Each keeps its GPU if that is visible, and the others get one of the same model.
+    let mut free = visible_gpus().map_err(cannot_check)?;
     let mut device_map = Vec::new();
     let used: Option<Vec<_>> = used.iter().map(|gpu| Some((gpu.uuid.parse().ok()?, &gpu.model))).collect();
     let mut used = used.context("the snapshot names a GPU by a malformed UUID; save it again")?;
@@ -142,23 +111,20 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
         free.sort_by_key(|(own, _)| *own != old);
         match free.iter().position(|(_, own)| own == model) {
             Some(index) => device_map.push(GpuPair { old, new: free.remove(index).0 }),
-            None => differences.push(format!("it needs one more {model} than this host has")),
+            None => differences.push(format!("it needs one more {model} than this command can see")),
         }
     }
 
-    let compare = |(): &mut (), needed: &NeededFile| {
-        Ok(match is_same(needed) {
-            Ok(is_same) => (!is_same).then(|| format!("{} has changed", needed.path)),
-            Err(error) => Some(format!("{}: {error}", needed.path)),
-        })
-    };
-    differences.extend(in_parallel(&snapshot.needed_files, || Ok(()), compare)?.into_iter().flatten());
+    let read_files = snapshot.automatic.as_ref().map_or(&[][..], |automatic| &automatic.read_files);
+    for files in [&snapshot.needed_files[..], &snapshot.written_files, read_files] {
+        differences.extend(identity::differences(files, false)?);
+    }
+    differences.extend(identity::differences(&snapshot.appended_files, true)?);
     if !differences.is_empty() {
-        let more = differences.split_off(differences.len().min(8)).len();
-        differences.extend((more > 0).then(|| format!("and {more} more")));
+        let advice = if snapshot.automatic.is_some() { "" } else { "\n  Save it again here, or give --or." };
         bail!(refused(format!(
-            "this host differs from the snapshot's:\n  {}\n  Save it again here, or give --or.",
-            differences.join("\n  ")
+            "this host differs from the snapshot's:{}{advice}",
+            identity::listed(differences)
         )));
     }
     let moves = device_map.iter().any(|pair| pair.old != pair.new);

@@ -1,29 +1,29 @@
 //! Pid 1 of a started snapshot. In its namespaces the old pids are free, and `/dev/shm` and the runtime directory
 //! are the tree's own, so it takes nothing from another process.
 
-use std::fs::{self, DirBuilder, File};
+use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, FdFlags};
-use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{WaitOptions, WaitStatus};
 use rustix::pty::{self, OpenptFlags};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Runtime;
 
-use super::{criu, shared_memory};
+use super::hook::{Held, Hook};
+use super::network::{Forwarder, Network};
+use super::{criu, mounts, shared_memory};
 use crate::abi::settings::COMMAND_PID;
-use crate::os::{program, runtime_dir};
+use crate::os::program;
 use crate::store::manifest::Stream;
-use crate::target::registry::STARTED;
 
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
@@ -33,6 +33,9 @@ pub struct Plan {
     pub streams: Vec<Stream>,
     /// Where the shims have their sockets, and the directory of ours that stands there.
     pub runtime_dirs: Vec<(PathBuf, PathBuf)>,
+    /// For a copy on other ports, which needs its own Unix sockets too.
+    pub network: Option<Network>,
+    pub socket_dirs: BTreeSet<PathBuf>,
 }
 
 /// The command's hold on a reaper. Until `keep`, the tree ends with the command.
@@ -42,10 +45,8 @@ pub struct Reaper {
 }
 
 impl Reaper {
-    /// Returns once CRIU has restored the tree.
-    pub fn start(plan: &Plan, timeout: Duration) -> anyhow::Result<Self> {
+    pub fn spawn() -> anyhow::Result<Self> {
         let (line, theirs) = UnixStream::pair()?;
-        line.set_read_timeout(Some(timeout))?;
         rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut command = Command::new(program::own_program()?);
         command
@@ -53,20 +54,40 @@ impl Reaper {
             .env_remove("LD_PRELOAD")
             .env_remove(COMMAND_PID);
         // On a thread of its own, since one that has done this can start no more threads.
-        let spawn = || unshare(UnshareFlags::NEWPID).and_then(|()| Ok(command.spawn()?));
+        let spawn = || mounts::unshare(UnshareFlags::NEWPID).and_then(|()| Ok(command.spawn()?));
         let child = std::thread::scope(|scope| scope.spawn(spawn).join().expect("spawning does not panic"))?;
-        drop(theirs);
-        let mut reaper = Self { child: Some(child), line };
-        writeln!(reaper.line, "{}", serde_json::to_string(plan)?)?;
-        let mut answer = String::new();
-        match BufReader::new(&reaper.line).read_line(&mut answer) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+        Ok(Self { child: Some(child), line })
+    }
+
+    /// Returns when CRIU has made the processes, and holds them before they run.
+    pub fn begin(&mut self, plan: &Plan, hook: Hook, timeout: Duration) -> anyhow::Result<Held> {
+        let deadline = Instant::now() + timeout;
+        self.line.set_read_timeout(Some(timeout))?;
+        writeln!(self.line, "{}", serde_json::to_string(plan)?)?;
+        match hook.wait(&self.line, deadline)? {
+            Some(held) => Ok(held),
+            None if Instant::now() >= deadline => {
                 bail!("CRIU has not restored it within {timeout:?}, and is ended; raise --timeout")
+            }
+            None => self.outcome().and_then(|()| bail!("CRIU has not run its action script")),
+        }
+    }
+
+    /// Returns once the tree runs.
+    pub fn finish(&mut self, held: Held) -> anyhow::Result<()> {
+        held.go_on().and_then(|()| self.outcome())
+    }
+
+    fn outcome(&self) -> anyhow::Result<()> {
+        let mut answer = String::new();
+        match BufReader::new(&self.line).read_line(&mut answer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("CRIU has not let it run; raise --timeout")
             }
             read => read?,
         };
         let answer: Result<(), String> = serde_json::from_str(&answer).context("the restore was killed")?;
-        answer.map(|()| reaper).map_err(|why| anyhow!(why))
+        answer.map_err(|why| anyhow!(why))
     }
 
     pub fn pid(&self) -> i32 {
@@ -94,23 +115,21 @@ impl Drop for Reaper {
     }
 }
 
-fn unshare(flags: UnshareFlags) -> anyhow::Result<()> {
-    // SAFETY: descriptors are not unshared, which is what could be unsound.
-    unsafe { rustix::thread::unshare_unsafe(flags) }
-        .context("cannot make a namespace; this needs CAP_SYS_ADMIN")
-}
-
 /// Returns the root's exit code.
 pub fn serve(descriptor: i32) -> anyhow::Result<u8> {
     ensure!(std::process::id() == 1 && descriptor > 2, "only `cuwake snapshot start` runs this");
-    // SAFETY: `Reaper::start` left this descriptor open for us alone.
+    // SAFETY: `Reaper::spawn` left this descriptor open for us alone.
     let mut line = unsafe { UnixStream::from_raw_fd(descriptor) };
     rustix::io::fcntl_setfd(&line, FdFlags::CLOEXEC)?;
     let mut plan = String::new();
     BufReader::new(&line).read_line(&mut plan)?;
+    // The command has refused the start, or died.
+    if plan.is_empty() {
+        return Ok(1);
+    }
     let plan: Plan = serde_json::from_str(&plan)?;
     let restored = restore(&plan).map_err(|error| format!("{error:#}"));
-    writeln!(line, "{}", serde_json::to_string(&restored)?)?;
+    writeln!(line, "{}", serde_json::to_string(&restored.as_ref().map(drop))?)?;
     if line.read_exact(&mut [0]).is_err() {
         return Ok(1);
     }
@@ -130,65 +149,25 @@ pub fn exit_code(status: WaitStatus) -> u8 {
     status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
-fn restore(plan: &Plan) -> anyhow::Result<()> {
+/// Calls to the tree's ports are passed on for as long as the result lives.
+fn restore(plan: &Plan) -> anyhow::Result<Option<Runtime>> {
     // CRIU gives the tree its own session, which must be one that has a number in here.
     rustix::process::setsid()?;
-    unshare(UnshareFlags::NEWNS)?;
-    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    let harmless = MountFlags::NOSUID | MountFlags::NODEV;
-    mount::mount("proc", "/proc", "proc", harmless, None).context("cannot mount /proc")?;
+    let forwarder = plan.network.as_ref().map(Network::enter).transpose()?;
+    mounts::enter()?;
     // CRIU and its helpers must take none of the tree's pids.
     let last_pid = fs::write("/proc/sys/kernel/ns_last_pid", plan.highest_pid.to_string());
     last_pid
         .with_context(|| format!("cannot have pid {}; raise the sysctl kernel.pid_max", plan.highest_pid))?;
 
-    for (theirs, ours) in &plan.runtime_dirs {
-        make_runtime_dir(theirs)?;
-        cover(theirs, |dir| mount::mount_bind(ours, dir))?;
-    }
-    cover(Path::new(shared_memory::DIR), |dir| mount::mount("shm", dir, "tmpfs", harmless, None))?;
+    plan.socket_dirs.iter().try_for_each(|dir| mounts::hide_sockets(dir))?;
+    plan.runtime_dirs.iter().try_for_each(|(theirs, ours)| mounts::replace_runtime_dir(theirs, ours))?;
+    mounts::empty(shared_memory::DIR.as_ref())?;
     shared_memory::put_back(&plan.images).context("cannot put its shared memory back")?;
 
     let terminal = plan.streams.iter().any(|stream| stream.resource == criu::TERMINAL).then(new_terminal);
-    criu::restore(&plan.streams, terminal.transpose()?, &plan.images)
-}
-
-/// It outlasts us, so a user's default one must be that user's.
-fn make_runtime_dir(dir: &Path) -> anyhow::Result<()> {
-    if dir.try_exists()? {
-        return Ok(());
-    }
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let user = dir.to_string_lossy().rsplit('-').next().and_then(|user| user.parse().ok());
-    Ok(std::os::unix::fs::chown(dir, user.filter(|user| runtime_dir::default_for(*user) == dir), None)?)
-}
-
-/// Mounts over `dir`, but leaves its subdirectories in view: the shim, a model or CRIU's images may be in one.
-fn cover(dir: &Path, mount: impl FnOnce(&Path) -> rustix::io::Result<()>) -> anyhow::Result<()> {
-    let mut kept = Vec::new();
-    for entry in fs::read_dir(dir)? {
-        let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(STARTED) {
-            continue;
-        }
-        // Another user's link or pipe is not opened.
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        match rustix::fs::open(entry.path(), flags, Mode::empty()) {
-            // The last is for another user's FUSE mount.
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => {}
-            old => kept.push((
-                old.with_context(|| format!("cannot open {}", entry.path().display()))?,
-                entry.path(),
-            )),
-        }
-    }
-    mount(dir).with_context(|| format!("cannot mount over {}", dir.display()))?;
-    for (old, path) in kept {
-        fs::create_dir(&path)?;
-        // Its owner may have removed it meanwhile.
-        let _ = mount::mount_bind_recursive(format!("/proc/self/fd/{}", old.as_raw_fd()), &path);
-    }
-    Ok(())
+    criu::restore(&plan.streams, terminal.transpose()?, &plan.images)?;
+    Ok(forwarder.map(Forwarder::start).transpose()?)
 }
 
 /// CRIU replaces a terminal only with another. What is written to this one goes to our stdout.

@@ -9,25 +9,36 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 
-use super::{criu, files, host, shims, sockets};
-use crate::abi::page::Text;
+use super::requests::{self, Interrupted};
+use super::{criu, files, host, ports, shared_memory, shims, sockets, written_files};
+use crate::abi::page::{Field, Text};
 use crate::abi::settings::Settings;
 use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
-use crate::ops::{cycle, stored};
+use crate::ops::{cycle, progress, stored};
 use crate::os::failure::{Failure, refused};
 use crate::os::process::Process;
 use crate::os::{io_uring, program, session};
 use crate::store::catalog::Entry;
-use crate::store::manifest::{Manifest, STORED_PREFIX, Snapshot};
+use crate::store::manifest::{Automatic, Manifest, STORED_PREFIX, Snapshot};
 use crate::store::{Save, Store};
 use crate::target::{Member, Target, registry};
+
+/// `cuwake run --for-snapshot` puts its command there, as JSON.
+pub const COMMAND_VARIABLE: &str = "_CUWAKE_COMMAND";
+/// A request that comes during a save spoils it, and each try holds the target's clients up.
+const MOST_TRIES: u32 = 3;
 
 pub struct SaveOptions {
     pub target: String,
     pub name: String,
     /// End the target once the snapshot is safe.
     pub end: bool,
+    /// How long to wait for its requests in flight. With `None` they are saved too.
+    pub wait: Option<Duration>,
+    /// What it was launched with. If this is empty, its environment may tell.
+    pub command: Vec<String>,
+    pub automatic: Option<Automatic>,
     pub options: Options,
 }
 
@@ -48,10 +59,23 @@ pub fn save(store: &Store, arguments: &SaveOptions) -> anyhow::Result<SaveReport
         bail!(Failure::Usage(format!("names that start with {} are for parked images", STORED_PREFIX)));
     }
     criu::check()?;
-    let Saved { manifest, written, written_for_gpu } =
-        cycle::on_targets(&[label], arguments.options, &settings, |targets| {
-            save_and_leave(&targets[0], store, arguments, &settings)
-        })?;
+    let mut tries = 1;
+    let Saved { manifest, written, written_for_gpu } = loop {
+        let deadline = arguments.wait.map(|wait| started + wait);
+        let saved = cycle::on_targets(&[label], arguments.options, &settings, |targets| {
+            save_and_leave(&targets[0], store, arguments, deadline, &settings)
+        });
+        match saved {
+            Err(error) if error.is::<Interrupted>() && tries < MOST_TRIES => {
+                tracing::info!("{error}; trying again")
+            }
+            Err(error) if error.is::<Interrupted>() => {
+                bail!(refused(format!("{error}, {tries} times; stop its clients, or give --even-if-busy")))
+            }
+            saved => break saved?,
+        }
+        tries += 1;
+    };
 
     let (entry, seconds) = (Entry::of(name, &manifest, store)?, started.elapsed().as_secs_f64());
     Ok(SaveReport { entry, written_bytes: written, written_gpu_bytes: written_for_gpu, seconds })
@@ -68,14 +92,17 @@ fn save_and_leave(
     target: &Target,
     store: &Store,
     arguments: &SaveOptions,
+    requests_deadline: Option<Instant>,
     settings: &Settings,
 ) -> anyhow::Result<Saved> {
-    let SaveOptions { target: label, name, end, options } = arguments;
+    let SaveOptions { target: label, name, end, options, .. } = arguments;
     let root = root_of(target)?;
     let tree = Process::trees(vec![root.clone()])?;
     io_uring::check(&tree)?;
     session::check(&tree)?;
     stored::check_members(&target.members)?;
+    let idle_since =
+        requests_deadline.map(|deadline| requests::wait_for_none(&root, deadline)).transpose()?;
     let save = store.begin_save()?;
 
     let mut transaction =
@@ -84,11 +111,14 @@ fn save_and_leave(
     transaction.checkpoint(Amount::Everything)?;
     // CRIU cannot dump our connections, so only the process locks are kept.
     let locks = transaction.into_locks();
-    let parked = stored::save_and_release(label, &target.members, store, &save);
+    let pooled = target.members.iter().map(|member| member.field(Field::PoolBytes)).sum();
+    let parked = progress::of_store(options.observer, store, "saving the GPU's data", pooled, || {
+        stored::save_and_release(label, &target.members, store, &save)
+    });
     let stored_as = parked.as_ref().ok().map(|(name, _)| name.clone());
     let saved = parked.and_then(|(_, images)| {
         let written_for_gpu = save.written();
-        let snapshot = Some(dump(target, &root, &save, options.timeout)?);
+        let snapshot = Some(dump(target, &root, store, &save, arguments, idle_since)?);
         let manifest = Manifest { in_use: false, owners: Vec::new(), snapshot, ..images };
         let is_away = |member: &Member| {
             !member.may_have_context() || (stored::is_stored(member) && stored::is_off_gpu(member))
@@ -112,6 +142,7 @@ fn save_and_leave(
     match (saved, left) {
         (Ok(saved), Ok(())) => Ok(saved),
         (Ok(_), Err(error)) => Err(anyhow!("{name} is saved, but {error:#}")),
+        (Err(error), Ok(())) if error.is::<Interrupted>() => Err(error),
         (Err(error), Ok(())) => Err(anyhow!("cannot save {label}: {error:#}\n  It is as it was.")),
         (Err(error), Err(second)) => Err(anyhow!("cannot save {label}: {error:#}\n  and {second:#}")),
     }
@@ -156,19 +187,33 @@ fn root_of(target: &Target) -> anyhow::Result<Process> {
     Ok((*root).clone())
 }
 
-fn dump(target: &Target, root: &Process, save: &Save, timeout: Duration) -> anyhow::Result<Snapshot> {
+fn dump(
+    target: &Target,
+    root: &Process,
+    store: &Store,
+    save: &Save,
+    arguments: &SaveOptions,
+    idle_since: Option<Instant>,
+) -> anyhow::Result<Snapshot> {
     target.members.iter().for_each(Member::drop_clients);
     let tree = Process::trees(vec![root.clone()])?;
     let resident = |process: &Process| {
         procfs::process::Process::new(process.pid).and_then(|process| process.status()).ok()?.vmrss
     };
-    let dir = files::scratch_dir(tree.iter().filter_map(resident).sum::<u64>() << 10)?;
-    let (streams, externals) = criu::streams_of(root)?;
-    criu::dump(root, &externals, dir.path(), timeout)?;
+    let (bytes, options) = (tree.iter().filter_map(resident).sum::<u64>() << 10, arguments.options);
+    let (dir, (streams, externals)) = (files::scratch_dir(bytes)?, criu::streams_of(root)?);
+    let (written_files, appended_files) = criu::dump(root, &externals, dir.path(), options.timeout, || {
+        let tree = Process::trees(vec![root.clone()])?;
+        idle_since.map_or(Ok(()), |since| requests::ensure_none(&tree, since))?;
+        shared_memory::save(&tree, dir.path())?;
+        written_files::of(&tree, &streams)
+    })?;
 
     let mut needed_files = host::needed_files(&tree)?;
     shims::include(&tree, &mut needed_files, dir.path())?;
-    let files = files::save(&dir, save)?;
+    let files = progress::of_store(options.observer, store, "saving its processes", bytes, || {
+        files::save(&dir, save)
+    })?;
     // CRIU writes one for each thread.
     let thread = |file: &str| file.strip_prefix("core-")?.strip_suffix(".img")?.parse().ok();
     let highest_pid =
@@ -186,7 +231,24 @@ fn dump(target: &Target, root: &Process, save: &Save, timeout: Duration) -> anyh
         target_name: target.members.iter().find_map(|member| member.name()),
         runtime_dirs: runtime_dirs.into_iter().collect(),
         streams,
+        ports: BTreeSet::from_iter(ports::main_listeners(&tree)?.iter().map(|at| at.port()))
+            .into_iter()
+            .collect(),
+        written_files,
+        appended_files,
+        command: Some(arguments.command.clone())
+            .filter(|it| !it.is_empty())
+            .or(command_of(root))
+            .unwrap_or_default(),
+        automatic: arguments.automatic.clone(),
     })
+}
+
+/// A process inherits the variable, so it counts only where it first appears.
+fn command_of(root: &Process) -> Option<Vec<String>> {
+    let noted = |process: &Process| process.environment().ok()?.get(COMMAND_VARIABLE);
+    let above = Process::find(root.parent).ok()?.as_ref().and_then(noted);
+    serde_json::from_str(&noted(root).filter(|own| Some(own) != above.as_ref())?).ok()
 }
 
 fn put_back(

@@ -13,8 +13,6 @@ use crate::os::process::Process;
 use crate::store::manifest::is_plain_file_name;
 
 pub const DIR: &str = "/dev/shm";
-/// Set to the images' directory when CRIU runs this command as its action script.
-pub const HOOK_VARIABLE: &str = "_CUWAKE_CRIU_HOOK";
 const LIST: &str = "cuwake-shm.json";
 
 /// The Nth one's content is in `cuwake-shm-N`.
@@ -27,14 +25,10 @@ struct Saved {
     group: u32,
 }
 
-/// Copies them to `dir` at the moment when the dump is done and the tree is still frozen.
-pub fn hook(dir: &Path) -> anyhow::Result<()> {
-    if std::env::var("CRTOOLS_SCRIPT_ACTION").as_deref() != Ok("post-dump") {
-        return Ok(());
-    }
-    let root = Process::find(std::env::var("CRTOOLS_INIT_PID")?.parse()?)?.context("the target is gone")?;
+/// Copies them to `dir`, while the dump is done and the tree is still frozen.
+pub fn save(tree: &[Process], dir: &Path) -> anyhow::Result<()> {
     let mut used = BTreeSet::new();
-    for process in Process::trees(vec![root])? {
+    for process in tree {
         let [open, mapped] = ["fd", "map_files"].map(|dir| links::all_in(&process.dir().join(dir)));
         for (entry, link) in open?.into_iter().chain(mapped?) {
             let Some(about) = links::unless_gone(&entry, Path::metadata)? else { continue };

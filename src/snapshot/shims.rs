@@ -14,7 +14,7 @@ use anyhow::{Context, ensure};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{files, host};
+use super::{files, identity};
 use crate::ops::embedded::SHIM_FILE;
 use crate::os::links;
 use crate::os::process::Process;
@@ -34,7 +34,7 @@ pub fn include(tree: &[Process], needed: &mut [NeededFile], dir: &Path) -> anyho
     }
     let shims = needed.iter_mut().filter(|file| Path::new(&file.path).ends_with(SHIM_FILE));
     for (number, shim) in shims.enumerate() {
-        let (mut file, about) = host::open_plain(&shim.path).with_context(|| shim.path.clone())?;
+        let (mut file, about) = identity::open_plain(&shim.path).with_context(|| shim.path.clone())?;
         ensure!(
             mapped.contains(&(shim.path.clone().into(), about.dev(), about.ino())),
             "{} is not the file that the target has mapped; restart the target",
@@ -57,7 +57,8 @@ pub fn install_missing(snapshot: &Snapshot, store: &Store) -> anyhow::Result<()>
         if fs::exists(&needed.path).with_context(|| format!("cannot read {}", needed.path))? {
             continue;
         }
-        let unpacked = files::unpack(std::slice::from_ref(saved), store)?;
+        let unpacked = files::scratch_dir(saved.content.length)?;
+        files::write(unpacked.path(), [(saved, files::whole(saved))], store)?;
         install(&unpacked.path().join(&saved.name), needed.path.as_ref(), needed.owner)
             .with_context(|| format!("cannot write {}", needed.path))?;
     }
@@ -133,8 +134,15 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join(SHIM_FILE).to_str().unwrap().to_owned();
         fs::write(&path, "someone's secret").unwrap();
-        let mut needed =
-            [NeededFile { path, bytes: 0, modified: 0, hash: String::new(), saved_as: None, owner: None }];
+        let mut needed = [NeededFile {
+            path,
+            bytes: 0,
+            modified: 0,
+            changed: None,
+            hash: String::new(),
+            saved_as: None,
+            owner: None,
+        }];
         let this = Process::find(std::process::id() as i32).unwrap().unwrap();
         assert!(include(&[this], &mut needed, dir.path()).is_err());
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);

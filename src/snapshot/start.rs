@@ -1,43 +1,48 @@
-//! Starts a snapshot, and stands in for it.
+//! Starts a snapshot. Its weights go onto the GPU while CRIU restores its processes, and their memory is filled here.
 
-use std::convert::Infallible;
-use std::ffi::{OsString, c_int};
 use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use rustix::process::{Pid, WaitOptions};
 use serde::Serialize;
+use tracing::info_span;
 
-use super::reaper::{self, Plan, Reaper};
-use super::{connections, criu, files, host, shims, sockets};
-use crate::abi::page::Text;
+use super::hook::Hook;
+use super::network::Network;
+use super::ports::{self, PortChoice};
+use super::reaper::{Plan, Reaper};
+use super::start_count::StartCount;
+use super::{connections, criu, host, pages, shims, sockets};
+use crate::abi::cuda::GpuPair;
+use crate::abi::page::{Field, Text};
+use crate::abi::protocol::BLOCK_CACHE;
 use crate::abi::settings::{self, Settings};
-use crate::gpu;
-use crate::ops::launch::{self, LaunchOptions};
-use crate::ops::options::{Options, RestoreOptions};
-use crate::ops::stored::{self, ReadAhead};
-use crate::ops::transaction::{ProcessLocks, Transaction};
+use crate::gpu::{self, Gpus};
+use crate::ops::options::{Amount, Options, RestoreOptions};
+use crate::ops::stored::{self, Preload, Preloaded, ReadAhead};
+use crate::ops::transaction::{GpuLocks, ProcessLocks, Transaction};
+use crate::ops::{cycle, progress};
 use crate::os::failure::refused;
 use crate::os::process::Process;
 use crate::os::{program, runtime_dir};
 use crate::store::Store;
 use crate::store::manifest::{self, Manifest, Snapshot};
-use crate::target::{self, Target, registry};
+use crate::target::{self, Member, Target, registry};
+
+/// For the GPU's lock. After that the weights wait for the restore.
+const PRELOAD_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct StartOptions {
     pub name: String,
     /// In place of the name that the target was saved with.
     pub target_name: Option<String>,
+    pub ports: Vec<PortChoice>,
     pub restore_options: RestoreOptions,
     pub options: Options,
-    /// A command to launch instead if the snapshot cannot be started.
-    pub or: Vec<OsString>,
 }
 
 #[derive(Serialize)]
@@ -46,188 +51,294 @@ pub struct Report {
     name: Option<String>,
     pub pid: i32,
     #[serde(skip)]
-    reaper: i32,
+    pub(super) reaper: i32,
     pub seconds: f64,
-    /// These add up to `seconds`: the checks and CRIU's files, CRIU, the rest of the images, and the GPU.
+    /// These add up to `seconds`: the checks and CRIU's files, CRIU and the processes' memory, the rest of the images,
+    /// and the GPU.
     unpack_seconds: f64,
     criu_seconds: f64,
     images_seconds: f64,
     restore_seconds: f64,
 }
 
-/// This process becomes the `or` command if it comes to that.
-pub fn start(store: Store, arguments: StartOptions) -> anyhow::Result<Report> {
-    let (started, settings) = (Instant::now(), program::settings()?);
-    let manifest = gpu::opened_during(arguments.options.timeout, || store.manifest(&arguments.name));
-    let saved_name =
-        manifest.as_ref().ok().and_then(|manifest| manifest.snapshot.as_ref()?.target_name.clone());
-    let name = [arguments.target_name.clone(), saved_name, Some(arguments.name.clone())]
-        .into_iter()
-        .flatten()
-        .find_map(|name| settings::parse_name(&name).ok());
-    if let Some(name) = &name
-        && let Some(pid) = target::holder_of_name(name, &settings)?
-    {
-        bail!(refused(format!(
-            "{name} runs already, as pid {pid}, and a second copy would need the same ports; end that one first"
-        )));
-    }
-    let outcome = manifest
-        .and_then(|manifest| start_tree(&store, &manifest, name.clone(), &arguments, &settings, started));
-    drop(store);
-    match outcome {
-        Err(error) if !arguments.or.is_empty() && !error.is::<LeftRunning>() => {
-            tracing::info!("{error:#}\n  Starting it the ordinary way.");
-            let launched = launch::run(LaunchOptions {
-                name,
-                engine: None,
-                pool: None,
-                for_snapshot: true,
-                command: arguments.or,
-            });
-            launched.map(|never| match never {})
-        }
-        outcome => outcome,
-    }
-}
-
-/// Becomes a process that runs `wait` for it.
-pub fn stand_in_for(report: &Report) -> anyhow::Result<Infallible> {
-    // Afresh, so that what waits has no buffers and no hold on the GPU.
-    let mut waiter = Command::new(program::own_program()?);
-    Err(waiter
-        .arg("snapshot-wait")
-        .args([report.reaper, report.pid].map(|pid| pid.to_string()))
-        .exec()
-        .into())
+pub struct StartFailure {
+    pub error: anyhow::Error,
+    /// Nothing runs under the target's name.
+    pub may_start_afresh: bool,
+    pub target_name: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("it is left as pid {0}")]
 struct LeftRunning(i32);
 
-/// After a failure nothing of it is left, unless the error is `LeftRunning`.
-fn start_tree(
+/// `check` may turn the snapshot down before anything is done.
+pub fn start(
     store: &Store,
-    manifest: &Manifest,
-    name: Option<String>,
     arguments: &StartOptions,
-    settings: &Settings,
-    started: Instant,
-) -> anyhow::Result<Report> {
-    let label = &arguments.name;
-    let snapshot = manifest.snapshot.as_ref().with_context(|| {
-        format!("{label} is a parked image, not a snapshot; use `cuwake restore` on its process")
-    })?;
-    criu::check()?;
-    if !store.is_own() {
+    check: impl FnOnce(&Snapshot) -> anyhow::Result<()>,
+) -> Result<Report, StartFailure> {
+    let began = Instant::now();
+    let read = || info_span!("read the manifest").in_scope(|| store.manifest(&arguments.name));
+    let manifest = gpu::opened_during(arguments.options.timeout, read);
+    let name = target_name(arguments, manifest.as_ref().ok());
+    let failure =
+        |error, may_start_afresh| StartFailure { error, may_start_afresh, target_name: name.clone() };
+    let settings =
+        program::settings().and_then(|settings| check_name(name.as_deref(), &settings).map(|()| settings));
+    let settings = &settings.map_err(|error| failure(error, false))?;
+    let started = manifest.and_then(|ref manifest| {
+        let snapshot = manifest.snapshot.as_ref().with_context(|| {
+            format!(
+                "{} is a parked image, not a snapshot; use `cuwake restore` on its process",
+                arguments.name
+            )
+        })?;
+        check(snapshot)?;
+        Start { store, manifest, snapshot, name: name.clone(), arguments, settings, began }.run()
+    });
+    started.map_err(|error| {
+        let is_gone = !error.is::<LeftRunning>();
+        failure(error, is_gone)
+    })
+}
+
+fn target_name(arguments: &StartOptions, manifest: Option<&Manifest>) -> Option<String> {
+    let saved = manifest.and_then(|manifest| manifest.snapshot.as_ref()?.target_name.clone());
+    let port = arguments.ports.first().map_or(String::new(), |port| format!("-{}", port.new));
+    let defaults = saved.into_iter().chain([arguments.name.clone()]).map(|name| name + &port);
+    arguments
+        .target_name
+        .clone()
+        .into_iter()
+        .chain(defaults)
+        .find_map(|name| settings::parse_name(&name).ok())
+}
+
+fn check_name(name: Option<&str>, settings: &Settings) -> anyhow::Result<()> {
+    if let Some(name) = name
+        && let Some(pid) = target::holder_of_name(name, settings)?
+    {
         bail!(refused(format!(
-            "another user may write to {}/manifests, and a snapshot runs as root; make it root's alone",
-            store.location
+            "{name} runs already, as pid {pid}; end that one, or give this copy another --port"
         )));
     }
-    shims::install_missing(snapshot, store)?;
-    sockets::check(&snapshot.socket_paths)?;
-    let device_map = host::check(snapshot, &arguments.restore_options.device_map)?;
-    let mut laps = Vec::new();
-    let mut lap = || laps.push(started.elapsed().as_secs_f64());
+    Ok(())
+}
 
-    let dir = files::unpack(&snapshot.files, store)?;
-    let listeners = connections::prepare(dir.path()).context("cannot edit CRIU's list of sockets")?;
-    listeners.wait_until_free();
-    lap();
-    let (source, plan) = (ReadAhead::none(store), plan(snapshot, dir.path(), settings)?);
-    let restore =
-        || Reaper::start(&plan, arguments.options.timeout).map_err(|error| listeners.explain(error));
-    let mut reaper = source.during(manifest, restore)?;
-    lap();
-    let is_root = |process: &Process| {
-        process.parent == reaper.pid() && process.own_pid().is_ok_and(|pid| pid == snapshot.root_pid)
-    };
-    let root = Process::all()?.into_iter().find(is_root).context("it exited at once")?;
-    let target = Target { label: label.clone(), ..Target::find(&reaper.pid().to_string(), settings)? };
-    for page in target.members.iter().filter_map(|member| member.page()) {
-        page.set_text(Text::Name, name.as_deref().unwrap_or_default());
-        page.set_text(Text::Store, &store.location);
-        page.set_text(Text::Manifest, label);
-    }
-    let restore_options = RestoreOptions { device_map, wait: arguments.restore_options.wait };
-    let mut restore_each = |dir| {
-        let locks = ProcessLocks::take(&target, arguments.options)?;
-        std::thread::scope(|scope| {
-            scope.spawn(move || drop(dir));
-            stored::send_images(&target.members, manifest, &source, arguments.options.force)
-        })?;
-        lap();
+struct Start<'a> {
+    store: &'a Store,
+    manifest: &'a Manifest,
+    snapshot: &'a Snapshot,
+    name: Option<String>,
+    arguments: &'a StartOptions,
+    settings: &'a Settings,
+    began: Instant,
+}
+
+/// A tree that CRIU has restored, and that is not on the GPU yet.
+struct Restored {
+    target: Target,
+    root: i32,
+    counts: Vec<StartCount>,
+    /// When its files were unpacked, and when CRIU had ended.
+    laps: [Duration; 2],
+}
+
+impl Start<'_> {
+    /// After a failure nothing of it is left, unless the error is `LeftRunning`.
+    fn run(&self) -> anyhow::Result<Report> {
+        let Self { store, manifest, arguments, settings, began, .. } = *self;
+        // First, so that it inherits none of CUDA's descriptors.
+        let mut reaper = info_span!("check").in_scope(|| criu::check().and_then(|()| Reaper::spawn()))?;
+        let device_map = info_span!("check the host").in_scope(|| self.check())?;
+        let total = manifest.chunks().map(|(_, length)| length as u64).sum();
+        let (restored, locks, preloaded) =
+            progress::of_store(arguments.options.observer, store, "starting", total, || {
+                self.restore_with_images(&mut reaper, &device_map)
+            })?;
+        let Restored { target, root, counts, laps: [unpacked, dumped] } = restored;
+        let fetched = began.elapsed();
         reaper.keep()?;
         drop(locks);
-        Transaction::begin(
-            &target,
-            Options { needs_images: true, ..arguments.options },
-            restore_options.wait,
-            settings,
-        )?
-        .restore(&restore_options)
-    };
-    let (arrived, pid) = (restore_each(dir), reaper.pid());
-    // Killing a restored process that holds the GPU is reported to freeze some hosts.
-    let is_left = arrived.is_ok()
-        || target.members.iter().any(|member| member.is_alive() && !stored::is_off_gpu(member));
-    if is_left {
-        reaper.release();
-    }
-    arrived.map_err(|error| if is_left { error.context(LeftRunning(root.pid)) } else { error })?;
-    lap();
-    Ok(Report {
-        snapshot: label.clone(),
-        name,
-        pid: root.pid,
-        reaper: pid,
-        seconds: laps[3],
-        unpack_seconds: laps[0],
-        criu_seconds: laps[1] - laps[0],
-        images_seconds: laps[2] - laps[1],
-        restore_seconds: laps[3] - laps[2],
-    })
-}
 
-fn plan(snapshot: &Snapshot, images: &std::path::Path, settings: &Settings) -> anyhow::Result<Plan> {
-    let stand_in = |theirs: &String| {
-        let ours = runtime_dir::prepare(settings)?.join(format!(
-            "{}{}",
-            registry::STARTED,
-            &manifest::new_token()?[..8]
-        ));
-        // Open to all, since the tree may be another user's; what lies around it is not.
-        DirBuilder::new().mode(0o700).create(&ours)?;
-        std::fs::set_permissions(&ours, std::os::unix::fs::PermissionsExt::from_mode(0o1777))?;
-        anyhow::Ok((theirs.into(), ours))
-    };
-    Ok(Plan {
-        images: images.to_owned(),
-        root_pid: snapshot.root_pid,
-        highest_pid: snapshot.highest_pid,
-        streams: snapshot.streams.clone(),
-        runtime_dirs: snapshot.runtime_dirs.iter().map(stand_in).collect::<anyhow::Result<_>>()?,
-    })
-}
+        let arrived = self.put_on_gpu(&target, preloaded, device_map);
+        // Killing a restored process that holds the GPU is reported to freeze some hosts.
+        let is_on_gpu =
+            || target.members.iter().any(|member| member.is_alive() && !stored::is_off_gpu(member));
+        let pid = reaper.pid();
+        if arrived.is_err() && is_on_gpu() {
+            let _ =
+                cycle::checkpoint(&pid.to_string(), Amount::Everything, None, arguments.options, settings);
+        }
+        let is_left = arrived.is_ok() || is_on_gpu();
+        if is_left {
+            reaper.release();
+        }
+        arrived.map_err(|error| if is_left { error.context(LeftRunning(root)) } else { error })?;
+        let deadline = Instant::now() + arguments.options.lock_timeout;
+        counts.iter().for_each(|count| count.wait_for_hooks(deadline));
+        let all = began.elapsed();
+        Ok(Report {
+            snapshot: arguments.name.clone(),
+            name: self.name.clone(),
+            pid: root,
+            reaper: pid,
+            seconds: all.as_secs_f64(),
+            unpack_seconds: unpacked.as_secs_f64(),
+            criu_seconds: (dumped - unpacked).as_secs_f64(),
+            images_seconds: (fetched - dumped).as_secs_f64(),
+            restore_seconds: (all - fetched).as_secs_f64(),
+        })
+    }
 
-/// Stands in for the root: passes signals on to it, and returns its exit code.
-pub fn wait(reaper: i32, root: i32) -> anyhow::Result<u8> {
-    static ROOT: AtomicI32 = AtomicI32::new(0);
-    extern "C" fn pass_on(signal: c_int) {
-        // SAFETY: kill is async-signal-safe, and takes no pointer.
-        unsafe { libc::kill(ROOT.load(SeqCst), signal) };
+    /// Returns the device map.
+    fn check(&self) -> anyhow::Result<Vec<GpuPair>> {
+        if !self.store.is_own() {
+            bail!(refused(format!(
+                "another user may write to {}/manifests, and a snapshot runs as root; make it root's alone",
+                self.store.location
+            )));
+        }
+        shims::install_missing(self.snapshot, self.store)?;
+        host::check(self.snapshot, &self.arguments.restore_options.device_map)
     }
-    ROOT.store(root, SeqCst);
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2]
-        .into_iter()
-        .filter(|_| root > 0)
-    {
-        // SAFETY: the handler is sound at any moment. It restarts the wait below.
-        unsafe { libc::signal(signal, pass_on as *const () as usize) };
+
+    /// Afterwards each member has its images, or all but the blocks that are preloaded for it.
+    fn restore_with_images(
+        &self,
+        reaper: &mut Reaper,
+        device_map: &[GpuPair],
+    ) -> anyhow::Result<(Restored, ProcessLocks, Vec<Option<Preloaded>>)> {
+        let Self { store, manifest, arguments: StartOptions { options, .. }, .. } = *self;
+        let (preloads, is_wanted) =
+            (Preload::of_each(&manifest.processes, device_map), &AtomicBool::new(true));
+        let source = ReadAhead::none(store);
+        std::thread::scope(|scope| {
+            let spawn = |preload| scope.spawn(move || self.preload(preload, is_wanted));
+            let threads = Vec::from_iter(preloads.iter().map(spawn));
+            let restored = self
+                .restore_tree(reaper, &preloads, &source)
+                .inspect_err(|_| is_wanted.store(false, Relaxed))?;
+            let mut preloaded =
+                Vec::from_iter(threads.into_iter().map(|it| it.join().expect("it does not panic")));
+            let (members, _span) = (&restored.target.members, info_span!("send the images"));
+            let locks = ProcessLocks::take(&restored.target, *options)?;
+            for member in members.iter().filter(|member| stored::is_stored(member)) {
+                if let Some(blocks @ Some(_)) = preloaded.get_mut(member.field(Field::StoredAs) as usize)
+                    && !stored::send_all_but_blocks(member, manifest, &source, options.force)?
+                {
+                    *blocks = None;
+                }
+            }
+            let others = members.iter().filter(|member| !member.is_streamed());
+            stored::send_images(others, manifest, &source, options.force)?;
+            Ok((restored, locks, preloaded))
+        })
     }
-    let (_, status) =
-        rustix::process::waitpid(Pid::from_raw(reaper), WaitOptions::empty())?.context("it has no status")?;
-    Ok(reaper::exit_code(status))
+
+    /// A failure costs only time, since the blocks then go through their process's memory.
+    fn preload(&self, preload: &Option<Preload>, is_wanted: &AtomicBool) -> Option<Preloaded> {
+        let preload = preload.as_ref()?;
+        let lock = || {
+            let gpus = [(preload.gpu, Gpus::through_nvml(gpu::BRIEFLY)?.find(preload.gpu)?.device_file()?)];
+            GpuLocks::default().with(&gpus, self.settings, Instant::now() + PRELOAD_PATIENCE)
+        };
+        let preloaded = preload.run(self.store, lock, &|| is_wanted.load(Relaxed));
+        let note = |error: &anyhow::Error| tracing::info!("the weights are not read ahead: {error:#}");
+        preloaded.inspect_err(|error| _ = is_wanted.load(Relaxed).then(|| note(error))).ok()
+    }
+
+    fn restore_tree(
+        &self,
+        reaper: &mut Reaper,
+        preloads: &[Option<Preload>],
+        source: &ReadAhead,
+    ) -> anyhow::Result<Restored> {
+        let Self { store, manifest, snapshot, arguments, settings, began, .. } = *self;
+        let (dir, pages) =
+            info_span!("unpack CRIU's files").in_scope(|| pages::unpack(&snapshot.files, store))?;
+        let listeners = connections::prepare(dir.path()).context("cannot edit CRIU's list of sockets")?;
+        let published = ports::publish(&arguments.ports, &listeners.addresses, &snapshot.ports)?;
+        let network =
+            (!published.is_empty()).then(|| Network { published, addresses: listeners.bound.clone() });
+        let shares_network = network.is_none();
+        if shares_network {
+            sockets::check(&snapshot.socket_paths)?;
+            listeners.wait_until_free();
+        }
+        let (plan, hook) = (self.plan(dir.path().to_owned(), network)?, Hook::listen(dir.path())?);
+        let unpacked = began.elapsed();
+
+        let images = manifest.processes.iter().zip(preloads).flat_map(|(images, preload)| {
+            images.extents.iter().filter(|extent| extent.id != BLOCK_CACHE || preload.is_none())
+        });
+        let chunks = pages.chunks().chain(images.flat_map(|extent| extent.content.stored_chunks()));
+        let begin = || {
+            info_span!("CRIU makes the processes")
+                .in_scope(|| reaper.begin(&plan, hook, arguments.options.timeout))
+        };
+        let held = source.during(chunks, begin);
+        let held = held.map_err(|error| if shares_network { listeners.explain(error) } else { error })?;
+        let tree = Process::trees(Vec::from_iter(Process::find(reaper.pid())?))?;
+        info_span!("fill their memory").in_scope(|| pages.fill(&tree, source))?;
+        let counts = StartCount::raise(&tree)?;
+        info_span!("CRIU lets them run").in_scope(|| reaper.finish(held))?;
+        // Removing them takes a moment.
+        std::thread::spawn(move || drop(dir));
+
+        let is_root = |process: &&Process| process.own_pid().is_ok_and(|pid| pid == snapshot.root_pid);
+        let root =
+            tree.iter().filter(|process| process.is_alive()).find(is_root).context("it exited at once")?.pid;
+        let target =
+            Target { label: arguments.name.clone(), ..Target::find(&reaper.pid().to_string(), settings)? };
+        for page in target.members.iter().filter_map(Member::page) {
+            page.set_text(Text::Name, self.name.as_deref().unwrap_or_default());
+            page.set_text(Text::Store, &store.location);
+            page.set_text(Text::Manifest, &arguments.name);
+        }
+        arguments.options.observer.found(&target.label, &target.members);
+        Ok(Restored { target, root, counts, laps: [unpacked, began.elapsed()] })
+    }
+
+    fn plan(&self, images: PathBuf, network: Option<Network>) -> anyhow::Result<Plan> {
+        let stand_in = |theirs: &String| {
+            let name = format!("{}{}", registry::STARTED, &manifest::new_token()?[..8]);
+            let ours = runtime_dir::prepare(self.settings)?.join(name);
+            // Open to all, since the tree may be another user's; what lies around it is not.
+            DirBuilder::new().mode(0o700).create(&ours)?;
+            std::fs::set_permissions(&ours, PermissionsExt::from_mode(0o1777))?;
+            anyhow::Ok((theirs.into(), ours))
+        };
+        let Snapshot { root_pid, highest_pid, streams, runtime_dirs, socket_paths, .. } = self.snapshot;
+        Ok(Plan {
+            images,
+            root_pid: *root_pid,
+            highest_pid: *highest_pid,
+            streams: streams.clone(),
+            runtime_dirs: runtime_dirs.iter().map(stand_in).collect::<anyhow::Result<_>>()?,
+            socket_dirs: network
+                .as_ref()
+                .map(|_| sockets::dirs_of(socket_paths))
+                .transpose()?
+                .unwrap_or_default(),
+            network,
+        })
+    }
+
+    fn put_on_gpu(
+        &self,
+        target: &Target,
+        mut preloaded: Vec<Option<Preloaded>>,
+        device_map: Vec<GpuPair>,
+    ) -> anyhow::Result<()> {
+        let StartOptions { restore_options: RestoreOptions { wait, .. }, options, .. } = *self.arguments;
+        let mut transaction = Transaction::begin(target, options, wait, self.settings)?;
+        for handle in transaction.handles.iter_mut().filter(|handle| handle.member.is_streamed()) {
+            handle.preloaded =
+                preloaded.get_mut(handle.member.field(Field::StoredAs) as usize).and_then(Option::take);
+        }
+        drop(preloaded);
+        transaction.restore(&RestoreOptions { device_map, wait })
+    }
 }

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use prost::Message;
 
+use super::criu_image::{self, Kind, MAGIC_BYTES, split_entry};
+
 const FILES: &str = "files.img";
-/// Every image's magic number, then that of `FILES`.
-const FILES_MAGIC: [u32; 2] = [0x5456_4319, 0x5630_3138];
-const MAGIC_BYTES: usize = size_of_val(&FILES_MAGIC);
 
 /// The kernel's numbers for TCP's states.
 pub mod state {
@@ -103,15 +102,8 @@ pub struct TcpImage {
 impl TcpImage {
     /// `None` if it is in another format than CRIU 4.2's.
     pub fn read(dir: &Path) -> anyhow::Result<Option<Self>> {
-        let image = fs::read(dir.join(FILES))?;
-        let Some(mut rest) = image.strip_prefix(&magic()[..]) else { return Ok(None) };
-        let mut entries = Vec::new();
-        while !rest.is_empty() {
-            let entry;
-            (entry, rest) = split_entry(rest).context("an entry is cut short")?;
-            entries.push(entry.to_vec());
-        }
-        Ok(Some(Self { dir: dir.to_owned(), entries }))
+        Ok(criu_image::read(&dir.join(FILES), Kind::Files)?
+            .map(|entries| Self { dir: dir.to_owned(), entries }))
     }
 
     pub fn sockets(&self) -> Vec<Socket> {
@@ -143,22 +135,8 @@ impl TcpImage {
     }
 
     pub fn write(&self) -> anyhow::Result<()> {
-        let mut image = magic();
-        for entry in &self.entries {
-            image.extend((entry.len() as u32).to_ne_bytes().iter().chain(entry));
-        }
-        Ok(fs::write(self.dir.join(FILES), image)?)
+        criu_image::write(&self.dir.join(FILES), Kind::Files, &self.entries)
     }
-}
-
-fn magic() -> Vec<u8> {
-    FILES_MAGIC.map(u32::to_ne_bytes).concat()
-}
-
-/// An entry is its length and its message.
-fn split_entry(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (length, rest) = bytes.split_first_chunk()?;
-    rest.split_at_checked(u32::from_ne_bytes(*length) as usize)
 }
 
 /// An IPv6 socket with an IPv4 peer gives the same as that peer does.

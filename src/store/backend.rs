@@ -44,6 +44,10 @@ pub trait Backend: Send + Sync {
     fn is_local(&self) -> bool {
         false
     }
+    /// How many reads it takes at once to get its full rate, if that is more than a disk needs.
+    fn reads_at_once(&self) -> usize {
+        0
+    }
     /// Succeeds if there is no such object.
     fn delete(&self, key: &str) -> anyhow::Result<()>;
     /// All that is below `folder`, at any depth.

@@ -44,7 +44,7 @@ impl Entry {
             created: Some(manifest.created),
             gpu_bytes: manifest.images().map(Content::data_bytes).sum(),
             cpu_bytes: manifest.files().map(Content::data_bytes).sum(),
-            stored_bytes: store.stored_bytes(manifest)?,
+            stored_bytes: store.stored_bytes(&[manifest])?,
             driver: host.map(|host| host.driver.clone()),
             gpus: host.iter().flat_map(|host| &host.gpus).map(|gpu| gpu.model.clone()).collect(),
             error: None,

@@ -19,11 +19,15 @@ const LEVEL: i32 = 1;
 #[serde(into = "String", try_from = "String")]
 pub struct Hash(blake3::Hash);
 
+/// False for zeros.
+pub fn has_data(bytes: &[u8]) -> bool {
+    bytes.chunks(1024).any(|run| run.iter().fold(0, |all, byte| all | byte) != 0)
+}
+
 impl Hash {
     /// `None` for zeros.
     pub fn of(bytes: &[u8]) -> Option<Self> {
-        let has_data = |run: &[u8]| run.iter().fold(0, |all, byte| all | byte) != 0;
-        bytes.chunks(1024).any(has_data).then(|| Self(blake3::hash(bytes)))
+        has_data(bytes).then(|| Self(blake3::hash(bytes)))
     }
 
     pub(super) fn key(self) -> String {

@@ -7,6 +7,8 @@
 //! Within a version, fields may be added if a reader can do without them. One that names chunks needs a new
 //! version, since an older sweep would free those.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +44,9 @@ pub struct Manifest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Images {
     pub extents: Vec<Extent>,
+    /// The UUID of its GPU, if it had just one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +79,28 @@ pub struct Snapshot {
     pub socket_paths: Vec<String>,
     /// The standard streams, which a start replaces with its own.
     pub streams: Vec<Stream>,
+    /// The TCP ports of the highest process that listens.
+    #[serde(default)]
+    pub ports: Vec<u16>,
+    /// Those that the tree had open for writing.
+    #[serde(default)]
+    pub written_files: Vec<NeededFile>,
+    /// Those that it only appended to, which may have grown since.
+    #[serde(default)]
+    pub appended_files: Vec<NeededFile>,
+    /// What `cuwake run --for-snapshot` was given. Empty if that is not known.
+    #[serde(default)]
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub automatic: Option<Automatic>,
+}
+
+/// What an automatic snapshot depends on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Automatic {
+    /// What it was launched with, each by what users call it. A variable has a hash in place of its value.
+    pub key: BTreeMap<String, String>,
+    pub read_files: Vec<NeededFile>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +124,9 @@ pub struct NeededFile {
     pub bytes: u64,
     /// Nanoseconds since 1970. The hash is compared only if this differs.
     pub modified: i64,
+    /// The inode's time of change, which no one can set. If it is known, the hash is compared if this differs too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed: Option<i64>,
     /// BLAKE3, in hexadecimal.
     pub hash: String,
     /// Its name among `files`, for the shim, which a host with a later cuwake would lack.
@@ -129,9 +159,14 @@ impl Content {
         self.chunks.iter().copied().zip(Self::lengths(self.length))
     }
 
+    /// Each that is not zeros, with its length.
+    pub fn stored_chunks(&self) -> impl Iterator<Item = (Hash, usize)> {
+        self.pieces().filter_map(|(hash, length)| Some((hash?, length)))
+    }
+
     /// Less the zeros.
     pub fn data_bytes(&self) -> u64 {
-        self.pieces().filter(|(hash, _)| hash.is_some()).map(|(_, length)| length as u64).sum()
+        self.stored_chunks().map(|(_, length)| length as u64).sum()
     }
 }
 
@@ -161,10 +196,7 @@ impl Manifest {
 
     /// Each with its length. One may come several times.
     pub fn chunks(&self) -> impl Iterator<Item = (Hash, usize)> {
-        self.files()
-            .chain(self.images())
-            .flat_map(Content::pieces)
-            .filter_map(|(hash, length)| Some((hash?, length)))
+        self.files().chain(self.images()).flat_map(Content::stored_chunks)
     }
 
     pub fn encode(&self) -> anyhow::Result<Vec<u8>> {

@@ -37,16 +37,21 @@ use self::backend::{Backend, Object};
 pub use self::buffer::Buffer;
 use self::cache::Cache;
 pub use self::cache::variable_for_children;
-pub use self::chunk::{CHUNK, Hash, Scratch};
+pub use self::chunk::{CHUNK, Hash, Scratch, has_data};
 use self::directory::Directory;
 use self::lease::{Lease, Purpose};
 use self::manifest::Manifest;
 pub use self::sweep::Swept;
 use self::timed::Timed;
-pub use self::workers::in_parallel;
+pub use self::workers::{in_parallel, worker_count};
 use crate::os::failure::Failure;
+use crate::os::host_memory;
 
-pub const VARIABLES: [&str; 3] = ["CUWAKE_STORE", cache::DIR_VARIABLE, cache::SIZE_VARIABLE];
+pub const VARIABLES: [&str; 4] = ["CUWAKE_STORE", cache::DIR_VARIABLE, cache::SIZE_VARIABLE, BUDGET_VARIABLE];
+/// For the automatic snapshots.
+pub const BUDGET_VARIABLE: &str = "CUWAKE_STORE_BUDGET";
+/// A reader has two buffers, and all readers together take at most an eighth of the free memory.
+const MEMORY_A_READER: u64 = 16 * CHUNK as u64;
 
 pub struct Store {
     /// An absolute path or an `s3://` URL.
@@ -55,6 +60,7 @@ pub struct Store {
     cache: Option<Cache>,
     /// Of the chunks, as they were when first asked for.
     sizes: OnceCell<HashMap<Hash, u64>>,
+    moved: AtomicU64,
 }
 
 impl Store {
@@ -88,11 +94,12 @@ impl Store {
                 (location, Box::new(Timed::new(Directory::new(path))))
             }
         };
-        Ok(Self { location, backend, cache: None, sizes: OnceCell::new() })
+        Ok(Self { location, backend, cache: None, sizes: OnceCell::new(), moved: AtomicU64::new(0) })
     }
 
     /// Leaves the chunk in `scratch.plain`, checked against its hash.
     pub fn read(&self, hash: Hash, length: usize, scratch: &mut Scratch) -> anyhow::Result<()> {
+        self.moved.fetch_add(length as u64, Relaxed);
         if self.cache.as_ref().is_some_and(|cache| cache.read(hash, length, scratch)) {
             return Ok(());
         }
@@ -101,6 +108,24 @@ impl Store {
         }
         self.cache.as_ref().inspect(|cache| cache.keep(hash, scratch.as_stored()));
         Ok(())
+    }
+
+    /// The plain bytes of the chunks that have been read or added so far.
+    pub fn bytes_moved(&self) -> u64 {
+        self.moved.load(Relaxed)
+    }
+
+    /// Calls `read` for each item, on as many threads as keep this store busy.
+    pub fn read_in_parallel<Item: Sync>(
+        &self,
+        items: &[Item],
+        read: impl Fn(&mut Scratch, &Item) -> anyhow::Result<()> + Sync,
+    ) -> anyhow::Result<()> {
+        let threads = match self.backend.reads_at_once() {
+            0 => 0,
+            wanted => wanted.min((host_memory::own_headroom() / MEMORY_A_READER) as usize),
+        };
+        workers::on_threads(threads.max(worker_count()), items, || Ok(Scratch::new()?), read).map(drop)
     }
 
     /// Reads past the cache, and says what is wrong with the chunk.
@@ -116,12 +141,13 @@ impl Store {
         Ok(flaw.map(|flaw| format!("{}/{} {flaw}", self.location, hash.key())))
     }
 
-    pub fn stored_bytes(&self, manifest: &Manifest) -> anyhow::Result<u64> {
+    /// A chunk that several share counts once.
+    pub fn stored_bytes(&self, manifests: &[&Manifest]) -> anyhow::Result<u64> {
         let sized = |object: Object| Some((Hash::named(&object.name)?, object.bytes));
         let sizes = self.sizes.get_or_try_init(|| {
             anyhow::Ok(self.backend.list(chunk::FOLDER)?.into_iter().filter_map(sized).collect())
         })?;
-        let hashes: HashSet<_> = manifest.chunks().map(|(hash, _)| hash).collect();
+        let hashes: HashSet<_> = manifests.iter().flat_map(|it| it.chunks()).map(|(hash, _)| hash).collect();
         Ok(hashes.iter().filter_map(|hash| sizes.get(hash)).sum())
     }
 
@@ -198,7 +224,8 @@ impl Save<'_> {
     /// about to drop the only good copy.
     pub fn add(&self, bytes: &[u8], scratch: &mut Scratch) -> anyhow::Result<Option<Hash>> {
         let Some(hash) = Hash::of(bytes) else { return Ok(None) };
-        let Store { backend, cache, location, .. } = self.store;
+        let Store { backend, cache, location, moved, .. } = self.store;
+        moved.fetch_add(bytes.len() as u64, Relaxed);
         let mut write = || {
             self.lease.keep_up()?;
             if !(scratch.finds_stored(&**backend, hash, bytes)? && backend.rely_on(&hash.key())?) {

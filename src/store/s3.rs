@@ -23,6 +23,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const DEADLINE: Duration = Duration::from_secs(120);
 /// For the calls that clear up after an outage has failed the command.
 const DEADLINE_WHILE_DOWN: Duration = Duration::from_secs(2);
+/// S3 takes some 50 ms to its first byte, and then sends about 90 MB/s. So a request for a chunk makes about 30 MB/s,
+/// and this many fill a link of 25 Gbit/s.
+const READS_AT_ONCE: usize = 128;
 const ADVICE: &str = "Check that the server is up, that the bucket exists, and the AWS_* variables";
 
 pub struct Bucket {
@@ -138,6 +141,10 @@ impl Backend for Bucket {
             if rest.is_empty() { Ok(true) } else { bail!("S3 sent less than it announced") }
         };
         self.call(async |deadline| within(deadline, get()).await)
+    }
+
+    fn reads_at_once(&self) -> usize {
+        READS_AT_ONCE
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> anyhow::Result<()> {

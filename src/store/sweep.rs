@@ -33,7 +33,7 @@ impl Store {
         self.backend.put(&owed_key(), b"")
     }
 
-    pub(super) fn sweep_if_owed(&self) -> anyhow::Result<()> {
+    pub fn sweep_if_owed(&self) -> anyhow::Result<()> {
         match self.backend.get(&owed_key(), &mut Buffer::new(4096)?) {
             Ok(false) => Ok(()),
             Err(error) if !error.is::<Unfit>() => Err(error),

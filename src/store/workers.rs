@@ -6,12 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::os::cpus;
 
 /// Enough to keep a disk or a network busy on a small host. Each may have a connection to a shim, which takes 32.
-fn worker_count() -> usize {
+pub fn worker_count() -> usize {
     cpus::usable().clamp(8, 16)
 }
 
 /// The results in order, or an error, after which no more items are begun.
 pub fn in_parallel<Item: Sync, State, Done: Send>(
+    items: &[Item],
+    start: impl Fn() -> anyhow::Result<State> + Sync,
+    work: impl Fn(&mut State, &Item) -> anyhow::Result<Done> + Sync,
+) -> anyhow::Result<Vec<Done>> {
+    on_threads(worker_count(), items, start, work)
+}
+
+pub fn on_threads<Item: Sync, State, Done: Send>(
+    threads: usize,
     items: &[Item],
     start: impl Fn() -> anyhow::Result<State> + Sync,
     work: impl Fn(&mut State, &Item) -> anyhow::Result<Done> + Sync,
@@ -27,7 +36,7 @@ pub fn in_parallel<Item: Sync, State, Done: Send>(
     };
     let run = || run().inspect_err(|_| next.store(items.len(), Relaxed));
     let shares = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..worker_count().min(items.len())).map(|_| scope.spawn(run)).collect();
+        let threads: Vec<_> = (0..threads.min(items.len())).map(|_| scope.spawn(run)).collect();
         let shares: Vec<_> =
             threads.into_iter().map(|thread| thread.join().expect("a worker does not panic")).collect();
         shares.into_iter().collect::<anyhow::Result<Vec<_>>>()

@@ -1,7 +1,7 @@
 //! The command's end of a control socket.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use crate::abi::protocol::{Frame, Reply, Request, Until};
 use crate::os::runtime_dir::{self, peer_of, user_id};
+use crate::os::sockets;
 
 /// How often a waiting call makes sure that the process still lives. Its children may hold the socket open.
 const LIVENESS_CHECKS: Duration = Duration::from_millis(100);
@@ -88,6 +89,25 @@ impl Connection {
         let mut stream = self.within(limit);
         request.encode().write(&mut stream)?;
         stream.write_all(bytes)?;
+        self.reply(stream.deadline, is_alive)
+    }
+
+    /// As `call`, with a descriptor after the request. It is closed here before the shim has answered.
+    pub fn call_giving(
+        &mut self,
+        request: &Request,
+        descriptor: OwnedFd,
+        limit: Duration,
+        is_alive: impl Fn() -> bool,
+    ) -> io::Result<Reply> {
+        let mut stream = self.within(limit);
+        request.encode().write(&mut stream)?;
+        sockets::send(&self.stream, &[0], Some(descriptor.as_fd()))?;
+        drop(descriptor);
+        self.reply(stream.deadline, is_alive)
+    }
+
+    fn reply(&self, deadline: Instant, is_alive: impl Fn() -> bool) -> io::Result<Reply> {
         self.stream.set_read_timeout(Some(LIVENESS_CHECKS))?;
         while let Err(error) = net::recv(&self.stream, &mut [0], RecvFlags::PEEK) {
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) {
@@ -96,7 +116,7 @@ impl Connection {
             if !is_alive() {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
-            if Instant::now() >= stream.deadline {
+            if Instant::now() >= deadline {
                 return Err(ErrorKind::TimedOut.into());
             }
         }

@@ -7,6 +7,7 @@ mod rig;
 mod streaming;
 mod subject;
 
+mod automatic_snapshots;
 mod build_script;
 mod commands;
 mod control_socket;
@@ -41,6 +42,7 @@ mod serve;
 mod shared_host;
 mod sharing;
 mod snapshot_faults;
+mod snapshot_starts;
 mod snapshots;
 mod stores;
 mod swap;

@@ -163,7 +163,7 @@ fn connections_inside_the_tree_start_whole_and_those_that_lead_outside_start_clo
         let address = format!("127.0.0.1:{}", original.next_line());
         let _client = TcpStream::connect(&address).unwrap();
         assert_eq!(original.next_line(), "ready");
-        rig.cuwake(&format!("snapshot save {} model", original.pid)).success();
+        rig.cuwake(&format!("snapshot save {} model --even-if-busy", original.pid)).success();
         let inside = [
             "plain words:open",
             "mapped words:open",

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::rig::{Finished, MIB, Rig, finish, on_each_driver, program, report_skipped, skip};
+use crate::snapshots::{OffTheGpu, start, with_criu};
 use crate::subject::Subject;
 
 /// It wrote format 1.
@@ -67,6 +68,19 @@ fn a_store_that_it_wrote_opens_whole() {
             rig.cuwake(&format!("restore {engine}")).success();
             subject.assert_intact();
             rig.cuwake("snapshot remove --keep 0 parked-").success();
+        }
+    });
+}
+
+#[test]
+fn a_snapshot_that_it_saved_starts_whole() {
+    with_first_release(|rig, old| {
+        let Some(_) = with_criu(rig) else { return };
+        for engine in ["staged", "direct"] {
+            let _original = launch(rig, old, engine);
+            run(rig, old, &format!("snapshot save {engine} {engine} --end"));
+            let (mut started, _off_the_gpu) = (start(rig, engine), OffTheGpu(rig, engine));
+            started.assert_intact();
         }
     });
 }

@@ -5,6 +5,8 @@
 // has closed. It prints what happens, a line each. With WAIT_FOR in its environment, it listens only once that file
 // exists. PAUSE_MS is the default pause. With CUDA=late it starts CUDA at its first completion, and with CUDA=never it has none.
 //
+// It reads the file WEIGHTS, and binds the Unix socket SOCKET, if those are set.
+//
 // After `"freeze"` it answers nothing more, and after `"sicken"` its GETs fail. `"echo"` sends the body back. It lists an adapter
 // from a POST to /v1/load_lora_adapter until one to /v1/unload_lora_adapter. `"unframed"` ends the answer by closing, or with
 // `"then die"` by exiting.
@@ -15,6 +17,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "kernels.h"
@@ -146,10 +149,17 @@ int main(int count, char **arguments) {
     name = arguments[1];
     signal(SIGPIPE, SIG_IGN);
     say("started");
+    if (getenv("WEIGHTS")) MUST(fclose(fopen(getenv("WEIGHTS"), "r")));
     size = atol(arguments[3]) * MIB;
     if (!getenv("CUDA")) pthread_once(&is_loaded, load);
     while (getenv("WAIT_FOR") && access(getenv("WAIT_FOR"), F_OK)) usleep(5000);
 
+    if (getenv("SOCKET")) {
+        struct sockaddr_un path = {AF_UNIX, ""};
+        strncpy(path.sun_path, getenv("SOCKET"), sizeof path.sun_path - 1);
+        int local = socket(AF_UNIX, SOCK_STREAM, 0);
+        MUST(bind(local, (struct sockaddr *)&path, sizeof path) || listen(local, 4));
+    }
     int listener = socket(AF_INET, SOCK_STREAM, 0), yes = 1;
     struct sockaddr_in address = {AF_INET, htons(atoi(arguments[2])), {htonl(INADDR_LOOPBACK)}, {0}};
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);

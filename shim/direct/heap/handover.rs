@@ -93,16 +93,22 @@ impl Heap {
 
 /// Unpacks `blocks`, which the buffer must have, and frees it. The ring's context must be current.
 pub fn unpack(ring: &Ring, handover: Handover, blocks: &[Move]) -> Outcome {
-    let (Ring { driver, resources, status, .. }, Handover { memory, length, offsets, .. }) =
-        (ring, &handover);
     let unpack_from = |start: u64| {
         let packed = |block: &Move| Packed {
             block: block.device,
-            source: start + offsets[&block.device],
+            source: start + handover.offsets[&block.device],
             layout: block.layout.as_deref().copied().unwrap_or(Layout::PLAIN),
         };
-        resources.kernels.unpack(driver, &Vec::from_iter(blocks.iter().map(packed)))
+        ring.resources.kernels.unpack(ring.driver, &Vec::from_iter(blocks.iter().map(packed)))
     };
+    with_mapped(ring, &handover, unpack_from)?;
+    ring.status.add(Field::OverlappedBytes, (blocks.len() * BLOCK) as u64);
+    Ok(())
+}
+
+/// Gives `work` the buffer's address, and waits for what it has put on the side stream.
+pub fn with_mapped(ring: &Ring, handover: &Handover, work: impl FnOnce(u64) -> Outcome) -> Outcome {
+    let (Ring { driver, resources, status, .. }, Handover { memory, length, .. }) = (ring, handover);
     let device = made(|device| driver.cuCtxGetDevice(device))?;
     let (descriptor, kind) = (memory.as_raw_fd() as usize, MemoryProperties::DESCRIPTOR);
     // The driver would lose the process to another tool's checkpoint meanwhile.
@@ -110,18 +116,15 @@ pub fn unpack(ring: &Ring, handover: Handover, blocks: &[Move]) -> Outcome {
     count_import(1);
     let import = made(|import| driver.cuMemImportFromShareableHandle(import, descriptor, kind))
         .inspect_err(|_| count_import(-1))?;
-    let (unpacked, unmapped) =
-        match Mapping::new(driver, Purpose::Copying, import, *length as usize, &[device]) {
-            Ok(mapping) => {
-                let unpacked = unpack_from(mapping.addresses.start);
-                // Work that met an unmapped address would cost the program its context.
-                (
-                    unpacked,
-                    driver.cuStreamSynchronize(resources.side_stream).and_then(|()| mapping.free(driver)),
-                )
-            }
-            Err(error) => (Err(error), Ok(())),
-        };
+    let (worked, unmapped) = match Mapping::new(driver, Purpose::Copying, import, *length as usize, &[device])
+    {
+        Ok(mapping) => {
+            let worked = work(mapping.addresses.start);
+            // Work that met an unmapped address would cost the program its context.
+            (worked, driver.cuStreamSynchronize(resources.side_stream).and_then(|()| mapping.free(driver)))
+        }
+        Err(error) => (Err(error), Ok(())),
+    };
     unmapped.and(driver.cuMemRelease(import)).inspect(|()| count_import(-1))?;
-    unpacked.inspect(|()| status.add(Field::OverlappedBytes, (blocks.len() * BLOCK) as u64))
+    worked
 }

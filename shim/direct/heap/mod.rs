@@ -14,6 +14,7 @@ mod load;
 mod mapping;
 mod offload;
 mod pointers;
+mod preloaded;
 mod reload;
 mod scan;
 mod slabs;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::allocation::Allocation;
 use super::block::Block;
 use super::load::{Arrival, Load};
-use super::{BATCH, Depth, Heap, handover};
+use super::{BATCH, Depth, Heap, handover, preloaded};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::BLOCK;
 use crate::abi::page::{Field, Note};
@@ -42,6 +42,10 @@ impl Heap {
     pub fn reload(&mut self, room: Room) -> Outcome {
         if self.status.is_streamed() {
             return Err(CudaError::NOT_FOUND);
+        }
+        // After a stream, whose figures would be lost.
+        if !self.is_offloaded() {
+            return self.follow_devices();
         }
         let had_help = !self.handovers.is_empty();
         match self.reload_part(0..usize::MAX, room) {
@@ -126,14 +130,21 @@ struct Reload<'a> {
 }
 
 impl Reload<'_> {
-    fn run(&self, offloaded: &mut [&mut Allocation], handover: Option<Handover>) -> Outcome {
-        let Self { ring, key, window, .. } = *self;
+    fn run(&self, offloaded: &mut [&mut Allocation], mut handover: Option<Handover>) -> Outcome {
+        let Self { ring, key, window, cache, .. } = *self;
         offloaded.sort_by_cached_key(|allocation| allocation.reload_order());
+        let mut has_copies = true;
+        if let Some(handover) = handover.as_mut().filter(|it| it.is_whole_cache) {
+            ring.driver.within(ring.context, || preloaded::divide(ring, cache, offloaded, handover))?;
+            has_copies = false;
+        }
         let (load, counts) = self.list(offloaded, handover.as_ref())?;
         let wrong = load.put(ring, key, Direction::In, |arrival| {
             self.map(arrival, offloaded, &counts, &load, handover)
         })?;
-        if wrong.len() > 0 {
+        if wrong.len() > 0 && !has_copies {
+            return Err(CudaError::INVALID_IMAGE);
+        } else if wrong.len() > 0 {
             log!(Warn, "{} blocks came back wrong, and are copied again", wrong.len());
             ring.status.add(Field::BlocksCopiedAgain, wrong.len() as u64);
             let still_wrong = wrong.put(ring, key, Direction::InUnpacked, |arrival| {

@@ -41,9 +41,8 @@ static HAS_UNGATED: AtomicBool = AtomicBool::new(false);
 /// Called as any library starts. If it is libcuda and the direct engine is chosen, closes the routes. For any other
 /// library this reads only the loader's lists, since that library may be the allocator, and another thread may be
 /// changing the environment.
-pub fn library_starts(caller: usize, wrappers: &Wrappers) {
-    // SAFETY: it is being loaded, and `close_routes` keeps it for good.
-    let Some(libcuda) = unsafe { Object::containing(caller) }.filter(is_libcuda) else { return };
+pub fn library_starts(library: Object, wrappers: &Wrappers) {
+    let Some(libcuda) = Some(library).filter(is_libcuda) else { return };
     let is_chosen = || Settings::from_env().0.engine == Engine::Direct;
     if !HAS_STARTED.swap(true, SeqCst)
         && sys::catch_panic(|| !is_chosen() || close_routes(libcuda, wrappers).is_some()) != Some(true)

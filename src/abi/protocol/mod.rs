@@ -114,6 +114,13 @@ pub enum Request {
     },
     /// The restore that follows at once takes its GPU memory as another target frees it.
     AwaitMemory,
+    /// As `FinishFetch`, but the block cache stays in the store, as if it had been streamed there.
+    FetchAllButBlocks {
+        token: [u8; 16],
+    },
+    /// In place of every `LoadWindow`. One byte follows the frame, with the descriptor of a copy of the block cache on
+    /// the GPU.
+    LoadPreloaded,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -265,6 +272,8 @@ impl Request {
             Self::LoadWindow(Window { start, end }) => Frame::new(27, &[start, end]),
             Self::HasRoom { bytes } => Frame::of(28, &[&bytes.to_le_bytes()]),
             Self::AwaitMemory => Frame::new(29, &[]),
+            Self::FetchAllButBlocks { token } => Frame::of(30, &[&token]),
+            Self::LoadPreloaded => Frame::new(31, &[]),
         }
     }
 
@@ -324,6 +333,10 @@ impl Request {
             27 => frame.words().map(|[start, end]| Self::LoadWindow(Window { start, end })),
             28 => Fields::exactly(&frame.payload, Fields::long).map(|bytes| Self::HasRoom { bytes }),
             29 => frame.words().map(|[]| Self::AwaitMemory),
+            30 => {
+                Fields::exactly(&frame.payload, Fields::array).map(|token| Self::FetchAllButBlocks { token })
+            }
+            31 => frame.words().map(|[]| Self::LoadPreloaded),
             _ => None,
         }
     }

@@ -37,6 +37,7 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::DropCache { wait_ms: 7 },
             Request::HasRoom { bytes: 1 << 40 },
             Request::AwaitMemory,
+            Request::LoadPreloaded,
         ]),
         any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
             let (piece, store, manifest) = (Piece { extent, index }, "s3://é".to_owned(), length.to_string());
@@ -52,6 +53,7 @@ fn requests() -> impl Strategy<Value = Request> {
                 }),
                 Request::Write { token, piece, length: length.into() },
                 Request::FinishFetch { token },
+                Request::FetchAllButBlocks { token },
             ])
         }),
         any::<(u32, u32)>().prop_map(|(wait_ms, lease_ms)| Request::Begin { wait_ms, lease_ms }),

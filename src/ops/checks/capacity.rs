@@ -159,7 +159,8 @@ impl Checks<'_> {
         );
         let returning = returning.iter().filter(|claim| claim.gpus.iter().any(|gpu| uuids.contains(gpu)));
         let claimed = total(returning.clone().map(|claim| claim.bytes));
-        let mut freed = 0;
+        let mut freed =
+            total(self.freed_by_restore.iter().filter(|(gpu, _)| uuids.contains(gpu)).map(|it| it.1));
         for member in leaving {
             for (gpu, bytes) in
                 self.footprint(member)?.shares.into_iter().filter(|(gpu, _)| uuids.contains(&gpu.uuid))

@@ -21,6 +21,7 @@ use tracing::info_span;
 
 pub use self::capacity::Requirements;
 use super::options::Force;
+use crate::abi::cuda::Uuid;
 use crate::abi::page::Field;
 use crate::abi::settings::Settings;
 use crate::gpu::Gpus;
@@ -36,6 +37,8 @@ pub struct Checks<'a> {
     unchecked: RefCell<BTreeSet<String>>,
     could_stream: Cell<bool>,
     streams: Cell<bool>,
+    /// GPU memory that is in use now, and counts as free.
+    pub freed_by_restore: Vec<(Uuid, u64)>,
 }
 
 /// Makes a check. An error in it becomes a refusal that names it, and `flag` as the way past.
@@ -59,8 +62,8 @@ fn goes_direct(member: &Member, going_direct: &[&Member]) -> bool {
 
 impl<'a> Checks<'a> {
     pub fn new(force: Option<Force>, limit: Duration, settings: &'a Settings) -> Self {
-        let (gpus, unchecked, could_stream, streams) = Default::default();
-        Self { force, settings, limit, gpus, unchecked, could_stream, streams }
+        let (gpus, unchecked, could_stream, streams, freed_by_restore) = Default::default();
+        Self { force, settings, limit, gpus, unchecked, could_stream, streams, freed_by_restore }
     }
 
     fn opened(&self) -> anyhow::Result<&Gpus> {

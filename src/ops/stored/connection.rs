@@ -88,6 +88,11 @@ impl<'a> ImageConnection<'a> {
         )
     }
 
+    /// Returns false if its shim is too old.
+    pub fn fetch_all_but_blocks(&mut self, token: [u8; 16]) -> anyhow::Result<bool> {
+        Ok(self.call(&Request::FetchAllButBlocks { token }, &[])? == Reply::Done)
+    }
+
     fn expect_done(
         &mut self,
         request: &Request,

@@ -4,25 +4,28 @@
 //! is back, each checked against its hash. So whichever step fails, one whole copy is left.
 
 mod connection;
+mod preload;
 mod read_ahead;
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::info_span;
 
 pub use self::connection::{ImageConnection, pieces_of};
+pub use self::preload::{Preload, Preloaded};
 pub use self::read_ahead::ReadAhead;
 use super::options::Force;
 use crate::abi::cuda::State;
 use crate::abi::page::{Field, Text};
-use crate::abi::protocol::{Piece, StoredPlace};
+use crate::abi::protocol::{BLOCK_CACHE, Piece, StoredPlace};
 use crate::abi::units::Bytes;
 use crate::os::failure::refused;
 use crate::store::liveness::Owner;
 use crate::store::manifest::{self, Content, Extent, Images, Manifest, STORED_PREFIX};
-use crate::store::{Hash, Save, Scratch, Store, in_parallel};
+use crate::store::{Hash, Save, Scratch, Store, in_parallel, worker_count};
 use crate::target::Member;
 use crate::target::stats::measure_pool;
 
@@ -134,7 +137,8 @@ fn save_images(member: &Member, save: &Save) -> anyhow::Result<(u64, Images)> {
         let chunks = save_pieces(member, &pieces_of(&extent), save)?;
         saved.push(Extent { id: extent.id, content: Content { length: extent.length, chunks } });
     }
-    Ok((checkpoint, Images { extents: saved }))
+    let gpus = member.page().map(|page| page.gpus()).filter(|gpus| gpus.len() == 1);
+    Ok((checkpoint, Images { extents: saved, gpu: gpus.map(|gpus| gpus[0].to_string()) }))
 }
 
 pub fn save_pieces(
@@ -223,46 +227,79 @@ pub fn has_token(member: &Member, manifest: &Manifest) -> bool {
     member.page().is_some_and(|page| manifest::token_text(page.token()) == manifest.token)
 }
 
-/// Sends each member whose image is in `manifest` the whole of that image.
-pub fn send_images(
-    members: &[Member],
+/// Sends each member whose image is in `manifest` all that it lacks of that image.
+pub fn send_images<'a>(
+    members: impl IntoIterator<Item = &'a Member>,
     manifest: &Manifest,
     source: &ReadAhead,
     force: Option<Force>,
 ) -> anyhow::Result<()> {
-    let token = token_of(manifest)?;
-    for member in members.iter().filter(|member| is_stored(member) && has_token(member, manifest)) {
-        let images = manifest
-            .processes
-            .get(member.field(Field::StoredAs) as usize)
-            .context("the manifest lacks a process")?;
-        if member.is_stopped() {
-            bail!(
-                "it is stopped, and only its own threads can take the image; use `cuwake restore` once it runs"
-            );
-        }
-        if force.is_none() {
-            check_host_memory(member, images)?;
-        }
-        let pieces = images.extents.iter().flat_map(|extent| {
-            (0..).map(|index| Piece { extent: extent.id, index }).zip(extent.content.pieces())
-        });
-        let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
-        in_parallel(&pieces.collect::<Vec<_>>(), start, |(connection, scratch), (piece, (hash, length))| {
-            match hash {
-                Some(hash) => {
-                    source.with_chunk(*hash, *length, scratch, |bytes| connection.write(token, *piece, bytes))
-                }
-                None => connection.write(token, *piece, &[]),
-            }
-        })?;
-        ImageConnection::to(member)?.finish_fetch(token)?;
+    for member in members.into_iter().filter(|member| is_stored(member) && has_token(member, manifest)) {
+        send_extents(member, manifest, |id| id == BLOCK_CACHE || !member.is_streamed(), source, force)?;
+        ImageConnection::to(member)?.finish_fetch(token_of(manifest)?)?;
     }
     Ok(())
 }
 
-fn check_host_memory(member: &Member, images: &Images) -> anyhow::Result<()> {
-    let data: u64 = images.extents.iter().map(|extent| extent.content.data_bytes()).sum();
+/// Sends a member the driver's images, after which it counts as streamed. Returns false if its shim cannot do that.
+pub fn send_all_but_blocks(
+    member: &Member,
+    manifest: &Manifest,
+    source: &ReadAhead,
+    force: Option<Force>,
+) -> anyhow::Result<bool> {
+    send_extents(member, manifest, |id| id != BLOCK_CACHE, source, force)?;
+    ImageConnection::to(member)?.fetch_all_but_blocks(token_of(manifest)?)
+}
+
+fn send_extents(
+    member: &Member,
+    manifest: &Manifest,
+    is_wanted: impl Fn(u32) -> bool,
+    source: &ReadAhead,
+    force: Option<Force>,
+) -> anyhow::Result<()> {
+    let images = manifest
+        .processes
+        .get(member.field(Field::StoredAs) as usize)
+        .context("the manifest lacks a process")?;
+    let extents = || images.extents.iter().filter(|extent| is_wanted(extent.id));
+    if member.is_stopped() {
+        bail!(
+            "it is stopped, and only its own threads can take the image; use `cuwake restore` once it runs"
+        );
+    }
+    if force.is_none() {
+        check_host_memory(member, extents().map(|extent| extent.content.data_bytes()).sum())?;
+    }
+    let pieces = extents().flat_map(|extent| {
+        (0..).map(|index| Piece { extent: extent.id, index }).zip(extent.content.pieces())
+    });
+    send_pieces(member, token_of(manifest)?, &Vec::from_iter(pieces), source)
+}
+
+/// Each piece comes with its chunk and its length.
+pub fn send_pieces(
+    member: &Member,
+    token: [u8; 16],
+    pieces: &[(Piece, (Option<Hash>, usize))],
+    source: &ReadAhead,
+) -> anyhow::Result<()> {
+    // A shim takes fewer connections than a bucket needs readers.
+    let connect = |_| ImageConnection::to(member).map(Mutex::new);
+    let connections = (0..worker_count()).map(connect).collect::<anyhow::Result<Vec<_>>>()?;
+    let write = |piece: Piece, bytes: &[u8]| {
+        let idle = connections.iter().find_map(Mutex::try_lock);
+        idle.unwrap_or_else(|| connections[piece.index as usize % connections.len()].lock())
+            .write(token, piece, bytes)
+    };
+    source.store.read_in_parallel(pieces, |scratch, &(piece, (hash, length))| match hash {
+        Some(hash) => source.with_chunk(hash, length, scratch, |bytes| write(piece, bytes)),
+        None => write(piece, &[]),
+    })
+}
+
+fn check_host_memory(member: &Member, data: u64) -> anyhow::Result<()> {
     // An earlier try may have brought some of it in.
     let measured =
         member.page().zip(member.process.as_ref()).and_then(|(page, process)| measure_pool(page, process));

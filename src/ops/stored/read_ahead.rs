@@ -1,4 +1,4 @@
-//! Keeps the store busy while CRIU restores the processes that the images are for.
+//! Keeps the store busy while CRIU restores the processes that the chunks are for.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
@@ -8,14 +8,13 @@ use parking_lot::Mutex;
 
 use crate::abi::units::GIB;
 use crate::os::host_memory;
-use crate::store::manifest::{Content, Manifest};
-use crate::store::{Buffer, CHUNK, Hash, Scratch, Store, in_parallel};
+use crate::store::{Buffer, CHUNK, Hash, Scratch, Store};
 
 /// About what can be read from memory while CRIU runs. The pool takes its place as it is used.
 const MOST_BYTES: u64 = 16 * GIB;
 
 pub struct ReadAhead<'a> {
-    store: &'a Store,
+    pub store: &'a Store,
     /// Checked already. Each is freed as it is used.
     ready: Mutex<HashMap<Hash, Buffer>>,
 }
@@ -25,11 +24,9 @@ impl<'a> ReadAhead<'a> {
         Self { store, ready: Mutex::default() }
     }
 
-    /// Reads the first of the manifest's images for as long as `work` runs. An error is left for the real read.
-    pub fn during<T>(&self, manifest: &Manifest, work: impl FnOnce() -> T) -> T {
+    /// Reads the first of `chunks` for as long as `work` runs. An error is left for the real read.
+    pub fn during<T>(&self, chunks: impl Iterator<Item = (Hash, usize)>, work: impl FnOnce() -> T) -> T {
         let mut seen = HashSet::new();
-        let chunks =
-            manifest.images().flat_map(Content::pieces).filter_map(|(hash, length)| Some((hash?, length)));
         let most = MOST_BYTES.min(host_memory::own_headroom() / 3) as usize / CHUNK;
         let chunks: Vec<_> = chunks.filter(|(hash, _)| seen.insert(*hash)).take(most).collect();
         let is_done = AtomicBool::new(false);
@@ -41,7 +38,7 @@ impl<'a> ReadAhead<'a> {
             Ok(())
         };
         std::thread::scope(|scope| {
-            scope.spawn(|| in_parallel(&chunks, || Ok(Scratch::new()?), read));
+            scope.spawn(|| self.store.read_in_parallel(&chunks, read));
             let result = work();
             is_done.store(true, Relaxed);
             result

@@ -1,7 +1,7 @@
 //! One member inside a transaction: its lock, the way to its driver, and its state.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use crate::abi::peer::Peer;
 use crate::abi::protocol::{Admit, Reply, Request};
 use crate::gpu::driver;
 use crate::ops::observer::{Observer, Silent, StepRecord};
+use crate::ops::stored::Preloaded;
 use crate::os::deadline;
 use crate::os::failure::refused;
 use crate::os::process::Process;
@@ -45,6 +46,8 @@ pub struct Handle<'a> {
     pub may_go_direct: bool,
     /// `initial`, while a checkpoint treats a member that has kept its context as running.
     pub(super) resumed_from: Option<State>,
+    /// Its blocks, which are on the GPU already.
+    pub preloaded: Option<Preloaded>,
     link: Link,
     observer: &'static dyn Observer,
     pub(super) lock: Option<File>,
@@ -106,6 +109,7 @@ impl<'a> Handle<'a> {
             has_moved: false,
             may_go_direct: false,
             resumed_from: None,
+            preloaded: None,
             link,
             observer: &Silent,
             lock,
@@ -207,6 +211,22 @@ impl<'a> Handle<'a> {
         .map_err(|error| anyhow!("{}: {error}", self.member))
     }
 
+    /// Has the shim take up what was preloaded. After a failure the blocks can still be streamed.
+    pub fn load_preloaded(&mut self, limit: Duration) -> Result<(), StepError> {
+        let Some(Preloaded { buffer, .. }) = self.preloaded.take() else { return Ok(()) };
+        self.observed("unpack the weights", |handle| {
+            let member = handle.member;
+            let answer = handle.exchange(|connection| {
+                connection.call_giving(&Request::LoadPreloaded, buffer, limit, || member.is_alive())
+            });
+            match answer.inspect_err(|error| handle.state = Err(*error))? {
+                Reply::Done => Ok(()),
+                Reply::DirectFailed(error) => Err(StepError::Direct(error)),
+                _ => Err(StepError::Direct(CudaError::ILLEGAL_STATE)),
+            }
+        })
+    }
+
     fn observed(
         &mut self,
         title: &'static str,
@@ -223,8 +243,16 @@ impl<'a> Handle<'a> {
     /// A request to the shim. After an error there can be no other.
     fn ask(&mut self, request: &Request, limit: Duration) -> Result<Reply, StepError> {
         let member = self.member;
+        self.exchange(|connection| connection.call(request, limit, || member.is_alive()))
+    }
+
+    fn exchange(
+        &mut self,
+        call: impl FnOnce(&mut Connection) -> io::Result<Reply>,
+    ) -> Result<Reply, StepError> {
+        let member = self.member;
         let answer = match &mut self.link {
-            Link::Inside(connection) => connection.call(request, limit, || member.is_alive()),
+            Link::Inside(connection) => call(connection),
             _ => Err(ErrorKind::TimedOut.into()),
         };
         answer.map_err(|error| {

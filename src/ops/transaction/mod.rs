@@ -7,6 +7,7 @@ mod gpu_lock;
 mod handle;
 mod kept_room;
 mod pause;
+mod preloaded_room;
 mod process_lock;
 mod step_error;
 mod steps;
@@ -208,7 +209,12 @@ impl<'a> Transaction<'a> {
         let locks = match restore_options.device_map.is_empty().then(|| self.room_beside_contexts()).flatten()
         {
             Some(locks) => locks,
-            None => self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?,
+            None => match self.room_beside_preloaded(restore_options) {
+                Some(locks) => locks,
+                None => {
+                    self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?
+                }
+            },
         };
         let _signals = self.defer_signals();
         // The steps would pass over a member that has gone, or stopped answering, since this transaction began.

@@ -7,15 +7,16 @@ use std::time::Instant;
 use anyhow::{Context, bail, ensure};
 use tracing::info_span;
 
+use super::steps::on_each;
 use super::{Handle, Transaction};
 use crate::abi::cuda::{State, Step};
 use crate::abi::page::Field;
 use crate::abi::protocol::{BLOCK_CACHE, PIECE, Piece, Reply, Request, StoredPlace, Window};
 use crate::abi::units::GIB;
 use crate::ops::options::Amount;
-use crate::ops::stored::{self, ImageConnection, Stored, pieces_of};
+use crate::ops::stored::{self, ReadAhead, Stored, pieces_of};
 use crate::store::manifest::{Content, Extent, Images};
-use crate::store::{Save, Scratch, Store, in_parallel};
+use crate::store::{Save, Store};
 use crate::target::Member;
 
 /// Windows of a quarter of the memory that is free, up to 1 GiB.
@@ -92,7 +93,7 @@ impl Transaction<'_> {
             }
             if extent.length > 0 {
                 let content = Content { length: extent.length, chunks };
-                processes.push(Images { extents: vec![Extent { id: extent.id, content }] });
+                processes.push(Images { extents: vec![Extent { id: extent.id, content }], gpu: None });
                 holders.push(handle);
             }
         }
@@ -121,17 +122,20 @@ impl Transaction<'_> {
     /// For members whose contexts are back, and whose memory is still in a store. They stay checkpointed.
     pub(super) fn stream_in(&mut self, wanted: impl Fn(&Handle) -> bool) -> bool {
         let (limit, count, members) = (self.options.timeout, self.errors.len(), &self.target.members);
-        for handle in self
-            .handles
-            .iter_mut()
-            .filter(|it| it.member.is_streamed() && it.is(State::Checkpointed) && wanted(it))
+        let is_due = |it: &&mut Handle| it.member.is_streamed() && it.is(State::Checkpointed) && wanted(it);
+        let preloaded = self.handles.iter_mut().filter(|it| is_due(it) && it.preloaded.is_some());
+        for error in
+            on_each(preloaded, |handle| handle.load_preloaded(limit)).into_iter().filter_map(Result::err)
         {
+            tracing::warn!("the weights are read a second time: {error}");
+        }
+        for handle in self.handles.iter_mut().filter(is_due) {
             let member = handle.member;
             let mut stream = || {
                 let (store, name, manifest) = stored::manifest_of(member)?;
                 let images = manifest.processes.get(member.field(Field::StoredAs) as usize);
                 let extent = images
-                    .and_then(|images| images.extents.first())
+                    .and_then(|images| images.extents.iter().find(|extent| extent.id == BLOCK_CACHE))
                     .context("the manifest lacks a process")?;
                 let token = stored::token_of(&manifest)?;
                 let pieces: Vec<_> = (0..)
@@ -139,15 +143,7 @@ impl Transaction<'_> {
                     .zip(extent.content.pieces())
                     .collect();
                 for window in windows(member, pieces.len())? {
-                    let start = || Ok((ImageConnection::to(member)?, Scratch::new()?));
-                    in_parallel(
-                        &pieces[window.pages()],
-                        start,
-                        |(connection, scratch), (piece, (hash, length))| {
-                            hash.map_or(Ok(()), |hash| store.read(hash, *length, scratch))?;
-                            connection.write(token, *piece, if hash.is_some() { &scratch.plain } else { &[] })
-                        },
-                    )?;
+                    stored::send_pieces(member, token, &pieces[window.pages()], &ReadAhead::none(&store))?;
                     ensure!(
                         handle.request(&Request::LoadWindow(window), limit)? == Reply::Done,
                         "it lacks some pieces"

@@ -38,6 +38,7 @@ pub struct Keys {
     pub max_wait: Option<TimeLimit>,
     pub max_body: Option<SizeLimit>,
     pub keep_models: Option<Switch>,
+    pub auto_snapshot: Option<Switch>,
     pub health_timeout: Option<TimeLimit>,
     #[serde(alias = "api_key")]
     pub api_keys: Option<List<Key>>,
@@ -66,6 +67,7 @@ pub struct ModelKeys {
     #[serde(default)]
     pub env: BTreeMap<String, Spanned<Text>>,
     pub gpu_memory: Option<Size>,
+    pub auto_snapshot: Option<Switch>,
     pub drop_cache: Option<Switch>,
     pub url: Option<Url>,
     pub gpus: Option<List<GpuIndex>>,

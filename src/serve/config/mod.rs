@@ -53,6 +53,7 @@ pub struct Model {
     /// The command's words and the values in `env` may hold `{name}` and `{port}`.
     pub command: Vec<String>,
     pub snapshot: Option<String>,
+    pub has_auto_snapshot: bool,
     pub env: BTreeMap<String, String>,
     pub health: String,
     pub log: Option<PathBuf>,
@@ -139,10 +140,11 @@ impl Config {
         }
         let idle = overrides.idle.or(file.idle).map_or(Some(Duration::from_secs(300)), |idle| idle.0);
         let min_stay = overrides.min_stay.or(file.min_stay).map_or(Duration::from_secs(5), |time| time.0);
+        let auto_snapshot = overrides.auto_snapshot.or(file.auto_snapshot).is_some_and(|it| it.0);
         for keys in overrides.model.into_iter().chain(file.model) {
             let place = Some(keys.span().start);
             let model = config
-                .model_of(keys.into_inner(), idle, min_stay)
+                .model_of(keys.into_inner(), idle, min_stay, auto_snapshot)
                 .map_err(|(at, why)| (at.or(place), why))?;
             config.models.push(model);
         }
@@ -157,6 +159,7 @@ impl Config {
         keys: ModelKeys,
         idle: Option<Duration>,
         min_stay: Duration,
+        auto_snapshot: bool,
     ) -> Result<Model, ConfigError> {
         let invalid = |why: String| (None, why);
         let name = keys.name.ok_or_else(|| invalid("this model needs a name".to_owned()))?.0;
@@ -168,10 +171,18 @@ impl Config {
         let gpus = keys.gpus.map(|list| Vec::from_iter(list.0.into_iter().map(|gpu| gpu.0)));
         let gpu_count = keys.gpu_count.map(|count| count.0);
         if (gpus.is_some() || gpu_count.is_some())
-            && (url.is_some() || keys.snapshot.is_some() || keys.env.contains_key("CUDA_VISIBLE_DEVICES"))
+            && (url.is_some() || keys.env.contains_key("CUDA_VISIBLE_DEVICES"))
         {
             return Err(invalid(format!(
-                "serve cannot choose the GPUs of {name}, which has a url, a snapshot or CUDA_VISIBLE_DEVICES"
+                "serve cannot choose the GPUs of {name}, which has a url or CUDA_VISIBLE_DEVICES"
+            )));
+        }
+        let may_be_saved =
+            url.is_none() && keys.snapshot.is_none() && gpus.as_ref().is_none_or(|it| !it.is_empty());
+        let has_auto_snapshot = keys.auto_snapshot.map_or(auto_snapshot && may_be_saved, |it| it.0);
+        if has_auto_snapshot && !may_be_saved {
+            return Err(invalid(format!(
+                "{name} has a url, a snapshot or no GPU, so leave its auto_snapshot out"
             )));
         }
         if keys.snapshot.is_some() && self.store.is_none() {
@@ -219,6 +230,7 @@ impl Config {
             takes_any_port,
             command: words,
             snapshot: keys.snapshot.map(|snapshot| snapshot.0),
+            has_auto_snapshot,
             env,
             health: keys.health.map_or("/health".to_owned(), |path| path.0),
             log: keys.log,

@@ -33,7 +33,7 @@ fn add_all(save: &Save, bytes: &[u8]) -> Manifest {
         token,
         in_use: false,
         owners: Vec::new(),
-        processes: vec![Images { extents }],
+        processes: vec![Images { extents, gpu: None }],
         snapshot: None,
     }
 }

@@ -120,3 +120,39 @@ fn a_model_that_the_driver_will_not_move_wakes_where_it_was() {
         assert_eq!((site.pid("a"), &site.rig.status("a")["gpus"][0]), (pid, &simulated_gpu(0).into()));
     });
 }
+
+#[test]
+fn a_model_starts_from_an_automatic_snapshot_until_its_command_changes() {
+    on_site(1, "auto_snapshot = true\nmin_stay = 0", |mut site| {
+        let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
+        let _serve = site.model("a", "").model("b", "auto_snapshot = false").launch();
+        // It waits for the save, and spoils none.
+        ["a", "b"].into_iter().for_each(|name| site.ask(name));
+        site.operate("stop/a");
+        site.ask("a");
+        assert_eq!((site.count("a started"), crate::parking::listed(site.rig, "name").len()), (1, 1));
+        fs::write(site.path("models.toml"), site.text.replacen(" 16'", " 14'", 1)).unwrap();
+        site.operate("reload");
+        site.ask("a");
+        let log = fs::read_to_string(site.path("log")).unwrap();
+        assert!(log.contains("14`") && site.count("a started") == 2, "{log}");
+    });
+}
+
+#[test]
+fn a_named_snapshot_serves_on_the_model_s_port_and_not_after_the_command_has_changed() {
+    on_site(2, "", |mut site| {
+        let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
+        let (old, new) = (format!("port = {}", free_port()), format!("port = {}", free_port()));
+        let _serve = site.model("a", &format!("snapshot = 'saved'\n{old}")).serve();
+        site.rig.cuwake("snapshot save a saved").success();
+        for (from, to, starts) in [(&*old, &*new, 1), (" 16'", " 14'", 2)] {
+            site.text = site.text.replace(from, to);
+            fs::write(site.path("models.toml"), &site.text).unwrap();
+            site.operate("reload");
+            site.ask("a");
+            assert_eq!(site.count("a started"), starts);
+        }
+        assert!(fs::read_to_string(site.path("log")).unwrap().contains("saved is stale: the command had"));
+    });
+}

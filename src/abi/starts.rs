@@ -1,0 +1,15 @@
+//! How a process learns that it has been started from a snapshot. The command finds this in the shim's data by its
+//! mark, and counts the start there before any thread runs.
+
+use std::sync::atomic::AtomicU32;
+
+pub const MARK: [u8; 16] = *b"cuwake starts v1";
+
+#[repr(C)]
+pub struct Starts {
+    pub mark: [u8; 16],
+    pub count: AtomicU32,
+    /// How many hooks the program has registered, and how many have run since the last start.
+    pub hooks: AtomicU32,
+    pub finished_hooks: AtomicU32,
+}
