@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import allocators, benches, chart, criu_plugin, engines, front, peers, ranks, snapshots
+from figures import allocators, benches, chart, criu_plugin, engines, front, idle, peers, ranks, snapshots
 from figures.setup import ROOT, Lacks, Setup, output_of
 
 SECTIONS: dict[str, Callable[[Setup], None]] = {
@@ -41,6 +41,11 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "snapshots-sglang": snapshots.sglang,
     "serve": front.measure,
     "serve-70": front.at_70_percent,
+    "idle-notebook": idle.notebook,
+    "idle-vllm": idle.vllm,
+    "idle-turns": idle.turns,
+    "idle-cost": idle.cost,
+    "rl-loop": idle.rl_loop,
     "chart": chart.draw,
 }
 

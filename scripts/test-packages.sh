@@ -24,6 +24,9 @@ wheel/bin/pip install -q --disable-pip-version-check maturin
 wheel/bin/pip install -q --disable-pip-version-check --no-index cuwake-*manylinux_2_28*.whl
 bench wheel
 wheel/bin/python -c 'from importlib.metadata import entry_points as all; all(group="vllm.general_plugins")["cuwake"].load()()'
+# Its Python API, with the wheel's command and none on PATH.
+CUWAKE_SIM_CONTEXT=16MiB LD_LIBRARY_PATH=$(wheel/bin/cuwake lib --simulate) \
+    wheel/bin/cuwake run --engine direct -- wheel/bin/python -I "$checkout/tests/programs/api.py"
 # maturin checks the command, but cannot see the libraries inside it.
 newest=$(objdump -T wheel/bin/cuwake "$(wheel/bin/cuwake lib)" "$(wheel/bin/cuwake lib --simulate)/libcuda.so.1" |
     grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)

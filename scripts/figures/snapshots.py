@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .engines import fill_cache
@@ -46,20 +47,39 @@ def first_token(server: Server, expected: Answer, since: float) -> None:
     say(f"first token after {took:.2f} s, and an identical answer")
 
 
-def start(server: Server, store: Path, expected: Answer) -> None:
+@contextmanager
+def started(server: Server, store: Path, *flags: str, name: str = "timed") -> Iterator[dict[str, float]]:
+    """Gives the command's report."""
     # The server keeps the command's stdout.
-    command = ["cuwake", "snapshot", "start", "timed", "--store", str(store), "--detach", "--json"]
-    output = server.log.with_suffix(".started")
+    command = ["cuwake", "snapshot", "start", name, "--store", str(store), "--detach", "--json", *flags]
+    output = server.log.with_suffix(f".{server.port}.started")
     with output.open("w") as log:
-        started = time.perf_counter()
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=log)
     text = output.read_text()
-    laps = json.JSONDecoder().raw_decode(text, text.index('{\n  "snapshot"'))[0]
+    report = json.JSONDecoder().raw_decode(text, text.index('{\n  "snapshot"'))[0]
     try:
-        first_token(server, expected, started)
-        say(", ".join(f"{key} {value:.2f}" for key, value in laps.items() if "seconds" in key))
+        yield report
     finally:
-        end_restored(laps["pid"])
+        end_restored(report["pid"])
+
+
+def start(server: Server, store: Path, expected: Answer, *flags: str, name: str = "timed") -> None:
+    since = time.perf_counter()
+    with started(server, store, *flags, name=name) as report:
+        first_token(server, expected, since)
+        say(", ".join(f"{key} {value:.2f}" for key, value in report.items() if "seconds" in key))
+
+
+def two_copies(server: Server, store: Path, expected: Answer, name: str = "timed") -> None:
+    copies = [replace(server, port=server.port + 20 + number) for number in range(2)]
+    with started(copies[0], store, "--port", str(copies[0].port), name=name):
+        with (
+            started(copies[1], store, "--port", str(copies[1].port), name=name),
+            ThreadPoolExecutor() as threads,
+        ):
+            list(threads.map(lambda copy: copy.check(expected), copies))
+        copies[0].check(expected)
+    say("two copies answer alike at once, and one after the other has ended")
 
 
 def time_to_read(store: Path) -> float:
@@ -120,6 +140,7 @@ def against_bare(setup: Setup) -> None:
             expected = server.reference(TOKENS)
             save(server, store, "--end")
         start(server, store, expected)
+        two_copies(server, store, expected)
 
     def criu(*action: str) -> None:
         places = ["--images-dir", str(images), "--libdir", str(images)]

@@ -48,6 +48,8 @@ pub struct Session<'a> {
     depth: Option<Depth>,
     /// For its next step, if that is a restore.
     room: Room,
+    /// It has put the process to sleep, so its checkpoint is not a person's.
+    is_for_idle: bool,
     /// Listed at its first request for a block.
     copies: Option<Vec<(u64, HostCopy)>>,
 }
@@ -69,6 +71,7 @@ impl<'a> Session<'a> {
             must_unlock: false,
             depth: None,
             room: Room::Free,
+            is_for_idle: false,
             copies: None,
         }
     }
@@ -102,6 +105,7 @@ impl<'a> Session<'a> {
             | Request::Streamed(_)
             | Request::LoadWindow(_)
             | Request::HasRoom { .. }
+            | Request::Sleep { .. }
                 if self.lease.is_none() =>
             {
                 Reply::Busy
@@ -129,13 +133,17 @@ impl<'a> Session<'a> {
                 self.must_unlock = false;
                 Reply::Done
             }
-            Request::AllowDirect => {
-                self.depth = Some(Depth::Everything);
-                Reply::Done
-            }
-            Request::KeepContext { bytes } => {
-                self.depth = Some(Depth::KeepContext { bytes });
-                Reply::Done
+            Request::AllowDirect => self.choose(Depth::Everything),
+            Request::KeepContext { bytes } => self.choose(Depth::KeepContext { bytes }),
+            Request::Idleness => Direct::get()
+                .and_then(|direct| direct.idle.as_ref())
+                .map_or(Reply::Declined, |idle| Reply::Idleness(idle.idleness())),
+            Request::Sleep { idle_ms } => {
+                let fall_asleep = |direct: &'static Direct| {
+                    Some(direct.idle.as_ref()?.fall_asleep(&direct.pause, Duration::from_millis(idle_ms)))
+                };
+                self.is_for_idle = Direct::get().and_then(fall_asleep) == Some(true);
+                if self.is_for_idle { Reply::Done } else { Reply::Declined }
             }
             Request::HasRoom { bytes } => match Direct::get().is_some_and(|direct| direct.has_room(bytes)) {
                 true => Reply::Done,
@@ -185,6 +193,22 @@ impl<'a> Session<'a> {
             }
         };
         reply.encode().write(&mut stream)
+    }
+
+    /// A checkpoint that a person asks for stays until they restore it, even if the process was asleep already.
+    fn choose(&mut self, depth: Depth) -> Reply {
+        self.depth = Some(depth);
+        if !self.is_for_idle {
+            self.end_sleep();
+        }
+        Reply::Done
+    }
+
+    fn end_sleep(&self) {
+        Direct::get()
+            .and_then(|direct| direct.idle.as_ref())
+            .filter(|_| self.lease.is_some())
+            .inspect(|idle| idle.end_sleep());
     }
 
     fn begin(&mut self, wait_ms: u32, lease_ms: u32) -> Reply {
@@ -325,6 +349,16 @@ impl Drop for Session<'_> {
             direct.transfer_thread.release_hold();
             registrations::withdraw(self.status);
         }
+        self.undo_lock();
+        let may_sleep = self.lease.is_some() && Direct::get().is_some_and(|direct| direct.idle.is_some());
+        if may_sleep && self.state() == Ok(State::Running) {
+            self.end_sleep();
+        }
+    }
+}
+
+impl Session<'_> {
+    fn undo_lock(&mut self) {
         for attempt in 1..=5 {
             if !self.must_unlock || self.state().is_ok_and(|state| state != State::Locked) {
                 return;

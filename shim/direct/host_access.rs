@@ -11,6 +11,7 @@ use once_cell::sync::OnceCell;
 
 use super::driver::Outcome;
 use crate::abi::cuda::CudaError;
+use crate::shim::intercept::gate::sleep;
 use crate::shim::sys::{self, Notifier};
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
@@ -78,6 +79,7 @@ fn waits_for(address: u64) -> bool {
             let releases = RELEASED.count();
             return RETRIED.replace(releases) != releases;
         }
+        sleep::want();
         RELEASED.wait(notified);
     }
 }

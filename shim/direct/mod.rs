@@ -10,6 +10,7 @@ mod driver;
 mod events;
 mod heap;
 mod host_access;
+mod idle;
 mod index;
 mod kernels;
 mod overlap;
@@ -22,14 +23,16 @@ mod steps;
 mod stored;
 mod transfer_thread;
 
+use std::ffi::c_int;
 use std::path::Path;
 
 use parking_lot::Mutex;
 
 pub use self::calls::{must_see, wrap};
-use self::driver::{Driver, Outcome};
+use self::driver::{Driver, Outcome, made};
 pub use self::heap::{Depth, HostCopy, Room};
 use self::heap::{Freed, Heap, Tables};
+use self::idle::Idle;
 use self::pause::Pause;
 use self::sharing::Sharing;
 pub use self::steps::StepError;
@@ -53,7 +56,8 @@ pub struct Direct {
     /// The program's threads take it only inside the gate, and the transfer thread only while the gate is shut.
     heap: &'static Mutex<Heap>,
     runtime_dir: &'static Path,
-    pause: Pause,
+    pub pause: Pause,
+    pub idle: Option<Idle>,
     pub transfer_thread: TransferThread,
 }
 
@@ -99,12 +103,16 @@ impl Direct {
             heap,
             runtime_dir,
             pause,
+            idle: settings.idle.and_then(|limit| Idle::new(limit, status)),
             transfer_thread,
         }));
         gate::exempt_restore_thread(engine.restore_thread);
         sys::spawn("cuwake-transfer", || direct.transfer_thread.serve())
             .inspect_err(|error| give_up(error))
             .ok()?;
+        if let Some(idle) = &direct.idle {
+            sys::spawn("cuwake-idle", || idle.serve()).inspect_err(|error| give_up(error)).ok()?;
+        }
         status.set(Field::DirectEngine, 1);
         Some(direct)
     }
@@ -132,15 +140,26 @@ impl Direct {
 
     /// If the GPU is full, frees what is waiting to be freed and tries again. That may wait for the GPU, which an
     /// allocation otherwise must not.
-    fn making_room<T>(&self, allocate: impl Fn() -> Outcome<T>) -> Outcome<T> {
-        allocate().or_else(|error| {
-            if error != CudaError::OUT_OF_MEMORY || !self.heap.lock().may_have_more_to_free() {
-                return Err(error);
-            }
+    /// `device` is the current context's if it is `None`.
+    fn making_room<T>(
+        &self,
+        device: Option<c_int>,
+        bytes: usize,
+        allocate: impl Fn() -> Outcome<T>,
+    ) -> Outcome<T> {
+        let mut outcome = allocate();
+        if matches!(outcome, Err(CudaError::OUT_OF_MEMORY)) && self.heap.lock().may_have_more_to_free() {
             let _ = self.release(None);
             self.heap.lock().sweep();
-            allocate()
-        })
+            outcome = allocate();
+        }
+        match (&self.idle, outcome) {
+            (Some(idle), Err(CudaError::OUT_OF_MEMORY)) => {
+                let device = device.map_or_else(|| made(|device| self.driver.cuCtxGetDevice(device)), Ok)?;
+                idle.allocate_patiently(device, bytes, allocate)
+            }
+            (_, outcome) => outcome,
+        }
     }
 
     /// Gives `freed` back to the driver, with any frees that were deferred. While a graph is being captured, it

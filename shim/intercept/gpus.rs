@@ -54,6 +54,11 @@ fn record(process: &Process, device: c_int) {
     }
 }
 
+/// The device that all its contexts are on, if there is one.
+pub fn only_device() -> Option<c_int> {
+    Some(WANTED.load(SeqCst)).filter(|all| all.is_power_of_two()).map(|one| one.trailing_zeros() as c_int)
+}
+
 /// Lists every visible GPU on the status page, since a device map must name them all.
 pub fn list_visible(process: &Process) {
     let devices = (0..).map_while(|device| DeviceFacts::of(process.libcuda, device).ok());

@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod device;
 pub mod digest;
 pub mod helper;
+pub mod idle;
 pub mod journal;
 mod memory;
 mod notes;

@@ -26,10 +26,11 @@ pub enum Note {
     MulticastHidden = 20,
     HandleNeedsDirect = 21,
     CopyDamaged = 22,
+    WakesByItself = 23,
 }
 
 impl Note {
-    pub(super) const ALL: [Self; 23] = [
+    pub(super) const ALL: [Self; 24] = [
         Self::EngineOff,
         Self::NoCheckpointApi,
         Self::ImportsNotRebound,
@@ -53,6 +54,7 @@ impl Note {
         Self::MulticastHidden,
         Self::HandleNeedsDirect,
         Self::CopyDamaged,
+        Self::WakesByItself,
     ];
 
     /// True if the driver did the copy alone.
@@ -138,6 +140,7 @@ impl Note {
             Self::HandleNeedsDirect => {
                 "it could not open memory from a process with the direct engine; start this one with `--engine direct` too"
             }
+            Self::WakesByItself => "it was idle, and comes back at its next CUDA call",
             Self::CopyDamaged => {
                 "some of its memory came back twice with other bytes than it left with, so it stays off the GPU; check the host's memory and the GPU"
             }

@@ -3,20 +3,23 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::units::parse_size;
+use super::units::{parse_duration, parse_size};
 
 pub const MAX_THREADS: usize = 64;
 pub const MAX_NAME: usize = 63;
 /// Leaves room for a socket's name in `sockaddr_un`'s 108 bytes.
 const MAX_RUNTIME_DIR: usize = 80;
+const SHORTEST_IDLE: Duration = Duration::from_millis(100);
 
 /// The command sets this in its own environment, so that a shim preloaded into it ignores its use of NVML.
 pub const COMMAND_PID: &str = "_CUWAKE_COMMAND_PID";
 
-pub const VARIABLES: [&str; 10] = [
+pub const VARIABLES: [&str; 11] = [
     "CUWAKE_NAME",
     "CUWAKE_ENGINE",
+    "CUWAKE_IDLE",
     "CUWAKE_POOL",
     "CUWAKE_PAGES",
     "CUWAKE_AFTER_RESTORE",
@@ -98,6 +101,8 @@ fn extended_features() -> std::arch::x86_64::CpuidResult {
 pub struct Settings {
     pub name: Option<String>,
     pub engine: Engine,
+    /// After this long without work the process leaves the GPU.
+    pub idle: Option<Duration>,
     /// Bytes to preallocate; 0 is `auto`.
     pub pool: u64,
     pub pages: Pages,
@@ -131,12 +136,15 @@ impl Settings {
     /// An empty value counts as unset, and a bad one leaves the default.
     pub fn read(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<BadValue>) {
         let mut settings = Self::default();
-        let mut bad = Vec::new();
+        let (mut bad, has_engine) = (
+            Vec::new(),
+            lookup("CUWAKE_ENGINE").is_some_and(|it| !it.as_encoded_bytes().trim_ascii().is_empty()),
+        );
         for variable in VARIABLES {
             let Some(value) = lookup(variable) else { continue };
             let result = match value.to_str().map(str::trim) {
                 Some("") => Ok(()),
-                Some(text) => settings.set(variable, text),
+                Some(text) => settings.set(variable, text, has_engine),
                 None => Err("expected UTF-8 text".to_owned()),
             };
             if let Err(reason) = result {
@@ -146,11 +154,19 @@ impl Settings {
         (settings, bad)
     }
 
-    fn set(&mut self, variable: &str, text: &str) -> Result<(), String> {
+    fn set(&mut self, variable: &str, text: &str, has_engine: bool) -> Result<(), String> {
         let auto = text.eq_ignore_ascii_case("auto");
         match variable {
             "CUWAKE_NAME" => self.name = Some(parse_name(text)?),
             "CUWAKE_ENGINE" => self.engine = Engine::parse(text)?,
+            "CUWAKE_IDLE" if !text.eq_ignore_ascii_case("never") => {
+                let idle = Some(parse_duration(text)?).filter(|idle| *idle >= SHORTEST_IDLE);
+                let idle = idle.ok_or("expected at least 100ms, or never")?;
+                if has_engine && self.engine != Engine::Direct {
+                    return Err("it needs the direct engine; leave CUWAKE_ENGINE unset".to_owned());
+                }
+                (self.idle, self.engine) = (Some(idle), Engine::Direct);
+            }
             "CUWAKE_POOL" if !auto => self.pool = parse_size(text)?,
             "CUWAKE_PAGES" => self.pages = Pages::parse(text)?,
             "CUWAKE_AFTER_RESTORE" => self.after_restore = AfterRestore::parse(text)?,

@@ -20,7 +20,7 @@ pub struct Arguments {
 }
 
 const AFTER_HELP: &str = "\
-A TARGET is a name or a pid: that process and every CUDA process below it.
+A TARGET is a name or a pid: that process and every CUDA process below it. @PID is that process alone.
 Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed.
 
 cuda-checkpoint's flags work too, on one process, and exit 0 or 1:
@@ -111,4 +111,6 @@ pub enum Command {
     SnapshotWait { reaper: i32, root: i32 },
     #[command(hide = true)]
     SnapshotSaver,
+    #[command(hide = true)]
+    Idle(super::idle::Arguments),
 }

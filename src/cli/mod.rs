@@ -8,6 +8,7 @@ mod cycle;
 mod doctor;
 mod flags;
 mod helper;
+mod idle;
 mod inspect;
 mod manual;
 mod metrics;
@@ -73,6 +74,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Snapshot(arguments) => snapshot::snapshot(arguments),
         Command::SnapshotReaper { descriptor } => return reaper::serve(descriptor),
         Command::SnapshotWait { reaper, root } => return stand_in::wait(reaper, root),
+        Command::Idle(arguments) => return idle::idle(arguments),
         Command::SnapshotSaver => saver::run(Options::default()),
     };
     done.map(|()| 0)

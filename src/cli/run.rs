@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Host memory to preallocate, which speeds up the first checkpoint [env: CUWAKE_POOL]
     #[arg(long, value_name = "SIZE")]
     pool: Option<String>,
+    /// Leave the GPU after this long without work, and come back at the next CUDA call [env: CUWAKE_IDLE]
+    #[arg(long, value_name = "TIME")]
+    idle: Option<String>,
     /// Make this launch one that CRIU can dump: turn io_uring off, and start a session if it needs one
     #[arg(long)]
     for_snapshot: bool,
@@ -41,9 +44,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { name, engine, pool, for_snapshot, auto_snapshot, store, health, port, command } =
+    let Arguments { name, engine, pool, idle, for_snapshot, auto_snapshot, store, health, port, command } =
         arguments;
-    let options = LaunchOptions { name, engine, pool, for_snapshot, command, more_variables: Vec::new() };
+    let options =
+        LaunchOptions { name, engine, pool, idle, for_snapshot, command, more_variables: Vec::new() };
     if !auto_snapshot {
         return launch::run(options).map(|never| match never {});
     }

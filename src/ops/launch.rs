@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -9,17 +10,19 @@ use std::{env, process};
 
 use super::embedded;
 use super::options::FORCE_VARIABLE;
+use crate::abi::idle::{GROUP_VARIABLE, PROGRAM_VARIABLE};
 use crate::abi::settings::{COMMAND_PID, Settings, VARIABLES};
 use crate::os::failure::{Failure, refused};
 use crate::os::{io_uring, runtime_dir, session};
 use crate::{store, target};
 
-/// The first three override the variables of the same name.
+/// The first four override the variables of the same name.
 #[derive(Default)]
 pub struct LaunchOptions {
     pub name: Option<String>,
     pub engine: Option<String>,
     pub pool: Option<String>,
+    pub idle: Option<String>,
     /// Make this launch one that CRIU can dump.
     pub for_snapshot: bool,
     pub command: Vec<OsString>,
@@ -29,13 +32,17 @@ pub struct LaunchOptions {
 impl LaunchOptions {
     /// The settings that it overrides.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        let flags =
-            [("CUWAKE_NAME", &self.name), ("CUWAKE_ENGINE", &self.engine), ("CUWAKE_POOL", &self.pool)];
+        let flags = [
+            ("CUWAKE_NAME", &self.name),
+            ("CUWAKE_ENGINE", &self.engine),
+            ("CUWAKE_POOL", &self.pool),
+            ("CUWAKE_IDLE", &self.idle),
+        ];
         flags.into_iter().filter_map(|(variable, value)| Some((variable, value.clone()?))).collect()
     }
 }
 
-pub fn run(arguments: LaunchOptions) -> anyhow::Result<Infallible> {
+pub fn run(mut arguments: LaunchOptions) -> anyhow::Result<Infallible> {
     let flags = arguments.variables();
     let flag =
         |wanted: &str| flags.iter().find(|(variable, _)| *variable == wanted).map(|(_, value)| value.into());
@@ -51,6 +58,13 @@ pub fn run(arguments: LaunchOptions) -> anyhow::Result<Infallible> {
         return Err(refused(format!("the name {name} is taken by pid {pid}; choose another")));
     }
 
+    if settings.idle.is_some() {
+        let group = RandomState::new().hash_one(process::id()).to_string();
+        arguments.more_variables.extend([
+            (GROUP_VARIABLE.into(), group.into()),
+            (PROGRAM_VARIABLE.into(), env::current_exe()?.into()),
+        ]);
+    }
     if arguments.for_snapshot {
         io_uring::deny()?;
         session::make_dumpable();

@@ -6,6 +6,7 @@ pub mod checks;
 pub mod cycle;
 pub mod embedded;
 pub mod helper;
+pub mod idle;
 pub mod launch;
 pub mod observer;
 pub mod options;

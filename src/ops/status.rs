@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::stored;
 use crate::abi::cuda::State;
-use crate::abi::page::{Field, Hazard, Page, Text};
+use crate::abi::page::{Field, Hazard, Note, Page, Text};
 use crate::abi::protocol::{Reply, Request};
 use crate::abi::settings::Settings;
 use crate::abi::units::Bytes;
@@ -36,6 +36,8 @@ pub struct Status {
     pub image_bytes: Option<u64>,
     /// It is checkpointed, and `gpu_bytes` stay on the GPU.
     pub keeps_context: bool,
+    /// It has left because it was idle.
+    pub wakes_by_itself: bool,
     /// The store and the manifest, while the image is there and not in memory.
     pub parked: Option<Stored>,
     pub pool: Option<Pool>,
@@ -163,6 +165,7 @@ impl Status {
             direct_bytes: is_direct.then(|| member.field(Field::DirectBytes)),
             image_bytes: staged.map(|_| member.image_bytes(state)),
             keeps_context: member.keeps_context(),
+            wakes_by_itself: member.has_note(Note::WakesByItself),
             parked,
             pool: staged.map(|page| Pool::of(page, member.process.as_ref())),
             last_cycle: staged.filter(|page| page.get(Field::Checkpoints) > 0).map(Cycle::of),

@@ -49,3 +49,12 @@ impl Inherited {
         Ok(())
     }
 }
+
+/// Closes all but the standard streams. The caller must not have opened any.
+pub fn close_inherited() -> io::Result<()> {
+    for descriptor in open_now()?.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns it.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}

@@ -221,9 +221,12 @@ impl JobRunner {
         let mut check = || {
             // vLLM's health check passes before a snapshot's images have been restored, so it is not enough.
             ensure!(!instance.is_being_launched(), "it is still being launched, or its snapshot restored");
-            // A request would spoil the save, and another model could take the GPU in the middle of it.
+            // A request would spoil the save. But a save that is slow must not cost the model its start.
+            let (limit, max_wait) = (self.model(model).start_timeout, self.table.config().max_wait);
+            let may_wait = began.elapsed() < limit / 10 * 9
+                && !holds_up_a_wake(&self.table.states(), model, max_wait / 4);
             ensure!(
-                !instance.awaits_save(&self.settings),
+                !(may_wait && instance.awaits_save(&self.settings)),
                 "it is not healthy yet, or its snapshot is being saved"
             );
             check().and_then(|()| instance.refresh_processes(&self.settings))

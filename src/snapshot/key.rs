@@ -14,7 +14,7 @@ const COMMAND: &str = "the command";
 
 /// Variables that differ from one login, service or pod to the next, or that only this command reads. A `*` stands for
 /// anything. Every other variable counts.
-const IGNORED: [&str; 44] = [
+const IGNORED: &[&str] = &[
     "_",
     "_CUWAKE_*",
     "AWS_ACCESS_KEY_ID",
@@ -36,6 +36,9 @@ const IGNORED: [&str; 44] = [
     "NOTIFY_SOCKET",
     "NVIDIA_VISIBLE_DEVICES",
     "OLDPWD",
+    "POD_IP",
+    "POD_NAME",
+    "POD_UID",
     "PWD",
     "SHLVL",
     "SLURM_*",
@@ -44,12 +47,15 @@ const IGNORED: [&str; 44] = [
     "SUDO_*",
     "SYSTEMD_EXEC_PID",
     "TERM",
-    "TERM_*",
+    "TERM_PROGRAM*",
+    "TERM_SESSION_ID",
     "TMUX*",
     "VSCODE_*",
     "WATCHDOG_PID",
     "WAYLAND_DISPLAY",
-    "WINDOW*",
+    "WINDOW",
+    "WINDOWID",
+    "WINDOWPATH",
     "XAUTHORITY",
     "XDG_SEAT",
     "XDG_SESSION_*",
@@ -58,7 +64,6 @@ const IGNORED: [&str; 44] = [
     "*_SERVICE_PORT*",
     "*_PORT_*_TCP*",
     "*_PORT_*_UDP*",
-    "POD_*",
 ];
 
 pub type Key = BTreeMap<String, String>;
@@ -156,7 +161,9 @@ mod tests {
         let is_ignored = |name: &&str| IGNORED.iter().any(|pattern| matches(pattern, name));
         assert!(["SSH_TTY", "_", "DB_PORT_5432_TCP_ADDR", "CUWAKE_STORE"].iter().all(is_ignored));
         assert!(
-            !["VLLM_PORT", "HF_TOKEN", "CUWAKE_ENGINE", "PATH", "_X", "TERMS", "é"].iter().any(is_ignored)
+            !["VLLM_PORT", "HF_TOKEN", "CUWAKE_ENGINE", "PATH", "_X", "WINDOW_SIZE", "é"]
+                .iter()
+                .any(is_ignored)
         );
     }
 

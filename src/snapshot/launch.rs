@@ -52,7 +52,14 @@ pub fn start_or_run(
 ) -> anyhow::Result<Report> {
     let inherited = Inherited::now()?;
     let is_fresh = |snapshot: &Snapshot| match key::words(&command) {
-        words if snapshot.command.is_empty() || words == adapted(snapshot, arguments) => Ok(()),
+        _ if snapshot.command.is_empty() => {
+            tracing::info!(
+                "{} does not say which command it was saved from, so that is not checked",
+                arguments.name
+            );
+            Ok(())
+        }
+        words if words == adapted(snapshot, arguments) => Ok(()),
         words => bail!("{} is stale: {}", arguments.name, key::change_of_command(&snapshot.command, &words)),
     };
     let failure = match start::start(&store, arguments, is_fresh) {

@@ -96,12 +96,17 @@ fn cover(
 fn show(old: &OwnedFd, kind: FileType, path: &Path) -> anyhow::Result<()> {
     match kind {
         FileType::Symlink => {
-            return Ok(rustix::fs::symlink(rustix::fs::readlinkat(old, "", Vec::new())?, path)?);
+            // The kernel would follow one of root's where it refuses another user's.
+            let about = rustix::fs::fstat(old)?;
+            rustix::fs::symlink(rustix::fs::readlinkat(old, "", Vec::new())?, path)?;
+            return Ok(std::os::unix::fs::lchown(path, Some(about.st_uid), Some(about.st_gid))?);
         }
         FileType::Directory => fs::create_dir(path)?,
         _ => drop(File::create_new(path)?),
     }
-    // Its owner may have removed it meanwhile.
-    let _ = mount::mount_bind_recursive(format!("/proc/self/fd/{}", old.as_raw_fd()), path);
-    Ok(())
+    match mount::mount_bind_recursive(format!("/proc/self/fd/{}", old.as_raw_fd()), path) {
+        // Its owner has removed it meanwhile.
+        Err(Errno::NOENT) => Ok(fs::remove_dir(path).or_else(|_| fs::remove_file(path))?),
+        bound => bound.with_context(|| format!("cannot keep {} in view", path.display())),
+    }
 }

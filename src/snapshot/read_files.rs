@@ -43,31 +43,28 @@ fn source_of(path: &Path) -> Option<PathBuf> {
     Some(dir.join(format!("{}.py", path.file_name()?.to_str()?.split_once('.')?.0)))
 }
 
-/// Fails if another program has changed one since it was read.
-pub fn identify(list: &Path) -> anyhow::Result<Vec<NeededFile>> {
+/// Fails if another program has changed one since it was read. One that is `known` and unchanged is not hashed again.
+pub fn identify(list: &Path, known: &[NeededFile]) -> anyhow::Result<Vec<NeededFile>> {
     let list = fs::read(list).context("the list of the files that it has read is gone")?;
-    // When each was last opened, and whether it was ever written.
-    let mut uses = BTreeMap::<PathBuf, (i64, bool)>::new();
+    // When each was first read, and whether it was ever written.
+    let mut uses = BTreeMap::<PathBuf, (Option<i64>, bool)>::new();
     for record in opens::records(&list).context("the list of the files that it has read is damaged")? {
         let path = Path::new(OsStr::from_bytes(record.path));
         let (path, is_written) =
             source_of(path).map_or((path.to_owned(), record.used_to != Use::Read), |it| (it, false));
         let (read_at, was_written) = uses.entry(path).or_default();
         *was_written |= is_written;
-        *read_at = (*read_at).max(if record.used_to == Use::Overwrite { 0 } else { record.time });
+        *read_at = read_at.or((record.used_to != Use::Overwrite).then_some(record.time));
     }
-    let mut paths = Vec::new();
+    let known = BTreeMap::from_iter(known.iter().map(|file| (&*file.path, file)));
+    let (mut files, mut paths) = (Vec::new(), Vec::new());
     for (path, (read_at, was_written)) in uses {
         let is_own_scratch =
             was_written && [std::env::temp_dir(), "/dev/shm".into()].iter().any(|it| path.starts_with(it));
         let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
-        if read_at == 0
-            || is_own_scratch
-            || is_device
-            || IGNORED.iter().any(|ignored| path.starts_with(ignored))
-        {
-            continue;
-        }
+        let is_ignored =
+            is_own_scratch || is_device || IGNORED.iter().any(|ignored| path.starts_with(ignored));
+        let Some(read_at) = read_at.filter(|_| !is_ignored) else { continue };
         let Some(about) = links::unless_gone(&path, Path::metadata)?.filter(fs::Metadata::is_file) else {
             continue;
         };
@@ -76,7 +73,12 @@ pub fn identify(list: &Path) -> anyhow::Result<Vec<NeededFile>> {
             "{} has changed since it was read",
             path.display()
         );
-        paths.push(path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?.to_owned());
+        let path = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+        match known.get(path).filter(|file| file.changed == Some(identity::changed(&about))) {
+            Some(file) => files.push((*file).clone()),
+            None => paths.push(path.to_owned()),
+        }
     }
-    identity::of_each(paths)
+    files.extend(identity::of_each(paths)?);
+    Ok(files)
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 
 use super::requests::{self, Interrupted};
-use super::{criu, files, host, ports, shared_memory, shims, sockets, written_files};
-use crate::abi::page::{Field, Text};
+use super::{criu, files, host, ports, read_files, shared_memory, shims, sockets, written_files};
+use crate::abi::page::{Field, Note, Text};
 use crate::abi::settings::Settings;
 use crate::ops::options::{Amount, Options, RestoreOptions};
 use crate::ops::transaction::{ProcessLocks, Transaction};
@@ -34,11 +34,12 @@ pub struct SaveOptions {
     pub name: String,
     /// End the target once the snapshot is safe.
     pub end: bool,
-    /// How long to wait for its requests in flight. With `None` they are saved too.
+    /// How long to wait for its requests in flight, and afterwards for room. With `None` they are saved too.
     pub wait: Option<Duration>,
     /// What it was launched with. If this is empty, its environment may tell.
     pub command: Vec<String>,
-    pub automatic: Option<Automatic>,
+    /// For an automatic one: what is known so far, and the list of the files that it opens.
+    pub automatic: Option<(Automatic, PathBuf)>,
     pub options: Options,
 }
 
@@ -107,7 +108,8 @@ fn save_and_leave(
 
     let mut transaction =
         Transaction::begin(target, Options { needs_images: true, ..*options }, Duration::ZERO, settings)?;
-    let was_on_gpu = transaction.off_gpu().is_empty();
+    // The checkpoint below would keep one that had left because it was idle from ever waking.
+    let was_on_gpu = transaction.off_gpu().iter().all(|member| member.has_note(Note::WakesByItself));
     transaction.checkpoint(Amount::Everything)?;
     // CRIU cannot dump our connections, so only the process locks are kept.
     let locks = transaction.into_locks();
@@ -132,7 +134,13 @@ fn save_and_leave(
 
     let left = match saved.is_ok() && *end {
         true => end_tree(&root, target, settings),
-        false => put_back(target, locks, was_on_gpu, *options, settings),
+        false => put_back(
+            target,
+            locks,
+            was_on_gpu.then(|| arguments.wait.unwrap_or_default()),
+            *options,
+            settings,
+        ),
     };
     if let Some(parked) = stored_as.filter(|_| left.is_ok()) {
         let _ = store.remove(&parked);
@@ -202,12 +210,19 @@ fn dump(
     };
     let (bytes, options) = (tree.iter().filter_map(resident).sum::<u64>() << 10, arguments.options);
     let (dir, (streams, externals)) = (files::scratch_dir(bytes)?, criu::streams_of(root)?);
-    let (written_files, appended_files) = criu::dump(root, &externals, dir.path(), options.timeout, || {
-        let tree = Process::trees(vec![root.clone()])?;
-        idle_since.map_or(Ok(()), |since| requests::ensure_none(&tree, since))?;
-        shared_memory::save(&tree, dir.path())?;
-        written_files::of(&tree, &streams)
-    })?;
+    let ((written_files, appended_files), automatic) =
+        criu::dump(root, &externals, dir.path(), options.timeout, || {
+            let tree = Process::trees(vec![root.clone()])?;
+            idle_since.map_or(Ok(()), |since| requests::ensure_none(&tree, since))?;
+            shared_memory::save(&tree, dir.path())?;
+            let complete = |(known, list): &(Automatic, PathBuf)| {
+                anyhow::Ok(Automatic {
+                    key: known.key.clone(),
+                    read_files: read_files::identify(list, &known.read_files)?,
+                })
+            };
+            Ok((written_files::of(&tree, &streams)?, arguments.automatic.as_ref().map(complete).transpose()?))
+        })?;
 
     let mut needed_files = host::needed_files(&tree)?;
     shims::include(&tree, &mut needed_files, dir.path())?;
@@ -240,7 +255,7 @@ fn dump(
             .filter(|it| !it.is_empty())
             .or(command_of(root))
             .unwrap_or_default(),
-        automatic: arguments.automatic.clone(),
+        automatic,
     })
 }
 
@@ -251,21 +266,19 @@ fn command_of(root: &Process) -> Option<Vec<String>> {
     serde_json::from_str(&noted(root).filter(|own| Some(own) != above.as_ref())?).ok()
 }
 
+/// With a `wait` for room, since its GPU was free during the save, it goes back there.
 fn put_back(
     target: &Target,
     locks: ProcessLocks,
-    was_on_gpu: bool,
+    wait: Option<Duration>,
     options: Options,
     settings: &Settings,
 ) -> anyhow::Result<()> {
     stored::fetch(&target.members, options.force)?;
     drop(locks);
-    if !was_on_gpu {
-        return Ok(());
-    }
-    let restored =
-        Transaction::begin(target, Options { needs_images: true, ..options }, Duration::ZERO, settings)
-            .and_then(|mut transaction| transaction.restore(&RestoreOptions::default()));
+    let Some(wait) = wait else { return Ok(()) };
+    let restored = Transaction::begin(target, Options { needs_images: true, ..options }, wait, settings)
+        .and_then(|mut transaction| transaction.restore(&RestoreOptions { wait, device_map: Vec::new() }));
     restored.context("it stays checkpointed; use `cuwake restore`")
 }
 

@@ -1,6 +1,7 @@
 //! The process that saves an automatic snapshot once its server is healthy and warm. It is no part of the server's tree
 //! or session, and the server does not depend on it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
@@ -80,8 +81,9 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 
 fn save_when_warm(root: &Process, order: &Order, options: Options) -> anyhow::Result<()> {
     http::runtime()?.block_on(async { warm_up(wait_until_healthy(root, order).await?).await })?;
-    let automatic =
-        Some(Automatic { key: order.key.clone(), read_files: read_files::identify(&order.list)? });
+    // Now, so that the weights are not hashed while the server is held.
+    let known = Automatic { key: order.key.clone(), read_files: read_files::identify(&order.list, &[])? };
+    let automatic = Some((known, order.list.clone()));
     let (target, name, command) = (root.pid.to_string(), order.name.clone(), order.command.clone());
     let wait = Some(WAIT_FOR_REQUESTS);
     let save_options = SaveOptions { target, name, end: false, wait, command, automatic, options };
@@ -100,7 +102,7 @@ async fn wait_until_healthy(root: &Process, order: &Order) -> anyhow::Result<Soc
         // A process that exits while it is looked at is an error, which the next look does not meet.
         let listeners = match order.port {
             Some(port) => [(Ipv4Addr::LOCALHOST, port).into()].into(),
-            None => ports::main_listeners(&Process::trees(vec![root.clone()])?).unwrap_or_default(),
+            None => likely_listeners(root, &order.command).unwrap_or_default(),
         };
         for mut at in listeners {
             if at.ip().is_unspecified() {
@@ -114,6 +116,17 @@ async fn wait_until_healthy(root: &Process, order: &Order) -> anyhow::Result<Soc
         }
         tokio::time::sleep(POLL).await;
     }
+}
+
+/// An engine's workers listen long before its front does, on ports that the kernel has picked, and speak no HTTP.
+fn likely_listeners(root: &Process, command: &[String]) -> anyhow::Result<BTreeSet<SocketAddr>> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")?;
+    let first_picked: u16 = range.split_whitespace().next().unwrap_or_default().parse()?;
+    let mut listeners = ports::main_listeners(&Process::trees(vec![root.clone()])?)?;
+    listeners.retain(|at| {
+        at.port() < first_picked || command.iter().any(|word| word.contains(&at.port().to_string()))
+    });
+    Ok(listeners)
 }
 
 /// Asks for two tokens, if the server lists a model. One that makes no text turns that down.

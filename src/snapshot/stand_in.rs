@@ -53,14 +53,13 @@ pub fn wait(reaper: i32, root: i32) -> anyhow::Result<u8> {
             tokio::select! {
                 status = &mut exit => return Ok(reaper::exit_code(status??.context("it has no status")?.1)),
                 (Some(signal), ..) = next => {
-                    if tree.may_end_by(signal) && tree.leave_gpu() {
+                    if tree.may_end_by(signal) && (tree.leave_gpu() || signal == Signal::TERM) {
                         returns_at = Some(Instant::now() + GRACE);
                     }
                     tree.root.iter().for_each(|root| root.signal(signal));
                 }
                 () = tokio::time::sleep_until(returns_at.unwrap_or_else(Instant::now)), if returns_at.is_some() => {
-                    returns_at = None;
-                    tree.return_to_gpu();
+                    returns_at = (!tree.return_to_gpu()).then(|| Instant::now() + GRACE);
                 }
             }
         }
@@ -98,13 +97,19 @@ impl Tree {
             .unwrap_or(false)
     }
 
-    fn return_to_gpu(&self) {
+    /// Returns false if it is still off it.
+    fn return_to_gpu(&self) -> bool {
         tracing::info!("it still runs {GRACE:?} after the signal, and gets the GPU back");
-        let restore_options = RestoreOptions { wait: GRACE, ..RestoreOptions::default() };
-        if let Err(error) =
-            cycle::restore(&self.reaper.to_string(), &restore_options, Options::default(), &self.settings)
-        {
-            tracing::warn!("it stays checkpointed: {error:#}");
-        }
+        let restored = cycle::restore(
+            &self.reaper.to_string(),
+            &RestoreOptions::default(),
+            Options::default(),
+            &self.settings,
+        );
+        restored
+            .inspect_err(|error| {
+                tracing::warn!("it stays checkpointed for now, and SIGKILL is safe: {error:#}")
+            })
+            .is_ok()
     }
 }

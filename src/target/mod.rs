@@ -8,6 +8,7 @@ pub mod registry;
 pub mod stats;
 
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::io;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -19,6 +20,11 @@ use crate::abi::settings::Settings;
 use crate::os::failure::is_refusal;
 use crate::os::process::Process;
 use crate::os::runtime_dir::{self, user_id};
+
+/// The name of a command that a shim has run. It lies below the target and uses NVML, and is no part of the target.
+pub const IDLE_STEP: &CStr = c"cuwake-idle";
+/// Before a pid, it leaves out the processes below.
+const ALONE: char = '@';
 
 pub struct Target {
     pub label: String,
@@ -41,22 +47,27 @@ impl Target {
 
     pub fn find_even_without_cuda(label: &str, settings: &Settings) -> anyhow::Result<Self> {
         let mut registered = registry::members(settings)?;
-        let (roots, mut members) = if label.bytes().all(|byte| byte.is_ascii_digit()) && !label.is_empty() {
-            let root = label.parse().map_or(Ok(None), Process::owning)?;
-            (
-                vec![root.with_context(|| {
-                    format!("there is no process {label}; `cuwake status` lists targets")
-                })?],
-                Vec::new(),
-            )
-        } else {
-            named(label, &mut registered, settings)?
-        };
+        let pid = label.strip_prefix(ALONE).unwrap_or(label);
+        let (roots, mut members) =
+            if pid.bytes().all(|byte| byte.is_ascii_digit()) && !pid.is_empty() {
+                let root = pid.parse().map_or(Ok(None), Process::owning)?;
+                (
+                    vec![root.with_context(|| {
+                        format!("there is no process {pid}; `cuwake status` lists targets")
+                    })?],
+                    Vec::new(),
+                )
+            } else {
+                named(label, &mut registered, settings)?
+            };
 
-        for process in Process::trees(roots.clone())? {
+        for process in if pid == label { Process::trees(roots.clone())? } else { roots.clone() } {
             let is_it =
                 |member: &Member| member.process.as_ref().is_some_and(|known| known.pid == process.pid);
-            if members.iter().any(is_it) || process.pid == std::process::id() as i32 {
+            if members.iter().any(is_it)
+                || process.pid == std::process::id() as i32
+                || process.command.as_bytes() == IDLE_STEP.to_bytes()
+            {
                 continue;
             }
             let listed = registered.extract_if(.., |member| is_it(member)).next();

@@ -20,6 +20,8 @@ int cuCtxEnablePeerAccess(void *, unsigned);
 int cuCtxDisablePeerAccess(void *);
 int cuCtxSetCurrent(void *);
 int cuCtxSynchronize(void);
+int cuCtxGetDevice(int *);
+int cuStreamQuery(void *);
 int cuMemGetInfo_v2(size_t *, size_t *);
 int cuMemAlloc_v2(u64 *, size_t);
 int cuMemAllocHost_v2(void **, size_t);

@@ -156,6 +156,17 @@ static void *reserve(void *argument) {
     return NULL;
 }
 
+// As a watchdog: it asks, and gives the GPU no work.
+static void *watch(void *argument) {
+    struct Worker *self = argument;
+    MUST(cuCtxSetCurrent(context));
+    for (size_t free_bytes, total; !stopping; self->done++) {
+        MUST(cuCtxGetDevice(&(int){0}) || cuStreamQuery(stream) % 600 || cuMemGetInfo_v2(&free_bytes, &total) || !total);
+        usleep(1000);
+    }
+    return NULL;
+}
+
 static void start_worker(void *(*body)(void *)) {
     struct Worker *worker = &workers[worker_count++];
     *worker = (struct Worker){.counter = body == count ? zeroed_word() : 0};
@@ -318,6 +329,7 @@ int main(int argc, char **argv) {
         ON("leave") { MUST(cuMemGetInfo_v2(&free_bytes, &total)); MUST(cuMemAlloc_v2(&shared, free_bytes - number)); }
         ON("count") while (number--) start_worker(count);
         ON("churn") { start_worker(churn); start_worker(churn); start_worker(reserve); }
+        ON("watch") { stream = new_stream(); start_worker(watch); }
         ON("stop") answer = stop_workers();
         ON("spin") MUST(pthread_create(&thread, NULL, run_long_kernel, (void *)number) || usleep(100000));
         ON("keep-spinning") MUST(pthread_create(&thread, NULL, keep_spinning, (void *)number));

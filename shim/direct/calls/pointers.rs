@@ -18,7 +18,7 @@ pub fn find(address: u64) -> Option<Facts> {
 
 pub fn allocate(out: *mut u64, size: usize) -> Option<Code> {
     let direct = Direct::get().filter(|_| size > 0 && !out.is_null() && routes::are_all_closed())?;
-    let allocated = direct.making_room(|| direct.heap.lock().allocate(size));
+    let allocated = direct.making_room(None, size, || direct.heap.lock().allocate(size));
     put(
         out,
         allocated

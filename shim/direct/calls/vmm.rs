@@ -54,7 +54,11 @@ pub fn create(
     if !direct.heap.lock().takes(length, &properties) {
         return call(out);
     }
-    let memory = direct.making_room(|| made(|memory| check(call(memory))));
+    let memory = direct.making_room(
+        Some(if properties.location.is_host() { -1 } else { properties.location.device }),
+        length,
+        || made(|memory| check(call(memory))),
+    );
     answer(out, || memory.map(|memory| direct.heap.lock().adopt(Allocation::new(memory, length, properties))))
 }
 

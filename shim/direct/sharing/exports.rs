@@ -16,6 +16,7 @@ use crate::abi::cuda::{CudaError, IpcHandle, MemoryProperties};
 use crate::abi::page::{Hazard, Page};
 use crate::abi::peer::PeerId;
 use crate::shim::direct::driver::{Driver, Handle, Outcome, made};
+use crate::shim::intercept::gate::sleep;
 use crate::shim::sys::fork::CloseInChild;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -136,7 +137,10 @@ impl Exports {
         let mut offers = self.offers.lock();
         self.set_has_importers(&mut offers, true);
         match *offers.by_serial.get(&serial).ok_or(CudaError::NOT_FOUND)? {
-            _ if offers.is_suspended => Err(CudaError::NOT_READY),
+            _ if offers.is_suspended => {
+                sleep::want();
+                Err(CudaError::NOT_READY)
+            }
             Offer::Event(handle) => Ok(Answer::Event(handle)),
             Offer::Memory { handle, is_on_host } => {
                 let (driver, kind) = (self.driver, MemoryProperties::DESCRIPTOR);

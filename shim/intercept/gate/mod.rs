@@ -7,6 +7,7 @@
 pub mod captures;
 pub mod originals;
 pub mod routes;
+pub mod sleep;
 mod thunk;
 mod turns;
 
@@ -21,6 +22,9 @@ use crate::shim::sys::{self, Notifier};
 const CALL: u64 = 1;
 const CAPTURE: u64 = 1 << 32;
 const SHUT: u64 = 1 << 63;
+/// Holds calls as `SHUT` does. It is for a process that is idle, and lasts even where the driver moves the memory alone.
+const SLEEPS: u64 = 1 << 62;
+const HELD: u64 = SHUT | SLEEPS;
 
 static WORD: AtomicU64 = AtomicU64::new(0);
 static MAY_ENTER: Notifier = Notifier::new();
@@ -32,7 +36,7 @@ thread_local! {
 }
 
 fn captures_in(word: u64) -> u64 {
-    (word & !SHUT) / CAPTURE
+    (word & !HELD) / CAPTURE
 }
 
 /// Waits while the gate is shut. Returns true if the call was counted, and so must `leave`.
@@ -45,7 +49,7 @@ fn enter() -> bool {
         let word = WORD.fetch_add(CALL, SeqCst);
         // A shut gate still admits calls while a capture is open, since ending the capture takes more calls, on any
         // thread.
-        if word & SHUT == 0 || captures_in(word) > 0 {
+        if word & HELD == 0 || captures_in(word) > 0 {
             IS_INSIDE.set(true);
             return true;
         }
@@ -53,8 +57,51 @@ fn enter() -> bool {
         if sys::thread_id() == RESTORE_THREAD.load(SeqCst) {
             return false;
         }
+        if word & SLEEPS != 0 {
+            sleep::want();
+        }
         MAY_ENTER.wait(notified);
     }
+}
+
+/// Runs `work` with this thread counted out of its call, so that a checkpoint can come meanwhile.
+pub fn outside<T>(work: impl FnOnce() -> T) -> T {
+    leave();
+    let result = work();
+    enter();
+    result
+}
+
+/// True if a call of this thread's would be held because the process sleeps. It waits while that is being decided.
+fn meets_sleep() -> bool {
+    while WORD.load(SeqCst) & SLEEPS != 0 && !IS_INSIDE.get() {
+        if sleep::is_asleep() {
+            return true;
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    false
+}
+
+/// Holds new calls, and asks `is_idle`. Unless that is so and no call has come, they go on.
+pub fn try_to_fall_asleep(is_idle: impl FnOnce() -> bool) -> bool {
+    sleep::forget_wants();
+    WORD.fetch_or(SLEEPS, SeqCst);
+    let falls_asleep = is_idle() && !sleep::is_wanted();
+    if falls_asleep {
+        sleep::set_asleep(true)
+    } else {
+        end_sleep()
+    }
+    falls_asleep
+}
+
+/// Leaves the calls to `SHUT`, and counts as work.
+pub fn end_sleep() {
+    sleep::note_work();
+    WORD.fetch_and(!SLEEPS, SeqCst);
+    sleep::set_asleep(false);
+    MAY_ENTER.notify();
 }
 
 /// As `enter`, for a call that gives the GPU work for which another rank may be waiting.
@@ -72,7 +119,7 @@ fn enter_to_launch() -> bool {
 
 /// Runs `work` as a counted call, unless the gate is shut.
 pub fn if_open(work: impl FnOnce()) {
-    if WORD.fetch_add(CALL, SeqCst) & SHUT == 0 {
+    if WORD.fetch_add(CALL, SeqCst) & HELD == 0 {
         sys::catch_panic(work);
     }
     WORD.fetch_sub(CALL, SeqCst);
@@ -85,7 +132,7 @@ fn leave() {
 
 /// Must be called inside a counted call. That way no capture can begin once `is_empty` has seen the count at zero.
 fn capture_begins() {
-    if WORD.fetch_add(CAPTURE, SeqCst) & SHUT != 0 {
+    if WORD.fetch_add(CAPTURE, SeqCst) & HELD != 0 {
         MAY_ENTER.notify();
     }
 }
@@ -105,7 +152,8 @@ pub fn shut() {
 
 /// True if the gate is shut, no call is inside and no capture is open. It stays so until the gate is opened.
 pub fn is_empty() -> bool {
-    WORD.load(SeqCst) == SHUT
+    let word = WORD.load(SeqCst);
+    word & HELD != 0 && word & !HELD == 0
 }
 
 /// Returns false at the deadline.

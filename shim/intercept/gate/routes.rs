@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::originals::{DRIVER, Driver, is_driver_code};
+use super::sleep::Question;
 use super::thunk::{self, Role};
 use crate::abi::cuda;
 use crate::abi::settings::{Engine, Settings};
@@ -22,6 +23,8 @@ use crate::shim::sys;
 
 /// The runtime and the driver check each other through this table. It reaches no memory, and is left as it is.
 const HANDSHAKE_TABLE: [u8; 4] = [0xd4, 0x08, 0x20, 0x55];
+/// The runtime finds its own data for a context through this one, in nearly every call.
+const CONTEXT_STORAGE_TABLE: [u8; 4] = [0xc6, 0x93, 0x33, 0x6e];
 /// A table's first word is its size in bytes, or else its first function.
 const LARGEST_TABLE: usize = 1 << 16;
 
@@ -127,10 +130,13 @@ pub fn are_all_closed() -> bool {
 
 /// What to hand out for `function`, which the driver calls `name`.
 pub fn gated(name: &CStr, function: usize) -> usize {
+    gated_as(name, Role::of(name), function)
+}
+
+fn gated_as(name: &CStr, role: Role, function: usize) -> usize {
     let Some(driver) = DRIVER.get().filter(|_| is_driver_code(function)) else { return function };
     // The engine has no wrapper for a variant that libcuda does not export.
-    let unexported =
-        || (!(driver.needs_wrapper)(name)).then(|| thunk::make(function, function, Role::of(name)))?;
+    let unexported = || (!(driver.needs_wrapper)(name)).then(|| thunk::make(function, function, role))?;
     thunk::existing(function).or_else(unexported).unwrap_or_else(|| {
         found_ungated();
         function
@@ -149,12 +155,14 @@ fn found_ungated() {
 /// Gates a private table in place, since its users compare its address with the driver's.
 pub fn gate_table(id: &[u8; 16], table: usize) -> usize {
     if let Some(driver) = DRIVER.get().filter(|_| !id.starts_with(&HANDSHAKE_TABLE)) {
-        gate_entries(driver, table);
+        let role =
+            if id.starts_with(&CONTEXT_STORAGE_TABLE) { Role::Asks(Question::Other) } else { Role::Held };
+        gate_entries(driver, table, role);
     }
     table
 }
 
-fn gate_entries(driver: &Driver, table: usize) {
+fn gate_entries(driver: &Driver, table: usize, role: Role) {
     let Some(first) = driver.object.slot(table).map(|slot| slot.target()) else { return found_ungated() };
     let has_size = first < LARGEST_TABLE;
     let words = (table..table + if has_size { first } else { LARGEST_TABLE }).step_by(8);
@@ -165,7 +173,7 @@ fn gate_entries(driver: &Driver, table: usize) {
         if !has_size && !is_function(function) {
             break;
         }
-        let entry_point = gated(c"", function);
+        let entry_point = gated_as(c"", role, function);
         // SAFETY: a thunk ends in the same function, with the same arguments.
         if entry_point != function && !unsafe { slot.rebind(entry_point) } {
             found_ungated();

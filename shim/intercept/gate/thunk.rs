@@ -8,6 +8,7 @@ use std::ffi::CStr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
+use super::sleep::{self, Question};
 use super::{captures, originals};
 use crate::abi::cuda::Code;
 use crate::shim::sys;
@@ -34,6 +35,19 @@ const FREE: &[&str] = &[
 const LAUNCHES: &[&str] =
     &["cuLaunch", "cuGraphLaunch", "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp"];
 
+/// Calls that give the GPU no work, by the starts of their names.
+const QUESTIONS: &[(&str, Question)] = &[
+    ("cuEventQuery", Question::IsDone),
+    ("cuStreamQuery", Question::IsDone),
+    ("cuCtxGetDevice", Question::Device),
+    ("cuMemGetInfo_v2", Question::Memory),
+    ("cuDeviceGetAttribute", Question::Other),
+    ("cuDeviceGetName", Question::Other),
+    ("cuDevicePrimaryCtxGetState", Question::Other),
+    ("cuDriverGetVersion", Question::Other),
+    ("cuThreadExchangeStreamCaptureMode", Question::Other),
+];
+
 /// What a call means to the gate.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -43,10 +57,21 @@ pub enum Role {
     BeginsCapture,
     EndsCapture,
     Launches,
+    Asks(Question),
 }
 
 impl Role {
-    const ALL: [Self; 5] = [Self::Held, Self::Free, Self::BeginsCapture, Self::EndsCapture, Self::Launches];
+    const ALL: [Self; 9] = [
+        Self::Held,
+        Self::Free,
+        Self::BeginsCapture,
+        Self::EndsCapture,
+        Self::Launches,
+        Self::Asks(Question::IsDone),
+        Self::Asks(Question::Memory),
+        Self::Asks(Question::Device),
+        Self::Asks(Question::Other),
+    ];
 
     /// By prefix, so that it holds for every version and stream flag.
     pub fn of(name: &CStr) -> Self {
@@ -61,7 +86,8 @@ impl Role {
         } else if is_any(FREE) {
             Self::Free
         } else {
-            Self::Held
+            let question = QUESTIONS.iter().find(|(start, _)| name.starts_with(start));
+            question.map_or(Self::Held, |(_, question)| Self::Asks(*question))
         }
     }
 }
@@ -99,7 +125,7 @@ pub fn make(original: usize, target: usize, role: Role) -> Option<usize> {
             && slot.original.compare_exchange(0, original, SeqCst, SeqCst).is_ok()
     };
     let index = SLOTS.iter().position(claim)?;
-    SLOTS[index].role.store(role as u8, Relaxed);
+    SLOTS[index].role.store(Role::ALL.iter().position(|known| *known == role)? as u8, Relaxed);
     SLOTS[index].target.store(target, Release);
     Some(address_of(index))
 }
@@ -107,6 +133,8 @@ pub fn make(original: usize, target: usize, role: Role) -> Option<usize> {
 const COUNTED: usize = 1;
 const BEGAN: usize = 2;
 const ENDING: usize = 4;
+const WORKS: usize = 8;
+const PASSING: usize = 16;
 
 /// Returned in two registers.
 #[repr(C)]
@@ -118,13 +146,27 @@ struct Dispatch {
 
 extern "C" fn before(first_argument: usize, index: usize, caller: usize) -> Dispatch {
     let slot = &SLOTS[index];
-    let (target, role) = (slot.target.load(Acquire), Role::ALL[usize::from(slot.role.load(Relaxed))]);
+    let (mut target, role) = (slot.target.load(Acquire), Role::ALL[usize::from(slot.role.load(Relaxed))]);
     // The driver uses its private tables too: inside a call that was counted, or on a thread of its own.
-    if role == Role::Free || originals::is_driver_code(caller) {
+    if originals::is_driver_code(caller) {
         return Dispatch { target, pending: 0 };
     }
+    let (may_sleep, is_work) = (sleep::is_enabled(), !matches!(role, Role::Free | Role::Asks(_)));
+    if let Some(dispatch) =
+        (may_sleep && !is_work && super::meets_sleep()).then(|| while_asleep(role, target)).flatten()
+    {
+        return dispatch;
+    } else if role == Role::Free {
+        return Dispatch { target, pending: 0 };
+    } else if may_sleep && role == Role::Asks(Question::Memory) {
+        target = sleep::ask_memory as *const () as usize;
+    }
     let is_counted = if role == Role::Launches { super::enter_to_launch() } else { super::enter() };
-    let counted = if is_counted { COUNTED } else { 0 };
+    let counted = match (is_counted, may_sleep && is_work) {
+        (true, true) => COUNTED | WORKS,
+        (true, false) => COUNTED,
+        (false, _) => 0,
+    };
     let capture = match role {
         Role::BeginsCapture => sys::catch_panic(captures::before_begin).map(|()| BEGAN),
         Role::EndsCapture if super::is_capturing() => {
@@ -135,11 +177,29 @@ extern "C" fn before(first_argument: usize, index: usize, caller: usize) -> Disp
     Dispatch { target, pending: counted | capture.unwrap_or(0) }
 }
 
+/// For a call that is no work. `None` if it needs a wake all the same.
+fn while_asleep(role: Role, target: usize) -> Option<Dispatch> {
+    let answer = if let Role::Asks(question) = role { sleep::answer_to(question) } else { None };
+    match answer {
+        Some(target) => Some(Dispatch { target, pending: 0 }),
+        None if role == Role::Asks(Question::Memory) => None,
+        None => {
+            sleep::begin_passing();
+            Some(Dispatch { target, pending: PASSING })
+        }
+    }
+}
+
 extern "C" fn after(first_argument: usize, pending: usize, code: Code) {
     if pending & BEGAN != 0 {
         sys::catch_panic(|| captures::after_begin(first_argument, code));
     } else if pending & ENDING != 0 {
         sys::catch_panic(|| captures::after_end(first_argument, code));
+    }
+    if pending & WORKS != 0 {
+        sleep::note_work();
+    } else if pending & PASSING != 0 {
+        sleep::end_passing();
     }
     if pending & COUNTED != 0 {
         super::leave();

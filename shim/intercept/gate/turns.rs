@@ -34,7 +34,7 @@ pub(super) fn take() -> bool {
     }
 }
 
-fn current_context() -> usize {
+pub(super) fn current_context() -> usize {
     let mut context = 0;
     // SAFETY: the type is that of cuda.h.
     originals::driver_function(c"cuCtxGetCurrent").map(|function| unsafe {

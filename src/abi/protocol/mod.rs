@@ -15,6 +15,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::cuda::{Code, CudaError, GpuPair, State, Step, Uuid, check, code_of};
+use super::idle::Idleness;
 use super::peer::Peer;
 use super::pieces::Fields;
 pub use super::pieces::{BLOCK_CACHE, Extent, PIECE, Piece, SavedBlock, StoredPlace, Window};
@@ -121,6 +122,12 @@ pub enum Request {
     /// In place of every `LoadWindow`. One byte follows the frame, with the descriptor of a copy of the block cache on
     /// the GPU.
     LoadPreloaded,
+    /// A process without `CUWAKE_IDLE` declines it.
+    Idleness,
+    /// If it has been idle for that long, it holds its calls, and the checkpoint that follows ends with its next one.
+    Sleep {
+        idle_ms: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -149,6 +156,7 @@ pub enum Reply {
     /// The block's plain bytes follow the frame.
     Block(SavedBlock),
     Cache(CacheAnswer),
+    Idleness(Idleness),
     /// The images are not in the state that the request needs.
     Declined,
     /// Another connection holds the lease, or this one holds none.
@@ -274,6 +282,8 @@ impl Request {
             Self::AwaitMemory => Frame::new(29, &[]),
             Self::FetchAllButBlocks { token } => Frame::of(30, &[&token]),
             Self::LoadPreloaded => Frame::new(31, &[]),
+            Self::Idleness => Frame::new(32, &[]),
+            Self::Sleep { idle_ms } => Frame::of(33, &[&idle_ms.to_le_bytes()]),
         }
     }
 
@@ -337,6 +347,8 @@ impl Request {
                 Fields::exactly(&frame.payload, Fields::array).map(|token| Self::FetchAllButBlocks { token })
             }
             31 => frame.words().map(|[]| Self::LoadPreloaded),
+            32 => frame.words().map(|[]| Self::Idleness),
+            33 => Fields::exactly(&frame.payload, Fields::long).map(|idle_ms| Self::Sleep { idle_ms }),
             _ => None,
         }
     }
@@ -370,6 +382,7 @@ impl Reply {
             ),
             Self::Block(block) => Frame::of(139, &[&block.to_bytes()]),
             Self::Cache(answer) => Frame::new(140, &[*answer as u32]),
+            Self::Idleness(idleness) => Frame::of(141, &[&idleness.to_bytes()]),
             Self::DirectFailed(error) => Frame::new(132, &[error.code() as u32]),
             Self::Unsupported { newest_version } => {
                 Frame { version: *newest_version, ..Frame::new(255, &[]) }
@@ -408,6 +421,7 @@ impl Reply {
                 use CacheAnswer::*;
                 [Dropped, Busy, Failed, NoListener].get(answer as usize).copied().map(Self::Cache)
             }),
+            (VERSION, 141) => Fields::exactly(&frame.payload, Idleness::read).map(Self::Idleness),
             (VERSION, 132) => {
                 frame.words().and_then(|[code]| check(code as Code).err()).map(Self::DirectFailed)
             }

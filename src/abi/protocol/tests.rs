@@ -38,6 +38,8 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::HasRoom { bytes: 1 << 40 },
             Request::AwaitMemory,
             Request::LoadPreloaded,
+            Request::Idleness,
+            Request::Sleep { idle_ms: 1 << 40 },
         ]),
         any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {
             let (piece, store, manifest) = (Piece { extent, index }, "s3://é".to_owned(), length.to_string());
