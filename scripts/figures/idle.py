@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ MODEL = (
     "import os, torch; torch.manual_seed(0); x = torch.randn(1, 8192, device='cuda', dtype=torch.bfloat16); "
     "layers = [torch.nn.Linear(8192, 8192, device='cuda', dtype=torch.bfloat16) for _ in range(120)]; print(os.getpid())"
 )
+THROUGH_NVML = "import ctypes; print(ctypes.CDLL('libnvidia-ml.so.1').nvmlInit_v2())"
 CELL = "print(sum(layer(x).double().square().sum().item() for layer in layers))"
 
 
@@ -89,17 +91,22 @@ def notebook(setup: Setup) -> None:
             for threads, start in zip(("cuwake", ""), before, strict=True)
         )
         say(f"a cell of {usual:.3f} s is late by {spread(late)}; left on the GPU: {setup.used_on_gpu()}")
+        expect(run(THROUGH_NVML) == "0", "NVML has failed")
         say(f"CPU in 2 s off the GPU: {shim} ns in the shim's threads, {whole} ns in all")
 
 
 def cost(setup: Setup) -> None:
     setup.needs_gpu()
-    plain = ["cuwake", "run", "--engine", "direct", "--", *WORKLOAD, "launches"]
-    with asking(with_idle("2s", *WORKLOAD, "launches")) as (pid, ours), asking(plain) as (_, other):
-        with_it, without = medians([(float(ours("")), float(other(""))) for _ in range(21)])
-        say(
-            f"20,000 small kernels: {with_it:.4f} s with --idle, {without:.4f} s without (medians of 21, in turns)"
-        )
+    kinds = [with_idle("2s"), ["cuwake", "run", "--engine", "direct", "--"]]
+    with ExitStack() as stack:
+        # Two processes of one kind differ by more than the kinds do.
+        programs = [stack.enter_context(asking([*kind, *WORKLOAD, "launches"])) for kind in kinds * 4]
+        times = medians([[float(ask("")) for _, ask in programs] for _ in range(11)])
+        for title, each in (("with --idle", times[::2]), ("without", times[1::2])):
+            say(
+                f"10,000 small kernels {title}: {statistics.mean(each):.4f} s, {min(each):.4f} to {max(each):.4f}"
+            )
+        pid = programs[0][0]
         wait_until_left(pid)
         cycles = cuwake("status", str(pid))["processes"][0]["last_cycle"]["number"]
         time.sleep(1.5)

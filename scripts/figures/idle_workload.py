@@ -48,7 +48,7 @@ def launches() -> None:
     threading.Thread(target=watch, daemon=True).start()
     for _ in sys.stdin:
         started = time.perf_counter()
-        for _ in range(20_000):
+        for _ in range(10_000):
             number += 1
         torch.cuda.synchronize()
         print(time.perf_counter() - started, flush=True)

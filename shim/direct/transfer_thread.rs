@@ -14,13 +14,14 @@ use crate::abi::cuda::{CheckpointApi, CudaError, State};
 use crate::abi::journal::Phase;
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::Window;
-use crate::shim::intercept::gate;
+use crate::shim::intercept::gate::{self, sleep};
 use crate::shim::sys;
 use crate::shim::sys::log::{log, note};
 
 /// How often a waiting command makes sure that no one else has locked the process.
 const LOCK_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(250);
+const LOOK_WHILE_ASLEEP: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -227,6 +228,10 @@ impl TransferThread {
                 self.open_gate_if_idle(&mut progress);
             } else if !must_return(&progress) {
                 self.changed.wait(&mut progress);
+            } else if sleep::is_asleep() && self.status.state() == State::Checkpointed {
+                self.heap.try_lock().into_iter().for_each(|mut heap| heap.block_cache.trim());
+                // A call that the driver holds keeps polling. Only another tool's restore is missed for so long.
+                self.changed.wait_for(&mut progress, LOOK_WHILE_ASLEEP);
             } else {
                 let has_room = MutexGuard::unlocked(&mut progress, || self.wait_for_driver());
                 if let Some(has_room) = has_room.filter(|_| must_return(&progress)) {

@@ -7,7 +7,7 @@
 //! | `cuGetProcAddress` | `gated`, from `watch` |
 //! | `cuGetExportTable` | `gate_table`, which rebinds the table's entries |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -42,9 +42,12 @@ static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 static HAS_UNGATED: AtomicBool = AtomicBool::new(false);
 
 /// Called as any library starts. If it is libcuda and the direct engine is chosen, closes the routes. For any other
-/// library this reads only the loader's lists, since that library may be the allocator, and another thread may be
+/// library but NVML this reads only the loader's lists, since that library may be the allocator, and another thread may be
 /// changing the environment.
 pub fn library_starts(library: Object, wrappers: &Wrappers) {
+    if library.soname().is_some_and(|name| name.to_bytes() == cuda::NVML_LIBRARY.as_bytes()) {
+        sys::catch_panic(|| Settings::from_env().0.idle.and_then(|_| watch_nvml(library)));
+    }
     let Some(libcuda) = Some(library).filter(is_libcuda) else { return };
     let is_chosen = || Settings::from_env().0.engine == Engine::Direct;
     if !HAS_STARTED.swap(true, SeqCst)
@@ -81,7 +84,7 @@ fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
     loader::libcuda()?;
     let exports: Vec<_> = libcuda.exports().filter(|(name, _)| is_api(name)).collect();
     let functions = exports.iter().map(|(name, slot)| (*name, slot.target())).collect();
-    let driver = DRIVER.get_or_init(|| {
+    DRIVER.get_or_init(|| {
         Box::new(Driver {
             object: libcuda,
             code: libcuda.code(),
@@ -90,24 +93,45 @@ fn close_routes(libcuda: Object, wrappers: &Wrappers) -> Option<()> {
         })
     });
 
-    let mut entry_points = BTreeMap::new();
+    rebind_all(libcuda, exports, |name, original| {
+        let thunk = thunk::make(original, (wrappers.behind_gate)(name, original), Role::of(name))?;
+        Some((wrappers.before_gate)(name, thunk))
+    })
+}
+
+/// The driver holds NVML's calls too while the process is checkpointed, so with `CUWAKE_IDLE` the gate must see them.
+fn watch_nvml(nvml: Object) -> Option<()> {
+    loader::LIBNVML.handle()?;
+    let exports = nvml.exports().filter(|(name, _)| name.to_bytes().starts_with(b"nvml"));
+    rebind_all(nvml, exports.collect(), |_, original| thunk::make(original, original, Role::Free))
+}
+
+/// Points `exports` of `library`, and every import of them that is bound already, at their entry points.
+fn rebind_all(
+    library: Object,
+    exports: Vec<(&CStr, Slot)>,
+    entry_point_of: impl Fn(&CStr, usize) -> Option<usize>,
+) -> Option<()> {
+    let (mut entry_points, mut names) = (BTreeMap::new(), BTreeSet::new());
     for (name, slot) in exports {
         let original = slot.target();
-        let thunk = thunk::make(original, (wrappers.behind_gate)(name, original), Role::of(name))?;
-        let entry_point = (wrappers.before_gate)(name, thunk);
+        let entry_point = entry_point_of(name, original)?;
         entry_points.insert(original, entry_point);
+        names.insert(name);
         // SAFETY: the entry point calls the same function, with the same arguments.
         unsafe { slot.rebind(entry_point) }.then_some(())?;
     }
     let mut all_rebound = true;
     let rebind_imports = |object: Object| {
-        let imports = object
-            .imports()
-            .filter(|import| is_api(import.name) && driver.functions.contains_key(import.name));
+        // The first test is only quicker.
+        let is_ours = |name: &CStr| {
+            matches!(name.to_bytes(), [b'c', b'u', ..] | [b'n', b'v', ..]) && names.contains(name)
+        };
+        let imports = object.imports().filter(|import| is_ours(import.name));
         for slot in imports
             .map(|import| import.slot)
             .chain(object.copied_words().map(Some))
-            .filter(|_| object != libcuda)
+            .filter(|_| object != library)
         {
             let rebind = |slot: Slot| {
                 // SAFETY: as above.
