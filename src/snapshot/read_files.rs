@@ -43,6 +43,12 @@ fn source_of(path: &Path) -> Option<PathBuf> {
     Some(dir.join(format!("{}.py", path.file_name()?.to_str()?.split_once('.')?.0)))
 }
 
+/// The driver keeps compiled kernels there by their hashes, and every CUDA program of the user's rewrites its index.
+fn is_in_driver_cache(path: &Path) -> bool {
+    path.ancestors().any(|dir| dir.ends_with(".nv/ComputeCache"))
+        || std::env::var_os("CUDA_CACHE_PATH").is_some_and(|dir| !dir.is_empty() && path.starts_with(dir))
+}
+
 /// Fails if another program has changed one since it was read. One that is `known` and unchanged is not hashed again.
 pub fn identify(list: &Path, known: &[NeededFile]) -> anyhow::Result<Vec<NeededFile>> {
     let list = fs::read(list).context("the list of the files that it has read is gone")?;
@@ -62,8 +68,10 @@ pub fn identify(list: &Path, known: &[NeededFile]) -> anyhow::Result<Vec<NeededF
         let is_own_scratch =
             was_written && [std::env::temp_dir(), "/dev/shm".into()].iter().any(|it| path.starts_with(it));
         let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
-        let is_ignored =
-            is_own_scratch || is_device || IGNORED.iter().any(|ignored| path.starts_with(ignored));
+        let is_ignored = is_own_scratch
+            || is_device
+            || is_in_driver_cache(&path)
+            || IGNORED.iter().any(|ignored| path.starts_with(ignored));
         let Some(read_at) = read_at.filter(|_| !is_ignored) else { continue };
         let Some(about) = links::unless_gone(&path, Path::metadata)?.filter(fs::Metadata::is_file) else {
             continue;

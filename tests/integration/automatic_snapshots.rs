@@ -101,6 +101,19 @@ fn the_second_start_uses_the_snapshot_unless_something_that_it_depends_on_has_ch
 }
 
 #[test]
+fn a_change_in_the_drivers_cache_leaves_a_snapshot_fresh() {
+    on_server(|server @ Server { rig, .. }| {
+        let index = rig.dir.path().join(".nv/ComputeCache/index");
+        fs::create_dir_all(index.parent().unwrap()).unwrap();
+        fs::write(&index, "one").unwrap();
+        rig.set("WEIGHTS", &index);
+        server.expect("-1", &["saved"]);
+        fs::write(&index, "two").unwrap();
+        server.expect("-1", &["started auto-a:"]);
+    });
+}
+
+#[test]
 fn a_file_that_is_replaced_after_it_was_read_is_not_saved_as_if_the_server_had_it() {
     on_server(|server @ Server { rig, weights, .. }| {
         let go = rig.dir.path().join("go");
