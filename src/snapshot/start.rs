@@ -220,21 +220,38 @@ impl Start<'_> {
             let restored = self
                 .restore_tree(reaper, &preloads, &source)
                 .inspect_err(|_| is_wanted.store(false, Relaxed))?;
-            let mut preloaded =
+            let send = || self.send_images(&restored.target, &preloads, &source);
+            let locks = info_span!("send the images")
+                .in_scope(send)
+                .inspect_err(|_| is_wanted.store(false, Relaxed))?;
+            let preloaded =
                 Vec::from_iter(threads.into_iter().map(|it| it.join().expect("it does not panic")));
-            let (members, _span) = (&restored.target.members, info_span!("send the images"));
-            let locks = ProcessLocks::take(&restored.target, *options)?;
-            for member in members.iter().filter(|member| stored::is_stored(member)) {
-                if let Some(blocks @ Some(_)) = preloaded.get_mut(member.field(Field::StoredAs) as usize)
-                    && !stored::send_all_but_blocks(member, manifest, &source, options.force)?
-                {
-                    *blocks = None;
-                }
-            }
-            let others = members.iter().filter(|member| !member.is_streamed());
-            stored::send_images(others, manifest, &source, options.force)?;
+            let members = restored.target.members.iter();
+            let lacks_blocks = |member: &&Member| {
+                preloaded.get(member.field(Field::StoredAs) as usize).is_none_or(Option::is_none)
+            };
+            stored::send_images(members.filter(lacks_blocks), manifest, &source, options.force)?;
             Ok((restored, locks, preloaded))
         })
+    }
+
+    /// Sends each member its images, but not the blocks that are being preloaded.
+    fn send_images(
+        &self,
+        target: &Target,
+        preloads: &[Option<Preload>],
+        source: &ReadAhead,
+    ) -> anyhow::Result<ProcessLocks> {
+        let (locks, force) =
+            (ProcessLocks::take(target, self.arguments.options)?, self.arguments.options.force);
+        for member in target.members.iter().filter(|member| stored::is_stored(member)) {
+            let is_preloaded =
+                preloads.get(member.field(Field::StoredAs) as usize).is_some_and(Option::is_some);
+            if !(is_preloaded && stored::send_all_but_blocks(member, self.manifest, source, force)?) {
+                stored::send_images([member], self.manifest, source, force)?;
+            }
+        }
+        Ok(locks)
     }
 
     /// A failure costs only time, since the blocks then go through their process's memory.

@@ -91,7 +91,9 @@ impl Store {
                     location == location.trim(),
                     "a store's path cannot end in a space, as {location:?} does"
                 );
-                (location, Box::new(Timed::new(Directory::new(path))))
+                let (is_in_memory, directory) = (path::is_in_memory(&path), Directory::new(path));
+                // Memory cannot hang, and there a thread for each call would cost as much as the call.
+                (location, if is_in_memory { Box::new(directory) } else { Box::new(Timed::new(directory)) })
             }
         };
         Ok(Self { location, backend, cache: None, sizes: OnceCell::new(), moved: AtomicU64::new(0) })

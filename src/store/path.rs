@@ -1,8 +1,11 @@
-//! Turns a store's or a cache's path into the one that is remembered.
+//! A store's or a cache's path: how it is remembered, and whether it is in memory.
 
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
+
+use crate::os::deadline;
 
 /// Absolute and without `..`, so that it outlasts the working directory. The directory need not exist yet. Other
 /// links stay, since their owner may point them elsewhere later.
@@ -23,6 +26,13 @@ pub fn lasting(given: &Path) -> anyhow::Result<PathBuf> {
         path.pop();
     }
     Ok(path)
+}
+
+/// False too if that cannot be told at once.
+pub fn is_in_memory(path: &Path) -> bool {
+    let path = path.to_owned();
+    let system = deadline::within(Duration::from_secs(1), move || rustix::fs::statfs(path));
+    system.is_ok_and(|system| system.is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC))
 }
 
 #[cfg(test)]
