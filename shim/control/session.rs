@@ -106,6 +106,7 @@ impl<'a> Session<'a> {
             | Request::LoadWindow(_)
             | Request::HasRoom { .. }
             | Request::Sleep { .. }
+            | Request::ResumeSleep
                 if self.lease.is_none() =>
             {
                 Reply::Busy
@@ -144,6 +145,10 @@ impl<'a> Session<'a> {
                 };
                 self.is_for_idle = Direct::get().and_then(fall_asleep) == Some(true);
                 if self.is_for_idle { Reply::Done } else { Reply::Declined }
+            }
+            Request::ResumeSleep => {
+                Direct::get().and_then(|direct| direct.idle.as_ref()).inspect(|idle| idle.resume_sleep());
+                Reply::Done
             }
             Request::HasRoom { bytes } => match Direct::get().is_some_and(|direct| direct.has_room(bytes)) {
                 true => Reply::Done,

@@ -209,6 +209,12 @@ impl Idle {
         self.status.withdraw(Note::WakesByItself);
         gate::end_sleep();
     }
+
+    /// Undoes `end_sleep`, within the same lease.
+    pub fn resume_sleep(&self) {
+        self.status.note(Note::WakesByItself);
+        gate::resume_sleep();
+    }
 }
 
 fn a_call_is_stuck() -> bool {

@@ -121,6 +121,19 @@ fn a_checkpoint_that_a_person_asked_for_stays_until_they_restore_it() {
 }
 
 #[test]
+fn a_swap_that_fails_leaves_a_sleeping_program_able_to_wake() {
+    on_simulator(|rig| {
+        let (mut subject, other) = (launch(rig, "model", SHORT).loaded(), rig.subject("other"));
+        rig.cuwake("checkpoint other").success();
+        wait_for_sleep(rig, "model");
+        let _fault = rig.fault(&other, "restore", "error 999");
+        rig.cuwake("swap model other").exits(1, &["model is back as it was"]);
+        assert!(sleeps(rig, "model"));
+        subject.assert_intact();
+    });
+}
+
+#[test]
 fn without_room_it_waits_and_says_once_for_whom() {
     on_simulator(|rig| {
         let mut subject = launch(rig, "model", SHORT).loaded();

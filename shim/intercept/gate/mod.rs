@@ -104,6 +104,13 @@ pub fn end_sleep() {
     MAY_ENTER.notify();
 }
 
+/// The calls that have come since `end_sleep` try again, and so ask for a wake.
+pub fn resume_sleep() {
+    WORD.fetch_or(SLEEPS, SeqCst);
+    sleep::set_asleep(true);
+    MAY_ENTER.notify();
+}
+
 /// As `enter`, for a call that gives the GPU work for which another rank may be waiting.
 fn enter_to_launch() -> bool {
     loop {

@@ -128,6 +128,8 @@ pub enum Request {
     Sleep {
         idle_ms: u64,
     },
+    /// For a rollback: the sleep goes on, which this session's `AllowDirect` or `KeepContext` has ended.
+    ResumeSleep,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -284,6 +286,7 @@ impl Request {
             Self::LoadPreloaded => Frame::new(31, &[]),
             Self::Idleness => Frame::new(32, &[]),
             Self::Sleep { idle_ms } => Frame::of(33, &[&idle_ms.to_le_bytes()]),
+            Self::ResumeSleep => Frame::new(34, &[]),
         }
     }
 
@@ -349,6 +352,7 @@ impl Request {
             31 => frame.words().map(|[]| Self::LoadPreloaded),
             32 => frame.words().map(|[]| Self::Idleness),
             33 => Fields::exactly(&frame.payload, Fields::long).map(|idle_ms| Self::Sleep { idle_ms }),
+            34 => frame.words().map(|[]| Self::ResumeSleep),
             _ => None,
         }
     }

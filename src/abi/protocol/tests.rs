@@ -39,6 +39,7 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::AwaitMemory,
             Request::LoadPreloaded,
             Request::Idleness,
+            Request::ResumeSleep,
             Request::Sleep { idle_ms: 1 << 40 },
         ]),
         any::<([u8; 16], u32, u32, u16)>().prop_flat_map(|(token, extent, index, length)| {

@@ -55,6 +55,7 @@ impl Transaction<'_> {
 
     /// For a rollback, which leaves such members checkpointed. One that is locked must be unlocked first.
     pub(super) fn undo_plan(&mut self) {
+        self.handles.iter_mut().for_each(Handle::resume_sleep);
         for handle in self.handles.iter_mut().filter(|handle| !handle.is(State::Locked)) {
             if let Some(initial) = handle.resumed_from.take() {
                 let _ = handle.member.refresh();

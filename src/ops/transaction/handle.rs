@@ -48,6 +48,8 @@ pub struct Handle<'a> {
     pub(super) resumed_from: Option<State>,
     /// Its blocks, which are on the GPU already.
     pub preloaded: Option<Preloaded>,
+    /// It woke by itself until this transaction planned a checkpoint.
+    has_ended_sleep: bool,
     link: Link,
     observer: &'static dyn Observer,
     pub(super) lock: Option<File>,
@@ -110,6 +112,7 @@ impl<'a> Handle<'a> {
             may_go_direct: false,
             resumed_from: None,
             preloaded: None,
+            has_ended_sleep: false,
             link,
             observer: &Silent,
             lock,
@@ -145,7 +148,15 @@ impl<'a> Handle<'a> {
         self.may_go_direct
     }
 
+    /// A checkpoint that has failed must not keep a sleeping process from waking.
+    pub(super) fn resume_sleep(&mut self) {
+        if std::mem::take(&mut self.has_ended_sleep) && self.initial == State::Checkpointed {
+            let _ = self.request(&Request::ResumeSleep, PROMPTLY);
+        }
+    }
+
     fn choose_direct(&mut self, request: &Request) {
+        self.has_ended_sleep |= self.member.has_note(Note::WakesByItself);
         if let (Link::Inside(connection), 1..) = (&mut self.link, self.member.field(Field::DirectEngine)) {
             match connection.call(request, PROMPTLY, || self.member.is_alive()) {
                 Ok(reply) => self.may_go_direct = reply == Reply::Done,

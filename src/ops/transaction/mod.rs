@@ -175,7 +175,7 @@ impl<'a> Transaction<'a> {
     /// Checks, locks, and checks again.
     fn prepare(&mut self, amount: Amount) -> anyhow::Result<Option<Uninterrupted>> {
         if !self.options.is_one_process {
-            self.plan(amount)?;
+            self.plan(amount).inspect_err(|_| self.undo_plan())?;
         }
         let may_go_direct = self.members_where(|handle| handle.may_go_direct && handle.is(State::Running));
         let checked =
