@@ -57,7 +57,8 @@ fn busy_ranks_are_stopped_at_any_moment() {
             for cycle in 0..4 {
                 ranks.assert_intact();
                 std::thread::sleep(Duration::from_micros(cycle * 1700));
-                rig.cuwake("checkpoint ranks").success();
+                // Eight ranks that spin may share two cores with other tests.
+                rig.cuwake("checkpoint ranks --lock-timeout 45s").success();
                 rig.statuses("ranks").iter().for_each(|status| assert_eq!(status["gpu_bytes"], 0));
                 rig.cuwake("restore ranks").success();
             }

@@ -187,7 +187,7 @@ fn a_signal_that_ends_a_started_tree_finds_it_off_the_gpu_and_one_that_lives_on_
     on_simulator(|rig| {
         let Some(_) = with_criu(rig) else { return };
         let script =
-            format!("trap : INT USR1; {} <&0 & while kill -0 $! 2>&-; do wait $!; done", program("subject"));
+            format!("trap : TERM USR1; {} <&0 & while kill -0 $! 2>&-; do wait $!; done", program("subject"));
         let original = Subject::start(rig.preloaded("bash").args(["-c", &script])).loaded();
         rig.cuwake(&format!("snapshot save {} model --end", original.pid)).success();
         let mut started = start(rig, "model");
@@ -196,7 +196,7 @@ fn a_signal_that_ends_a_started_tree_finds_it_off_the_gpu_and_one_that_lives_on_
         started.signal(Signal::USR1);
         started.assert_intact();
         assert_eq!(rig.events(), [""; 0]);
-        started.signal(Signal::INT);
+        started.signal(Signal::TERM);
         wait_until("it has left", || rig.status("model")["state"] == "checkpointed");
         started.assert_intact();
         assert!(started.stderr().contains("gets the GPU back"), "{}", started.stderr());
