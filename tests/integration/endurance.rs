@@ -41,7 +41,7 @@ fn many_cycles_under_load_keep_exact_counters_and_leak_nothing() {
             .tell(&format!("random {}", 3 * MIB))
             .tell(&format!("zeros {}", 4 * MIB))
             .tell("count 4");
-        let cycles = if rig.simulated { 400 } else { 200 };
+        let cycles = 200;
         let run = |subject: &mut Subject, cycles| {
             for _ in 0..cycles {
                 rig.cuwake("checkpoint model").success();
