@@ -156,11 +156,17 @@ fn the_restore_thread_finishes_alone_while_another_is_stopped_inside_malloc() {
 }
 
 #[test]
-fn everything_works_when_the_socket_is_gone_or_speaks_another_version() {
+fn everything_works_when_the_socket_is_dead_or_gone_or_speaks_another_version() {
     on_simulator(|rig| {
         let mut subject = rig.subject("model");
         let socket = rig.files_left().remove(0);
-        fs::remove_file(&socket).unwrap();
+        // In one step, since the shim makes a socket again that it finds missing.
+        let replace_socket = || {
+            let draft = rig.dir.path().join("draft");
+            let listener = UnixListener::bind(&draft).unwrap();
+            fs::rename(draft, &socket).unwrap();
+            listener
+        };
         let mut check = || {
             assert_eq!(answer(rig, "--get-state", subject.pid), "running\n");
             answer(rig, "--get-restore-tid", subject.pid);
@@ -169,14 +175,18 @@ fn everything_works_when_the_socket_is_gone_or_speaks_another_version() {
             rig.cuwake("restore model").success();
             assert_eq!(rig.cycle(&mut subject)["path"], "staged");
         };
+        drop(replace_socket());
         check();
 
-        let stranger = UnixListener::bind(&socket).unwrap();
+        let stranger = replace_socket();
         std::thread::spawn(move || {
             for mut client in stranger.incoming().flatten() {
                 let _ = client.read(&mut [0; 64]).and_then(|_| client.write_all(b"CUWK\x09\0\xff\0\0\0\0\0"));
             }
         });
+        check();
+
+        fs::remove_file(&socket).unwrap();
         check();
     });
 }
