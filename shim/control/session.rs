@@ -14,7 +14,7 @@ use crate::abi::cuda::{CheckpointApi, CudaError, State, Step};
 use crate::abi::page::{Field, Note, Page};
 use crate::abi::protocol::{self, Frame, Reply, Request, Until};
 use crate::os::{host_memory, runtime_dir, sockets};
-use crate::shim::direct::{Depth, Direct, HostCopy, Room, StepError, registrations};
+use crate::shim::direct::{Depth, Direct, HostCopy, Idle, Room, StepError, registrations};
 use crate::shim::intercept::gate;
 use crate::shim::staged::{Engine, preemption};
 use crate::shim::sys::log::{log, note};
@@ -136,18 +136,16 @@ impl<'a> Session<'a> {
             }
             Request::AllowDirect => self.choose(Depth::Everything),
             Request::KeepContext { bytes } => self.choose(Depth::KeepContext { bytes }),
-            Request::Idleness => Direct::get()
-                .and_then(|direct| direct.idle.as_ref())
-                .map_or(Reply::Declined, |idle| Reply::Idleness(idle.idleness())),
+            Request::Idleness => idle().map_or(Reply::Declined, |idle| Reply::Idleness(idle.idleness())),
             Request::Sleep { idle_ms } => {
-                let fall_asleep = |direct: &'static Direct| {
-                    Some(direct.idle.as_ref()?.fall_asleep(&direct.pause, Duration::from_millis(idle_ms)))
-                };
-                self.is_for_idle = Direct::get().and_then(fall_asleep) == Some(true);
+                let idle_for = Duration::from_millis(idle_ms);
+                self.is_for_idle = idle()
+                    .zip(Direct::get())
+                    .is_some_and(|(idle, direct)| idle.fall_asleep(&direct.pause, idle_for));
                 if self.is_for_idle { Reply::Done } else { Reply::Declined }
             }
             Request::ResumeSleep => {
-                Direct::get().and_then(|direct| direct.idle.as_ref()).inspect(|idle| idle.resume_sleep());
+                idle().inspect(|idle| idle.resume_sleep());
                 Reply::Done
             }
             Request::HasRoom { bytes } => match Direct::get().is_some_and(|direct| direct.has_room(bytes)) {
@@ -210,10 +208,7 @@ impl<'a> Session<'a> {
     }
 
     fn end_sleep(&self) {
-        Direct::get()
-            .and_then(|direct| direct.idle.as_ref())
-            .filter(|_| self.lease.is_some())
-            .inspect(|idle| idle.end_sleep());
+        idle().filter(|_| self.lease.is_some()).inspect(|idle| idle.end_sleep());
     }
 
     fn begin(&mut self, wait_ms: u32, lease_ms: u32) -> Reply {
@@ -339,6 +334,10 @@ impl<'a> Session<'a> {
     }
 }
 
+fn idle() -> Option<&'static Idle> {
+    Direct::get()?.idle.as_ref()
+}
+
 fn reply_to(result: Result<(), StepError>, goal: State) -> Reply {
     match result {
         Ok(()) => Reply::State(Ok(goal)),
@@ -355,7 +354,7 @@ impl Drop for Session<'_> {
             registrations::withdraw(self.status);
         }
         self.undo_lock();
-        let may_sleep = self.lease.is_some() && Direct::get().is_some_and(|direct| direct.idle.is_some());
+        let may_sleep = self.lease.is_some() && idle().is_some();
         if may_sleep && self.state() == Ok(State::Running) {
             self.end_sleep();
         }

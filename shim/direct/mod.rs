@@ -32,7 +32,7 @@ pub use self::calls::{must_see, wrap};
 use self::driver::{Driver, Outcome, made};
 pub use self::heap::{Depth, HostCopy, Room};
 use self::heap::{Freed, Heap, Tables};
-use self::idle::Idle;
+pub use self::idle::Idle;
 use self::pause::Pause;
 use self::sharing::Sharing;
 pub use self::steps::StepError;

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use once_cell::sync::OnceCell;
 
 use super::loader;
-use crate::abi::opens::{self, Use};
+use crate::abi::opens::{self, Record, Use};
 use crate::os::elf::Object;
 use crate::shim::sys;
 
@@ -61,9 +61,14 @@ fn list() -> Option<&'static CStr> {
 }
 
 pub fn library_starts(library: Object) {
-    if list().is_none() || library.code().contains(&(library_starts as *const () as usize)) {
+    if list().is_none() {
         return;
     }
+    if library.code().contains(&(library_starts as *const () as usize)) {
+        // SAFETY: the kernel gives every program the C string that it was run by.
+        return record_load(unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const c_char) });
+    }
+    record_load(library.path());
     for import in library.imports().filter(|import| !import.is_variable) {
         let name = import.name.to_bytes_with_nul();
         if let Some(index) = FUNCTIONS.iter().position(|(known, ..)| known.as_bytes() == name)
@@ -76,6 +81,29 @@ pub fn library_starts(library: Object) {
     }
 }
 
+fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as i64)
+}
+
+/// The ctime of `path` in `dir`, or of `dir` itself if that is empty.
+fn ctime(dir: c_int, path: &CStr) -> Option<i64> {
+    // SAFETY: zeros are a valid `stat`, and the call writes only that.
+    let about = unsafe {
+        let mut about = std::mem::zeroed::<libc::stat>();
+        (libc::fstatat(dir, path.as_ptr(), &mut about, libc::AT_EMPTY_PATH) == 0).then_some(about)?
+    };
+    Some(about.st_ctime.saturating_mul(1_000_000_000).saturating_add(about.st_ctime_nsec))
+}
+
+/// The kernel and the loader open these without libc.
+fn record_load(path: &CStr) {
+    if !path.is_empty()
+        && let Some(changed) = ctime(libc::AT_FDCWD, path)
+    {
+        record(libc::AT_FDCWD, Record { used_to: Use::Load, time: now(), changed, path: path.to_bytes() });
+    }
+}
+
 /// A thread may be cancelled inside the original, which unwinds through this.
 unsafe extern "C-unwind" fn hook<const INDEX: usize>(
     a: usize,
@@ -84,7 +112,7 @@ unsafe extern "C-unwind" fn hook<const INDEX: usize>(
     d: usize,
     e: usize,
 ) -> usize {
-    let time = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as i64);
+    let time = now();
     // SAFETY: it was found before this hook was put in its place, and gets the caller's arguments.
     let result =
         unsafe { std::mem::transmute::<usize, Function>(ORIGINALS[INDEX].load(SeqCst))(a, b, c, d, e) };
@@ -109,13 +137,22 @@ unsafe extern "C-unwind" fn hook<const INDEX: usize>(
         Shape::Rename => (libc::AT_FDCWD, b, Use::Overwrite),
         Shape::RenameAt => (c as c_int, d, Use::Overwrite),
     };
-    sys::catch_panic(|| record(dir, text(path), opens::head(used_to, time)));
+    let changed = match FUNCTIONS[INDEX].1 {
+        // SAFETY: the call has just opened this stream.
+        Shape::Stream => ctime(unsafe { libc::fileno(result as *mut libc::FILE) }, c""),
+        Shape::Open | Shape::OpenAt => ctime(result as c_int, c""),
+        Shape::Rename | Shape::RenameAt => None,
+    };
+    sys::catch_panic(|| {
+        record(dir, Record { used_to, time, changed: changed.unwrap_or(0), path: text(path) })
+    });
     result
 }
 
 /// It keeps no descriptor, which CRIU would have to dump, and makes raw system calls, in which no thread is cancelled.
+/// A list that cannot take the record is removed, so that no snapshot is saved from it.
 #[inline(never)]
-fn record(dir: c_int, path: &[u8], head: [u8; 9]) -> Option<()> {
+fn record(dir: c_int, record @ Record { path, .. }: Record) -> Option<()> {
     let (list, mut link, mut above) = (list()?, [0u8; 32], [0u8; LONGEST_PATH]);
     let mut above_length = 0;
     if !path.starts_with(b"/") {
@@ -130,21 +167,23 @@ fn record(dir: c_int, path: &[u8], head: [u8; 9]) -> Option<()> {
         above_length = usize::try_from(length).ok()? + 1;
         above[above_length - 1] = b'/';
     }
+    let head = record.head();
     let parts = [&head, &above[..above_length], path, &[0]].map(std::io::IoSlice::new);
+    let length: usize = parts.iter().map(|part| part.len()).sum();
     let flags = libc::O_WRONLY | libc::O_APPEND | libc::O_CLOEXEC | libc::O_NOFOLLOW;
     // SAFETY: the name is a C string, an `IoSlice` is an `iovec`, and the descriptor is ours alone.
     unsafe {
         let file = libc::syscall(libc::SYS_openat, libc::AT_FDCWD, list.as_ptr(), flags);
-        if file < 0 {
-            IS_OVER.fetch_or(sys::errno() == libc::ENOENT, SeqCst);
-            return None;
-        }
-        if libc::syscall(libc::SYS_flock, file, libc::LOCK_SH | libc::LOCK_NB) == 0 {
+        IS_OVER.fetch_or(file < 0 && sys::errno() == libc::ENOENT, SeqCst);
+        let is_added = file >= 0
+            && libc::syscall(libc::SYS_flock, file, libc::LOCK_SH | libc::LOCK_NB) != 0
+            && libc::syscall(libc::SYS_writev, file, parts.as_ptr(), parts.len()) == length as libc::c_long;
+        if !is_added {
             libc::unlink(list.as_ptr());
-        } else {
-            libc::syscall(libc::SYS_writev, file, parts.as_ptr(), parts.len());
         }
-        libc::syscall(libc::SYS_close, file);
+        if file >= 0 {
+            libc::syscall(libc::SYS_close, file);
+        }
     }
     Some(())
 }

@@ -13,3 +13,10 @@ pub struct Starts {
     pub hooks: AtomicU32,
     pub finished_hooks: AtomicU32,
 }
+
+#[test]
+fn the_layout_is_the_one_that_snapshots_hold() {
+    use std::mem::offset_of;
+    let offsets = [offset_of!(Starts, count), offset_of!(Starts, hooks), offset_of!(Starts, finished_hooks)];
+    assert_eq!((&MARK, offsets), (b"cuwake starts v1", [16, 20, 24]));
+}

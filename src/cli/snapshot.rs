@@ -10,10 +10,14 @@ use serde_json::json;
 use super::flags::{RestoreFlags, StepFlags, TraceFlag};
 use super::output;
 use crate::abi::units::{Bytes, parse_duration};
+use crate::os::descriptors::Inherited;
+use crate::os::failure::refused;
+use crate::snapshot::launch::{self, Started};
 use crate::snapshot::ports::PortChoice;
+use crate::snapshot::requests::Busy;
 use crate::snapshot::save::{self, SaveOptions, SaveReport};
+use crate::snapshot::stand_in;
 use crate::snapshot::start::{self, Report, StartOptions};
-use crate::snapshot::{launch, stand_in};
 use crate::store::catalog::{self, Entry};
 use crate::store::manifest::parse_name;
 use crate::store::{Store, Swept};
@@ -119,10 +123,11 @@ pub fn snapshot(Arguments { store, json, action }: Arguments) -> anyhow::Result<
 fn save(store: &Store, arguments: Save, json: bool) -> anyhow::Result<()> {
     let Save { target, name, end, wait, even_if_busy, options } = arguments;
     let (wait, options) = ((!even_if_busy).then_some(wait), options.into());
-    let report = save::save(
-        store,
-        &SaveOptions { target, name, end, wait, command: Vec::new(), automatic: None, options },
-    )?;
+    let save_options = SaveOptions { target, name, end, wait, command: Vec::new(), automatic: None, options };
+    let report = save::save(store, &save_options).map_err(|error| match error.downcast::<Busy>() {
+        Ok(busy) => refused(format!("{busy}; stop its clients, raise --wait, or give --even-if-busy")),
+        Err(error) => error,
+    })?;
     if json {
         return output::json(&report);
     }
@@ -139,11 +144,19 @@ fn start(store: Store, arguments: Start, json: bool) -> anyhow::Result<()> {
     let Start { name, target_name, ports, detach, restore_options, options, tracing, or } = arguments;
     let (restore_options, options) = (restore_options.into(), options.into());
     let arguments = StartOptions { name, target_name, ports, restore_options, options };
-    let report = trace::to_file(tracing.trace.as_deref(), || match or.is_empty() {
-        true => start::start(&store, &arguments, |_| Ok(())).map_err(|failure| failure.error),
-        false => launch::start_or_run(store, &arguments, or),
+    let inherited = Inherited::now()?;
+    let started = trace::to_file(tracing.trace.as_deref(), || match or.is_empty() {
+        true => start::start(&store, &arguments, |_| Ok(())).map(Started::Snapshot).map_err(|it| it.error),
+        false => launch::start_if_fresh(&store, &arguments, or),
     })?;
-    follow_start(&report, detach, json)
+    match started {
+        Started::Snapshot(report) => follow_start(&report, detach, json),
+        Started::Nothing(launch) => {
+            drop(store);
+            inherited.close_others_on_exec()?;
+            launch::run(launch).map(|never| match never {})
+        }
+    }
 }
 
 /// Prints the report, and unless it is to `detach`, stands in for the tree.

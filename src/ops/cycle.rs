@@ -139,3 +139,14 @@ pub fn checkpoint_to(
         Ok(report)
     })
 }
+
+/// Checkpoints whatever holds the GPU in the tree of `pid`, if anything does. Returns true if the tree was running.
+pub fn leave_gpu(pid: i32, options: Options, settings: &Settings) -> anyhow::Result<bool> {
+    let label = pid.to_string();
+    let members = Target::find_even_without_cuda(&label, settings)?.members;
+    if members.iter().all(stored::is_off_gpu) {
+        return Ok(false);
+    }
+    let was_running = !members.iter().any(|member| member.keeps_context());
+    checkpoint(&label, Amount::Everything, None, options, settings).map(|_| was_running)
+}

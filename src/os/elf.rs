@@ -90,6 +90,7 @@ fn page_start(address: usize) -> usize {
 pub struct Object {
     base: usize,
     headers: (usize, usize),
+    path: usize,
 }
 
 impl Object {
@@ -100,7 +101,7 @@ impl Object {
             // SAFETY: the loader passes a valid description, and `visitor` is the one below.
             let (info, visitor) = unsafe { (&*info, &mut *visitor.cast::<&mut dyn FnMut(Object)>()) };
             let headers = (info.dlpi_phdr as usize, info.dlpi_phnum.into());
-            visitor(Object { base: info.dlpi_addr as usize, headers });
+            visitor(Object { base: info.dlpi_addr as usize, headers, path: info.dlpi_name as usize });
             0
         }
         let mut visitor: &mut dyn FnMut(Self) = &mut visitor;
@@ -115,6 +116,12 @@ impl Object {
         // SAFETY: the loader keeps the others loaded while it shows them.
         unsafe { Self::visit_all(|object| found = found.or(object.protection_at(address).map(|_| object))) };
         found
+    }
+
+    /// As the loader opened it, with no link resolved. Empty for the program itself.
+    pub fn path(self) -> &'static CStr {
+        // SAFETY: it is the loader's own string, for an object that is still loaded.
+        unsafe { CStr::from_ptr(self.path as *const _) }
     }
 
     fn headers(self) -> &'static [Elf64_Phdr] {

@@ -16,7 +16,7 @@ use super::ports;
 use crate::abi::cuda::{State, Uuid};
 use crate::abi::page::{Field, Note};
 use crate::abi::settings::Settings;
-use crate::ops::options::{Amount, Options};
+use crate::ops::options::Options;
 use crate::ops::{cycle, stored};
 use crate::os::process::Process;
 use crate::snapshot::read_files;
@@ -265,19 +265,18 @@ impl Instance {
             .filter_map(|process| Member::with_shim(process).transpose())
             .collect::<io::Result<Vec<_>>>()?;
         // A process that CRIU restored is checkpointed first. Killing one on the GPU is reported to freeze some hosts.
-        let is_restored =
-            |member: &&Member| member.process.as_ref().is_some_and(Process::may_be_in_inner_pid_namespace);
-        let restored: Vec<_> = members.iter().filter(is_restored).collect();
-        for member in restored.iter().filter(|member| !stored::is_off_gpu(member)) {
+        let restored = Vec::from_iter(processes.iter().filter(|it| it.may_be_in_inner_pid_namespace()));
+        // Whole trees, since ranks that share memory can only leave together.
+        for top in restored.iter().filter(|it| restored.iter().all(|above| above.pid != it.parent)) {
             let options = Options { timeout: Duration::from_secs(60), ..Options::default() };
-            if let Err(error) =
-                cycle::checkpoint(&member.pid.to_string(), Amount::Everything, None, options, settings)
-            {
-                tracing::warn!("{member} is ended on the GPU: {error:#}");
+            if let Err(error) = cycle::leave_gpu(top.pid, options, settings) {
+                tracing::warn!("pid {} is ended on the GPU: {error:#}", top.pid);
             }
         }
         // Without CUDA it may be the client of a container, which only a signal that it can catch would stop.
-        let is_awake = restored.is_empty() && matches!(self.observe(), ObservedState::Stable(Stage::Awake));
+        let is_restored = |member: &Member| restored.iter().any(|process| process.pid == member.pid);
+        let is_awake =
+            !members.iter().any(is_restored) && matches!(self.observe(), ObservedState::Stable(Stage::Awake));
         if members.is_empty() || (is_graceful && is_awake) {
             let addressed = if members.is_empty() { &processes[..] } else { self.root.as_slice() };
             addressed.iter().for_each(|process| process.signal(Signal::TERM));

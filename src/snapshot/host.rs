@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use procfs::process::{MMPermissions, MMapPath};
 
-use super::identity;
+use super::{identity, read_files, shared_memory};
 use crate::abi::cuda::{GpuPair, Uuid};
 use crate::gpu::{self, Gpus, uploader};
 use crate::os::failure::refused;
@@ -64,7 +64,7 @@ pub fn needed_files(tree: &[Process]) -> anyhow::Result<Vec<NeededFile>> {
         for map in procfs::process::Process::new(process.pid)?.maps()? {
             if let MMapPath::Path(path) = map.pathname
                 && !map.perms.contains(MMPermissions::SHARED | MMPermissions::WRITE)
-                && !path.starts_with("/dev")
+                && path.parent() != Some(shared_memory::DIR.as_ref())
                 && links::unless_gone(&path, Path::metadata)?.is_some_and(|about| about.is_file())
             {
                 paths.extend(path.to_str().map(String::from));
@@ -115,8 +115,9 @@ pub fn check(snapshot: &Snapshot, given: &[GpuPair]) -> anyhow::Result<Vec<GpuPa
         }
     }
 
-    let read_files = snapshot.automatic.as_ref().map_or(&[][..], |automatic| &automatic.read_files);
-    for files in [&snapshot.needed_files[..], &snapshot.written_files, read_files] {
+    differences
+        .extend(snapshot.automatic.as_ref().map(read_files::differences).transpose()?.into_iter().flatten());
+    for files in [&snapshot.needed_files, &snapshot.written_files] {
         differences.extend(identity::differences(files, false)?);
     }
     differences.extend(identity::differences(&snapshot.appended_files, true)?);

@@ -95,6 +95,11 @@ pub fn of(launch: &LaunchOptions) -> anyhow::Result<Key> {
             .filter(|_| !word.starts_with("/dev/") && !word.starts_with("/proc/"));
         key.extend(place.map(|place| (format!("the place of {word}"), place.display().to_string())));
     }
+    // A start cannot replace a stream that was `/dev/null`.
+    let output = |descriptor: u8| {
+        let file = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
+        if file.is_ok_and(|file| file.as_os_str() == "/dev/null") { "discarded" } else { "kept" }.to_owned()
+    };
     let models = Vec::from_iter(host::visible_gpus()?.into_iter().map(|(_, model)| model));
     key.extend(
         [
@@ -102,6 +107,8 @@ pub fn of(launch: &LaunchOptions) -> anyhow::Result<Key> {
             ("the working directory", env::current_dir()?.display().to_string()),
             ("the driver", gpu::driver_version()?),
             ("the GPUs", models.join(", ")),
+            ("its stdout", output(1)),
+            ("its stderr", output(2)),
         ]
         .map(|(what, value)| (what.to_owned(), value)),
     );

@@ -1,5 +1,4 @@
-//! Chooses between a snapshot and a fresh start. A function here returns only if a snapshot has started, since a fresh
-//! start replaces this process.
+//! Chooses between a snapshot and a fresh start. A fresh start replaces this process.
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
@@ -44,13 +43,18 @@ pub fn run(mut launch: LaunchOptions) -> anyhow::Result<Infallible> {
     launch::run(launch)
 }
 
-/// `command` runs instead if the snapshot cannot be started, or was saved from another command.
-pub fn start_or_run(
-    store: Store,
+pub enum Started {
+    Snapshot(Report),
+    /// The snapshot cannot be started, or was saved from another command, so this is to be `run`.
+    Nothing(LaunchOptions),
+}
+
+/// Starts a snapshot of `command`.
+pub fn start_if_fresh(
+    store: &Store,
     arguments: &StartOptions,
     command: Vec<OsString>,
-) -> anyhow::Result<Report> {
-    let inherited = Inherited::now()?;
+) -> anyhow::Result<Started> {
     let is_fresh = |snapshot: &Snapshot| match key::words(&command) {
         _ if snapshot.command.is_empty() => {
             tracing::info!(
@@ -62,16 +66,13 @@ pub fn start_or_run(
         words if words == adapted(snapshot, arguments) => Ok(()),
         words => bail!("{} is stale: {}", arguments.name, key::change_of_command(&snapshot.command, &words)),
     };
-    let failure = match start::start(&store, arguments, is_fresh) {
+    let failure = match start::start(store, arguments, is_fresh) {
         Err(failure) if failure.may_start_afresh => failure,
-        outcome => return outcome.map_err(|failure| failure.error),
+        outcome => return outcome.map(Started::Snapshot).map_err(|failure| failure.error),
     };
     tracing::info!("{:#}\n  Starting it the ordinary way.", failure.error);
-    drop(store);
-    inherited.close_others_on_exec()?;
-    let launch =
-        LaunchOptions { name: failure.target_name, for_snapshot: true, command, ..LaunchOptions::default() };
-    run(launch).map(|never| match never {})
+    let name = failure.target_name;
+    Ok(Started::Nothing(LaunchOptions { name, for_snapshot: true, command, ..LaunchOptions::default() }))
 }
 
 /// Its command, with the name and the ports that this start gives it.

@@ -21,7 +21,7 @@ pub mod privileges;
 mod prune;
 pub mod read_files;
 pub mod reaper;
-mod requests;
+pub mod requests;
 pub mod save;
 pub mod saver;
 mod shared_memory;

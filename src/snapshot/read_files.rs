@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::identity;
-use crate::abi::opens::{self, Use};
+use crate::abi::opens::{self, Record, Use};
 use crate::abi::settings::Settings;
 use crate::os::process::Process;
 use crate::os::{links, runtime_dir};
-use crate::store::manifest::NeededFile;
+use crate::store::manifest::Automatic;
 
 /// They describe the host or the container, and differ in each.
 const IGNORED: [&str; 6] =
@@ -49,22 +49,41 @@ fn is_in_driver_cache(path: &Path) -> bool {
         || std::env::var_os("CUDA_CACHE_PATH").is_some_and(|dir| !dir.is_empty() && path.starts_with(dir))
 }
 
-/// Fails if another program has changed one since it was read. One that is `known` and unchanged is not hashed again.
-pub fn identify(list: &Path, known: &[NeededFile]) -> anyhow::Result<Vec<NeededFile>> {
-    let list = fs::read(list).context("the list of the files that it has read is gone")?;
-    // When each was first read, and whether it was ever written.
-    let mut uses = BTreeMap::<PathBuf, (Option<i64>, bool)>::new();
-    for record in opens::records(&list).context("the list of the files that it has read is damaged")? {
-        let path = Path::new(OsStr::from_bytes(record.path));
-        let (path, is_written) =
-            source_of(path).map_or((path.to_owned(), record.used_to != Use::Read), |it| (it, false));
-        let (read_at, was_written) = uses.entry(path).or_default();
-        *was_written |= is_written;
-        *read_at = read_at.or((record.used_to != Use::Overwrite).then_some(record.time));
+#[derive(Default)]
+struct Uses {
+    /// The latest ctime that it may have had at its first use, and whether that is its very ctime.
+    changed: Option<(i64, bool)>,
+    was_read: bool,
+    was_written: bool,
+}
+
+fn uses_in(list: &Path) -> anyhow::Result<BTreeMap<PathBuf, Uses>> {
+    let list = fs::read(list)
+        .context("the list of the files that it has read is gone; is the runtime directory full?")?;
+    let records = opens::records(&list).context("the list of the files that it has read is damaged")?;
+    let mut all = BTreeMap::<PathBuf, Uses>::new();
+    for Record { used_to, time, changed, path } in records {
+        let path = Path::new(OsStr::from_bytes(path));
+        let (path, used_to, changed) = match source_of(path) {
+            Some(_) if used_to == Use::Overwrite => continue,
+            Some(source) => (source, Use::Read, (time, false)),
+            None => (path.to_owned(), used_to, (changed, true)),
+        };
+        let uses = all.entry(path).or_default();
+        uses.changed = uses.changed.or((used_to != Use::Overwrite).then_some(changed));
+        uses.was_read |= matches!(used_to, Use::Read | Use::Update);
+        uses.was_written |= matches!(used_to, Use::Update | Use::Overwrite);
     }
-    let known = BTreeMap::from_iter(known.iter().map(|file| (&*file.path, file)));
+    Ok(all)
+}
+
+/// `known`, with the files and links that the list has now. Fails if another program has changed a file since it was
+/// read. One that is `known` and unchanged is not hashed again.
+pub fn identify(list: &Path, known: &Automatic) -> anyhow::Result<Automatic> {
+    let (key, mut links) = (known.key.clone(), BTreeMap::new());
+    let known = BTreeMap::from_iter(known.read_files.iter().map(|file| (&*file.path, file)));
     let (mut files, mut paths) = (Vec::new(), Vec::new());
-    for (path, (read_at, was_written)) in uses {
+    for (path, Uses { changed, was_read, was_written }) in uses_in(list)? {
         let is_own_scratch =
             was_written && [std::env::temp_dir(), "/dev/shm".into()].iter().any(|it| path.starts_with(it));
         let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
@@ -72,21 +91,40 @@ pub fn identify(list: &Path, known: &[NeededFile]) -> anyhow::Result<Vec<NeededF
             || is_device
             || is_in_driver_cache(&path)
             || IGNORED.iter().any(|ignored| path.starts_with(ignored));
-        let Some(read_at) = read_at.filter(|_| !is_ignored) else { continue };
+        let Some((changed, is_exact)) = changed.filter(|_| !is_ignored) else { continue };
         let Some(about) = links::unless_gone(&path, Path::metadata)?.filter(fs::Metadata::is_file) else {
             continue;
         };
+        let now = identity::changed(&about);
         ensure!(
-            was_written || identity::changed(&about) <= read_at,
+            was_written || now == changed || (!is_exact && now < changed),
             "{} has changed since it was read",
             path.display()
         );
         let path = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
-        match known.get(path).filter(|file| file.changed == Some(identity::changed(&about))) {
-            Some(file) => files.push((*file).clone()),
-            None => paths.push(path.to_owned()),
+        if !was_read {
+            // Its bytes are checked with the mapped files', but those go by the path that the link led to.
+            let place = place_of(path)?;
+            links.extend((place != path).then(|| (path.to_owned(), place)));
+        } else if let Some(file) = known.get(path).filter(|file| file.changed == Some(now)) {
+            files.push((*file).clone());
+        } else {
+            paths.push(path.to_owned());
         }
     }
     files.extend(identity::of_each(paths)?);
-    Ok(files)
+    Ok(Automatic { key, read_files: files, links })
+}
+
+fn place_of(path: &str) -> std::io::Result<String> {
+    Ok(fs::canonicalize(path)?.display().to_string())
+}
+
+/// A line for each file and link that is not as it was.
+pub fn differences(automatic: &Automatic) -> anyhow::Result<Vec<String>> {
+    let moved = automatic.links.iter().filter_map(|(path, old)| match place_of(path) {
+        Ok(new) => (new != *old).then(|| format!("{path} led to {old}, and leads to {new}")),
+        Err(error) => Some(format!("{path}: {error}")),
+    });
+    Ok(moved.chain(identity::differences(&automatic.read_files, false)?).collect())
 }

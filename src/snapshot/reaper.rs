@@ -24,6 +24,7 @@ use super::{criu, mounts, shared_memory};
 use crate::abi::settings::COMMAND_PID;
 use crate::os::program;
 use crate::store::manifest::Stream;
+use crate::target;
 
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
@@ -118,6 +119,7 @@ impl Drop for Reaper {
 /// Returns the root's exit code.
 pub fn serve(descriptor: i32) -> anyhow::Result<u8> {
     ensure!(std::process::id() == 1 && descriptor > 2, "only `cuwake snapshot start` runs this");
+    rustix::thread::set_name(target::REAPER)?;
     // SAFETY: `Reaper::spawn` left this descriptor open for us alone.
     let mut line = unsafe { UnixStream::from_raw_fd(descriptor) };
     rustix::io::fcntl_setfd(&line, FdFlags::CLOEXEC)?;

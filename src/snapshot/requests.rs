@@ -7,13 +7,12 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use procfs::net::TcpState;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::ports::{self, TcpSocket};
-use crate::os::failure::refused;
 use crate::os::process::Process;
 
 /// A connection whose last bytes went out this long ago is taken for one that is only kept alive.
@@ -23,6 +22,11 @@ const QUIET: Duration = Duration::from_secs(2);
 #[error("a request from {0} came during the save")]
 pub struct Interrupted(SocketAddr);
 
+/// Requests have kept a save from being made. The way out depends on who asked for it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Busy(pub String);
+
 /// Returns when it found none.
 pub fn wait_for_none(root: &Process, deadline: Instant) -> anyhow::Result<Instant> {
     loop {
@@ -30,10 +34,7 @@ pub fn wait_for_none(root: &Process, deadline: Instant) -> anyhow::Result<Instan
         match client_of(&Process::trees(vec![root.clone()])?, QUIET)? {
             None => return Ok(now),
             Some(client) if now >= deadline => {
-                return Err(refused(format!(
-                    "it is still answering {client}, and every start would resume that; stop its clients, raise --wait, or \
-                     give --even-if-busy"
-                )));
+                bail!(Busy(format!("it is still answering {client}, and every start would resume that")))
             }
             Some(_) => std::thread::sleep(Duration::from_millis(50)),
         }

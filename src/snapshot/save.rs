@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 
-use super::requests::{self, Interrupted};
+use super::requests::{self, Busy, Interrupted};
 use super::{criu, files, host, ports, read_files, shared_memory, shims, sockets, written_files};
 use crate::abi::page::{Field, Note, Text};
 use crate::abi::settings::Settings;
@@ -71,7 +71,7 @@ pub fn save(store: &Store, arguments: &SaveOptions) -> anyhow::Result<SaveReport
                 tracing::info!("{error}; trying again")
             }
             Err(error) if error.is::<Interrupted>() => {
-                bail!(refused(format!("{error}, {tries} times; stop its clients, or give --even-if-busy")))
+                bail!(Busy(format!("{error}, {tries} times")))
             }
             saved => break saved?,
         }
@@ -215,12 +215,7 @@ fn dump(
             let tree = Process::trees(vec![root.clone()])?;
             idle_since.map_or(Ok(()), |since| requests::ensure_none(&tree, since))?;
             shared_memory::save(&tree, dir.path())?;
-            let complete = |(known, list): &(Automatic, PathBuf)| {
-                anyhow::Ok(Automatic {
-                    key: known.key.clone(),
-                    read_files: read_files::identify(list, &known.read_files)?,
-                })
-            };
+            let complete = |(known, list): &(Automatic, PathBuf)| read_files::identify(list, known);
             Ok((written_files::of(&tree, &streams)?, arguments.automatic.as_ref().map(complete).transpose()?))
         })?;
 

@@ -7,9 +7,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::{Request, StatusCode};
@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::key::Key;
+use super::requests::Busy;
 use super::save::{self, SaveOptions};
 use super::{ports, prune, read_files};
 use crate::abi::units;
@@ -35,9 +36,11 @@ const POLL: Duration = Duration::from_millis(100);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A first request may compile kernels.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(600);
+/// The list of opened files grows for as long as the saver waits.
+const WAIT_FOR_HEALTH: Duration = Duration::from_secs(3600);
 const WAIT_FOR_REQUESTS: Duration = Duration::from_secs(3600);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Order {
     pub root: (i32, u64),
     pub list: PathBuf,
@@ -80,14 +83,24 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 }
 
 fn save_when_warm(root: &Process, order: &Order, options: Options) -> anyhow::Result<()> {
-    http::runtime()?.block_on(async { warm_up(wait_until_healthy(root, order).await?).await })?;
+    http::runtime()?
+        .block_on(async { warm_up(wait_until_healthy(root, order, WAIT_FOR_HEALTH).await?).await })?;
     // Now, so that the weights are not hashed while the server is held.
-    let known = Automatic { key: order.key.clone(), read_files: read_files::identify(&order.list, &[])? };
+    let known =
+        read_files::identify(&order.list, &Automatic { key: order.key.clone(), ..Automatic::default() })?;
     let automatic = Some((known, order.list.clone()));
     let (target, name, command) = (root.pid.to_string(), order.name.clone(), order.command.clone());
     let wait = Some(WAIT_FOR_REQUESTS);
     let save_options = SaveOptions { target, name, end: false, wait, command, automatic, options };
-    let report = save::save(&Store::chosen(Some(&order.store))?, &save_options)?;
+    let report =
+        save::save(&Store::chosen(Some(&order.store))?, &save_options).map_err(|error| {
+            match error.is::<Busy>() {
+                true => {
+                    anyhow!("{error}; at its next start, hold its clients back until the snapshot is saved")
+                }
+                false => error,
+            }
+        })?;
     let size = units::Bytes(report.entry.stored_bytes);
     tracing::info!("saved {} in {:.2} s, {size}; the next start will use it", order.name, report.seconds);
     let pruned = Store::chosen(Some(&order.store)).and_then(|store| prune::to_budget(&store));
@@ -95,8 +108,9 @@ fn save_when_warm(root: &Process, order: &Order, options: Options) -> anyhow::Re
     Ok(())
 }
 
-async fn wait_until_healthy(root: &Process, order: &Order) -> anyhow::Result<SocketAddr> {
-    let path = order.health.as_deref().unwrap_or(DEFAULT_HEALTH);
+async fn wait_until_healthy(root: &Process, order: &Order, limit: Duration) -> anyhow::Result<SocketAddr> {
+    let (path, began) = (order.health.as_deref().unwrap_or(DEFAULT_HEALTH), Instant::now());
+    let mut last_seen = "it listens on no likely port".to_owned();
     loop {
         ensure!(root.is_alive(), "it has ended");
         // A process that exits while it is looked at is an error, which the next look does not meet.
@@ -110,10 +124,16 @@ async fn wait_until_healthy(root: &Process, order: &Order) -> anyhow::Result<Soc
             }
             // A server that has no such route is up as soon as it answers.
             let is_up = |status: StatusCode| status.is_success() || (status == 404 && order.health.is_none());
-            if ask(at, path, None, HEALTH_TIMEOUT).await.is_ok_and(|(status, _)| is_up(status)) {
-                return Ok(at);
-            }
+            last_seen = match ask(at, path, None, HEALTH_TIMEOUT).await {
+                Ok((status, _)) if is_up(status) => return Ok(at),
+                Ok((status, _)) => format!("http://{at}{path} answers {status}"),
+                Err(error) => format!("http://{at}{path} does not answer: {error:#}"),
+            };
         }
+        ensure!(
+            began.elapsed() < limit,
+            "it is not healthy after {limit:?}, and {last_seen}; give --health and --port for plain HTTP that needs no key"
+        );
         tokio::time::sleep(POLL).await;
     }
 }
@@ -159,4 +179,23 @@ async fn ask(
         Ok((head.status, serde_json::from_slice(&body.to_bytes()).unwrap_or_default()))
     };
     tokio::time::timeout(limit, call).await?
+}
+
+#[test]
+fn a_server_that_never_gets_healthy_is_given_up_with_what_it_answered() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        let client = listener.accept().unwrap().0;
+        let mut lines = std::io::BufRead::lines(std::io::BufReader::new(&client));
+        lines.find(|line| line.as_ref().unwrap().is_empty());
+        std::io::Write::write_all(&mut &client, b"HTTP/1.1 401 \r\nContent-Length: 0\r\n\r\n")
+    });
+    let (order, root) = (Order { port: Some(port), ..Order::default() }, Process::own().unwrap());
+    let error =
+        http::runtime().unwrap().block_on(wait_until_healthy(&root, &order, Duration::ZERO)).unwrap_err();
+    assert!(
+        error.to_string().contains(&format!("{port}/health answers 401 Unauthorized; give --health")),
+        "{error}"
+    );
 }

@@ -159,10 +159,9 @@ impl Start<'_> {
             })?;
         let Restored { target, root, counts, laps: [unpacked, dumped] } = restored;
         let fetched = began.elapsed();
-        reaper.keep()?;
         drop(locks);
 
-        let arrived = self.put_on_gpu(&target, preloaded, device_map);
+        let arrived = self.put_on_gpu(&target, &mut reaper, preloaded, device_map);
         // Killing a restored process that holds the GPU is reported to freeze some hosts.
         let is_on_gpu =
             || target.members.iter().any(|member| member.is_alive() && !stored::is_off_gpu(member));
@@ -346,6 +345,7 @@ impl Start<'_> {
     fn put_on_gpu(
         &self,
         target: &Target,
+        reaper: &mut Reaper,
         mut preloaded: Vec<Option<Preloaded>>,
         device_map: Vec<GpuPair>,
     ) -> anyhow::Result<()> {
@@ -356,6 +356,10 @@ impl Start<'_> {
                 preloaded.get_mut(handle.member.field(Field::StoredAs) as usize).and_then(Option::take);
         }
         drop(preloaded);
-        transaction.restore(&RestoreOptions { device_map, wait })
+        let restore_options = RestoreOptions { device_map, wait };
+        let locks = transaction.find_room(&restore_options)?;
+        // Until here, a command that is interrupted takes the tree with it.
+        reaper.keep()?;
+        transaction.restore_under(&locks, &restore_options.device_map)
     }
 }

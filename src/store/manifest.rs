@@ -96,11 +96,13 @@ pub struct Snapshot {
 }
 
 /// What an automatic snapshot depends on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Automatic {
     /// What it was launched with, each by what users call it. A variable has a hash in place of its value.
     pub key: BTreeMap<String, String>,
     pub read_files: Vec<NeededFile>,
+    /// Where each program and library lies that it has reached through a link.
+    pub links: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Member, record, registry};
+use super::{Member, REAPER, record, registry};
 use crate::abi::settings::Settings;
 use crate::os::process::{Environment, Process};
 use crate::os::runtime_dir::user_id;
@@ -17,6 +17,12 @@ fn has_our_runtime_dir(environment: &Environment) -> bool {
     environment.get("CUWAKE_RUNTIME_DIR") == std::env::var("CUWAKE_RUNTIME_DIR").ok()
 }
 
+/// Its variables are those of the launch that was saved, so only its status page has its name.
+fn is_from_snapshot(process: &Process) -> io::Result<bool> {
+    let is_reaper = |above: &Process| above.command.as_bytes() == REAPER.to_bytes() && above.pid != 1;
+    Ok(process.ancestors()?.iter().any(is_reaper))
+}
+
 pub fn was_launched_as(process: &Process, name: &str) -> io::Result<bool> {
     Ok(is_launch_of(&process.environment()?, name))
 }
@@ -27,9 +33,12 @@ pub fn launched_as(name: &str) -> io::Result<Vec<Process>> {
     for process in Process::all()? {
         if process.user()? == Some(user_id()) {
             let environment = process.environment()?;
-            found.extend(
-                (is_launch_of(&environment, name) && has_our_runtime_dir(&environment)).then_some(process),
-            );
+            if is_launch_of(&environment, name)
+                && has_our_runtime_dir(&environment)
+                && !is_from_snapshot(&process)?
+            {
+                found.push(process);
+            }
         }
     }
     Ok(found)

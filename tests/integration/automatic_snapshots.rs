@@ -1,14 +1,14 @@
 //! `cuwake run --auto-snapshot`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::parking::listed;
 use crate::port::free_port;
-use crate::rig::{CUWAKE, Rig, Running, on_simulator, program, wait_until};
+use crate::rig::{CUWAKE, Rig, Running, SIMULATOR, on_simulator, program, wait_until};
 use crate::snapshot_starts::token_at;
 use crate::snapshots::with_criu;
 
@@ -19,23 +19,27 @@ struct Server<'a> {
     weights: PathBuf,
 }
 
+fn point(link: &Path, to: &Path) {
+    let _ = fs::remove_file(link);
+    std::os::unix::fs::symlink(to, link).unwrap();
+}
+
 fn on_server(test: impl FnOnce(&Server)) {
     on_simulator(|rig| {
         let Some(_) = with_criu(rig) else { return };
         let weights = rig.dir.path().join("weights");
         fs::write(weights.with_extension("1"), "one").unwrap();
-        std::os::unix::fs::symlink("weights.1", &weights).unwrap();
+        point(&weights, "weights.1".as_ref());
+        point(&rig.dir.path().join("model"), program("model").as_ref());
+        let path = [rig.dir.path().as_os_str(), &rig.variable("PATH")].join(":".as_ref());
+        rig.set("PATH", path);
         test(&Server { rig: rig.set("WEIGHTS", &weights), port: free_port(), weights });
     });
 }
 
 impl Server<'_> {
     fn launch(&self, flag: &str) -> Running {
-        let launch = format!(
-            "run --name a --engine direct --auto-snapshot {} a {} 16 {flag}",
-            program("model"),
-            self.port
-        );
+        let launch = format!("run --name a --engine direct --auto-snapshot model a {} 16 {flag}", self.port);
         Running::start(self.rig.command(&*CUWAKE).args(launch.split(' ')))
     }
 
@@ -88,8 +92,7 @@ fn the_second_start_uses_the_snapshot_unless_something_that_it_depends_on_has_ch
         fs::File::open(weights).unwrap().set_modified(time).unwrap();
         server.expect("-2", &[&changed, "saved"]);
         fs::write(weights.with_extension("2"), "new").unwrap();
-        fs::remove_file(weights).unwrap();
-        std::os::unix::fs::symlink("weights.2", weights).unwrap();
+        point(weights, "weights.2".as_ref());
         server.expect("-2", &[&changed, "saved"]);
         assert_eq!(listed(rig, "name").len(), 3);
 
@@ -115,16 +118,44 @@ fn a_change_in_the_drivers_cache_leaves_a_snapshot_fresh() {
 
 #[test]
 fn a_file_that_is_replaced_after_it_was_read_is_not_saved_as_if_the_server_had_it() {
-    on_server(|server @ Server { rig, weights, .. }| {
-        let go = rig.dir.path().join("go");
-        rig.set("WAIT_FOR", &go);
-        let running = server.launch("-1");
-        wait_until("it has read it", || rig.statuses("").len() == 1);
-        std::thread::sleep(Duration::from_millis(20));
-        fs::write(weights, "two").unwrap();
-        fs::write(go, "").unwrap();
-        wait_until("it gives up", || running.stderr().contains("has changed since it was read"));
-        assert_eq!((token_at(server.port).unwrap(), listed(rig, "name").len()), ("a-0;".to_owned(), 0));
+    for is_in_place in [true, false] {
+        on_server(|server @ Server { rig, weights, .. }| {
+            let (go, other) = (rig.dir.path().join("go"), weights.with_extension("2"));
+            // A file's times move on only with the kernel's tick.
+            let tick = || std::thread::sleep(Duration::from_millis(20));
+            tick();
+            fs::write(&other, "two").unwrap();
+            rig.set("WAIT_FOR", &go);
+            let running = server.launch("-1");
+            wait_until("it has read it", || rig.statuses("").len() == 1);
+            tick();
+            if is_in_place {
+                fs::write(weights, "two").unwrap();
+            } else {
+                point(weights, &other);
+            }
+            fs::write(go, "").unwrap();
+            wait_until("it gives up", || running.stderr().contains("has changed since it was read"));
+            assert_eq!((token_at(server.port).unwrap(), listed(rig, "name").len()), ("a-0;".to_owned(), 0));
+        });
+    }
+}
+
+#[test]
+fn a_link_that_leads_to_another_program_or_library_makes_a_snapshot_stale() {
+    on_server(|server @ Server { rig, .. }| {
+        let dir = rig.dir.path();
+        let originals = [program("model"), format!("{}/libcuda.so.1", *SIMULATOR)];
+        let links = ["model", "libcuda.so.1"].map(|name| dir.join(name));
+        links.iter().zip(&originals).for_each(|(link, original)| point(link, original.as_ref()));
+        rig.set("LD_LIBRARY_PATH", format!("{}:{}", dir.display(), *SIMULATOR));
+        server.expect("-1", &["saved"]);
+        for (link, original) in links.iter().zip(originals) {
+            let copy = link.with_extension("new");
+            crate::rig::finish(rig.command("cp").arg(original).arg(&copy)).success();
+            point(link, &copy);
+            server.expect("-1", &[&format!("and leads to {}", copy.display()), "saved"]);
+        }
     });
 }
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::rig::{CUWAKE, MIB, Rig, number, on_each_driver, on_simulator, program, wait_until};
+use crate::rig::{
+    CUWAKE, MIB, Rig, number, on_each_driver, on_simulator, program, simulated_gpu, wait_until,
+};
 use crate::subject::Subject;
 
 const SHORT: &str = "200ms";
@@ -80,6 +82,25 @@ fn the_variable_alone_covers_a_program_with_nothing_but_a_context() {
             without_command.stderr().contains("cuwake is not on PATH") && !sleeps(rig, without_command.pid)
         );
         rig.cuwake("run --idle 2m --engine staged true").exits(2, &["needs the direct engine"]);
+    });
+}
+
+#[test]
+fn a_call_to_nvml_that_the_driver_holds_wakes_the_program() {
+    on_each_driver(|rig| {
+        let mut subject = launch(rig, "model", SHORT).loaded();
+        subject.tell("nvml");
+        wait_for_sleep(rig, "model");
+        subject.tell("nvml").assert_intact();
+    });
+}
+
+#[test]
+fn the_steps_take_the_arguments_that_released_shims_give() {
+    on_simulator(|rig| {
+        for step in ["leave 500".to_owned(), "wake".to_owned(), format!("room {} 1024", simulated_gpu(0))] {
+            rig.cuwake(&format!("idle 7 {step}")).success();
+        }
     });
 }
 

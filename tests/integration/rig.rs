@@ -278,6 +278,10 @@ impl Rig {
         self
     }
 
+    pub fn variable(&self, name: &str) -> OsString {
+        self.variables.lock().unwrap()[name].clone()
+    }
+
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CUWAKE_")) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -128,9 +129,12 @@ fn copies_run_on_the_ports_and_gpus_that_they_are_given_and_end_apart() {
         let answers = [copies[0].1, copies[1].1, port].map(token_at);
         assert_eq!(answers, [None, Some("a-0;".to_owned()), Some("a-0;".to_owned())]);
         std::os::unix::net::UnixStream::connect(sockets.join("its.sock")).unwrap();
+        // A copy has the variables of the saved launch, and not its name.
+        drop(original);
+        rig.cuwake("checkpoint a").exits(1, &["no target is named"]);
+        rig.cuwake("run --name a true").success();
         copies[1].0.signal(Signal::TERM);
         copies[1].0.exit_code();
-        drop(original);
     });
 }
 
@@ -201,6 +205,64 @@ fn a_signal_that_ends_a_started_tree_finds_it_off_the_gpu_and_one_that_lives_on_
         started.assert_intact();
         assert!(started.stderr().contains("gets the GPU back"), "{}", started.stderr());
         started.finish();
+    });
+}
+
+#[test]
+fn a_signal_reaches_the_server_below_a_script() {
+    on_simulator(|rig| {
+        let Some(_) = with_criu(rig) else { return };
+        let script = format!("{}; :", program("subject"));
+        let mut launch = rig.preloaded("env");
+        let original = Subject::start(launch.args(["--default-signal", "bash", "-c", &script])).loaded();
+        rig.cuwake(&format!("snapshot save {} model --end", original.pid)).success();
+        for signal in [Signal::INT, Signal::TERM] {
+            let mut started = start(rig, "model");
+            wait_until_it_takes_signals(started.pid);
+            rig.record_events();
+            started.signal(signal);
+            assert_eq!(started.exit_code(), Some(128 + signal.as_raw()));
+            assert!(
+                rig.events().iter().any(|event| event.ends_with(" checkpoint")) && rig.processes().is_empty()
+            );
+        }
+    });
+}
+
+#[test]
+fn a_start_that_is_interrupted_while_it_waits_for_room_leaves_nothing() {
+    on_simulator(|rig| {
+        let Some(_) = with_criu(rig) else { return };
+        let _original = rig.set("CUWAKE_SIM_MEMORY", "1GiB").subject("model");
+        rig.cuwake("snapshot save model model --end").success();
+        let mut hog = rig.subject_without_shim();
+        hog.tell("leave 0");
+        let mut starting =
+            Subject::start(rig.command(&*CUWAKE).args("snapshot start model --wait 10m".split(' ')));
+        let has_images = |status: &Value| status["name"] == "model" && status["parked"].is_null();
+        wait_until("it waits", || rig.statuses("").iter().any(has_images));
+        std::thread::sleep(Duration::from_millis(200));
+        starting.signal(Signal::TERM);
+        starting.exit_code();
+        wait_until("it has gone", || rig.processes() == [hog.pid as i32]);
+    });
+}
+
+#[test]
+fn a_start_refuses_a_changed_file_that_is_mapped_from_a_directory_in_dev_shm() {
+    on_simulator(|rig| {
+        let Some(_) = with_criu(rig) else { return };
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let weights = dir.path().join("weights");
+        fs::write(&weights, "one").unwrap();
+        let mut original = rig.subject("model");
+        original.tell(&format!("map {}", weights.display()));
+        rig.cuwake("snapshot save model model --end").success();
+        fs::write(&weights, "two").unwrap();
+        let trace = rig.dir.path().join("trace.json");
+        rig.cuwake(&format!("snapshot start model --trace {} --or true", trace.display()))
+            .exits(0, &["weights has changed", "the ordinary way"]);
+        assert!(fs::read_to_string(trace).unwrap().contains("check the host"));
     });
 }
 

@@ -369,6 +369,7 @@ int main(int argc, char **argv) {
         ON("import-opengl") MUST(cuGraphicsGLRegisterBuffer(&shared, 1, 0));
         ON("close-opengl") MUST(cuGraphicsUnregisterResource(shared));
         ON("open") MUST((shared = open(word, O_RDONLY | O_CREAT, 0600)) == (u64)-1);
+        ON("map") MUST(mmap(NULL, 1, PROT_READ, MAP_PRIVATE, open(word, O_RDONLY), 0) == MAP_FAILED);
         ON("close") MUST(close(shared));
         ON("extra-context") MUST(cuCtxCreate_v2(&(void *){0}, 0, number) || cuCtxSetCurrent(context));
         ON("retain") MUST(cuDevicePrimaryCtxRetain(&context, 0));

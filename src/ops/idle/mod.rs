@@ -37,12 +37,12 @@ pub fn wake(id: u64, settings: &Settings) -> anyhow::Result<()> {
         let Some(own) = own.and_then(|own| own.only(|member| member.has_note(Note::WakesByItself))) else {
             return Ok(());
         };
-        let checks = Checks::new(None, gpu::PATIENCE, settings);
         if !waiter.lets_another_go_first(&own, &others) {
             let refusal = match own.wake(settings) {
                 Err(refusal) if is_refusal(&refusal) => refusal,
                 outcome => return outcome,
             };
+            let checks = Checks::new(None, gpu::PATIENCE, settings);
             let required =
                 checks.requirements_of(&Vec::from_iter(&own.target.members), &[]).unwrap_or_default();
             let shortage = |leaving: &[&Member]| checks.shortage(&required, leaving).ok().flatten();

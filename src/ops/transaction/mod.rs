@@ -204,25 +204,30 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn restore(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<()> {
+        let locks = self.find_room(restore_options)?;
+        self.restore_under(&locks, &restore_options.device_map)
+    }
+
+    /// The first half of `restore`, which may wait long, and puts nothing on the GPU.
+    pub fn find_room(&mut self, restore_options: &RestoreOptions) -> anyhow::Result<GpuLocks> {
         // Another tool may have restored its context, and this leaves it checkpointed with that.
         self.each(&Step::Unlock, |handle| handle.member.is_streamed());
-        let locks = match restore_options.device_map.is_empty().then(|| self.room_beside_contexts()).flatten()
-        {
-            Some(locks) => locks,
-            None => match self.room_beside_preloaded(restore_options) {
-                Some(locks) => locks,
-                None => {
-                    self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped())?
-                }
-            },
-        };
+        let at_once = restore_options.device_map.is_empty().then(|| self.room_beside_contexts()).flatten();
+        match at_once.or_else(|| self.room_beside_preloaded(restore_options)) {
+            Some(locks) => Ok(locks),
+            None => self.wait_for_room(&self.off_gpu(), &[], restore_options, self.checks.are_skipped()),
+        }
+    }
+
+    /// The second half.
+    pub fn restore_under(&mut self, locks: &GpuLocks, device_map: &[GpuPair]) -> anyhow::Result<()> {
         let _signals = self.defer_signals();
         // The steps would pass over a member that has gone, or stopped answering, since this transaction began.
         if self.handles.iter().any(|handle| handle.state.is_err()) {
             self.errors.push("not every process can be reached".to_owned());
             return Err(self.fail("restore"));
         }
-        let done = self.restore_each(&locks, &restore_options.device_map, |_| true) && self.unlock_all();
+        let done = self.restore_each(locks, device_map, |_| true) && self.unlock_all();
         if done { Ok(()) } else { Err(self.fail("restore")) }
     }
 

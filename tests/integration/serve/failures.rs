@@ -196,6 +196,26 @@ fn a_model_starts_from_its_snapshot_again_and_again_or_else_the_ordinary_way() {
 }
 
 #[test]
+fn ranks_from_a_snapshot_leave_the_gpu_together_before_they_are_ended() {
+    on_site(8, "", |mut site| {
+        let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
+        // Side by side, below a shell that has no CUDA.
+        let ranks =
+            format!("(echo go; sleep 600) | {} 2 1 vmm 4 2 & {}; :", program("ranks"), Site::command());
+        let _serve =
+            site.custom_model("a", &format!("snapshot = 'saved'\ncommand = ['sh', '-c', '{ranks}']")).serve();
+        wait_until("the ranks are at work", || site.count("0") == 1);
+        site.rig.cuwake("snapshot save a saved").success();
+        site.operate("stop/a");
+        site.ask("a");
+        site.rig.record_events();
+        site.operate("stop/a");
+        let checkpoints = site.rig.events().iter().filter(|event| event.ends_with(" checkpoint")).count();
+        assert_eq!((checkpoints, site.count("a started")), (3, 1));
+    });
+}
+
+#[test]
 fn a_model_starts_from_its_snapshot_after_an_upgrade_has_replaced_the_command() {
     on_site(1, "", |mut site| {
         let Some(_) = crate::snapshots::with_criu(site.rig) else { return };
