@@ -1,7 +1,7 @@
-//! Sets up the loopback interface of a new network namespace, through netlink.
+//! The loopback interface: its addresses, and setting it up in a new network namespace through netlink.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -9,6 +9,18 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 /// It is the first interface of every namespace.
 const INDEX: [u8; 4] = 1u32.to_ne_bytes();
 const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
+
+/// Where a client on this host connects to a socket that listens at `address`.
+pub fn way_to(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    address
+}
 
 /// Brings it up, with these addresses beside its own.
 pub fn bring_up(addresses: impl IntoIterator<Item = IpAddr>) -> io::Result<()> {

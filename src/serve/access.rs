@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use axum::extract::Request;
 use axum::http::header::{AUTHORIZATION, FORWARDED, ORIGIN, USER_AGENT};
-use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, Uri};
 
 use super::config::Config;
@@ -12,6 +11,42 @@ use super::rejection::Rejection;
 use crate::telemetry::http::Peer;
 
 const KEY_HEADER: &str = "x-api-key";
+/// The first parts of the paths with which vLLM, SGLang and llama.cpp only infer or tell. Any other may change the model
+/// for all its clients, as `/update_weights_from_disk` does.
+const USING: [&str; 27] = [
+    "",
+    "apply-template",
+    "classify",
+    "completion",
+    "completions",
+    "detokenize",
+    "docs",
+    "embedding",
+    "embeddings",
+    "encode",
+    "generate",
+    "get_model_info",
+    "inference",
+    "infill",
+    "invocations",
+    "load",
+    "model_info",
+    "openapi.json",
+    "pooling",
+    "redoc",
+    "rerank",
+    "score",
+    "tokenize",
+    "tokenizer_info",
+    "v1",
+    "v2",
+    "version",
+];
+pub const STATUS: &str = "/cuwake/status";
+
+/// A request extension: a page of any origin may have sent it, so it must wake nothing.
+#[derive(Clone, Copy)]
+pub struct MayBeForeign;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Right {
@@ -33,13 +68,22 @@ pub fn is_known_origin(origin: &HeaderValue, config: &Config) -> bool {
             .is_ok_and(|uri| uri.scheme().is_some() && uri.host().is_some_and(is_loopback))
 }
 
-/// Over plain HTTP beyond loopback, a browser does not say which page has asked for an image or a script.
-pub fn may_be_embedded(request: &Parts) -> bool {
-    let is_browser = request.headers.get(USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"Mozilla/"));
-    let telling = [ORIGIN.as_str(), "sec-fetch-site", AUTHORIZATION.as_str(), KEY_HEADER];
-    request.method == Method::GET
-        && is_browser
-        && !telling.iter().any(|name| request.headers.contains_key(*name))
+/// It goes by the decoded path, as the servers do.
+fn only_uses(path: &str) -> bool {
+    let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
+    let is_listed = USING.contains(&path.trim_start_matches('/').split('/').next().unwrap_or_default());
+    let may_change = !path.starts_with("/v1/models/") && path.contains("lora_adapter");
+    path == STATUS || (is_listed && !may_change && !path.contains(".."))
+}
+
+/// Over plain HTTP beyond loopback, a browser does not say which page has asked for an image or a script. Nor does it
+/// for a page whose own host name has been made to lead here.
+fn hides_its_page(request: &Request) -> bool {
+    let headers = request.headers();
+    [Method::GET, Method::HEAD].contains(request.method())
+        && headers.get(USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"Mozilla/"))
+        && !headers.contains_key(ORIGIN)
+        && !headers.contains_key("sec-fetch-site")
 }
 
 /// An admin key is taken out of the request, so that no model sees it.
@@ -58,29 +102,47 @@ pub fn check(request: &mut Request, right: Right, config: &Config) -> Result<(),
     let bearer = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let bearer =
         bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.as_bytes());
-    let given = Vec::from_iter(bearer.into_iter().chain(headers.get(KEY_HEADER).map(HeaderValue::as_bytes)));
-    let has_one_of =
-        |keys: &[blake3::Hash]| given.iter().any(|key| keys.contains(&blake3::hash(key.trim_ascii())));
-    if has_one_of(&config.admin_keys) {
-        request.headers_mut().remove(AUTHORIZATION);
-        request.headers_mut().remove(KEY_HEADER);
+    let given =
+        [(AUTHORIZATION.as_str(), bearer), (KEY_HEADER, headers.get(KEY_HEADER).map(HeaderValue::as_bytes))];
+    let holding_one_of = |keys: &[blake3::Hash]| {
+        let is_one = |key: &[u8]| keys.contains(&blake3::hash(key.trim_ascii()));
+        Vec::from_iter(given.iter().filter(|(_, key)| key.is_some_and(is_one)).map(|(header, _)| *header))
+    };
+    let (with_admin_key, has_api_key) =
+        (holding_one_of(&config.admin_keys), !holding_one_of(&config.api_keys).is_empty());
+    if !with_admin_key.is_empty() {
+        with_admin_key.into_iter().for_each(|header| _ = request.headers_mut().remove(header));
         return Ok(());
     }
-    if right == Right::Operate && !config.admin_keys.is_empty() {
+    let (has_keys, may_be_foreign) = (
+        !config.admin_keys.is_empty() || !config.api_keys.is_empty(),
+        !has_api_key && hides_its_page(request),
+    );
+    let operates =
+        right == Right::Operate || ((has_keys || may_be_foreign) && !only_uses(request.uri().path()));
+    if operates && !config.admin_keys.is_empty() {
         return Err(Rejection::unauthorized("this route needs an admin key, as `Authorization: Bearer KEY`"));
     }
-    if !config.api_keys.is_empty() && !has_one_of(&config.api_keys) {
+    if !config.api_keys.is_empty() && !has_api_key {
         return Err(Rejection::unauthorized("give a valid API key, as `Authorization: Bearer KEY`"));
+    }
+    if operates && may_be_foreign {
+        return Err(Rejection::forbidden(
+            "a browser needs a key for this route, unless it names its page's origin",
+        ));
     }
     // A gateway on this host makes any client look local.
     let is_relayed =
         [FORWARDED.as_str(), "x-forwarded-for", "x-real-ip"].iter().any(|name| headers.contains_key(*name));
     let is_local =
         request.extensions().get().is_some_and(|Peer(peer)| peer.ip().to_canonical().is_loopback());
-    if right == Right::Operate && (is_relayed || !is_local) {
+    if operates && (is_relayed || !is_local) {
         return Err(Rejection::forbidden(
             "this route answers only on loopback; set `admin_keys` to use it from elsewhere",
         ));
+    }
+    if may_be_foreign {
+        request.extensions_mut().insert(MayBeForeign);
     }
     Ok(())
 }

@@ -41,6 +41,10 @@ impl Health {
         is_due
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.failure.is_some()
+    }
+
     pub fn record(&mut self, failure: Option<Failure>) {
         // It began in an earlier stage otherwise.
         if std::mem::take(&mut self.is_checking) {
@@ -78,9 +82,57 @@ impl Health {
     }
 }
 
+/// How long a model has had requests open, and has neither answered nor made a token. vLLM's health check passes while
+/// its engine hangs, and a long answer that is not streamed is as silent, so only the engine's own count tells.
+#[derive(Default)]
+pub struct Stall {
+    answers: u64,
+    tokens: Option<u64>,
+    time: Duration,
+}
+
+impl Stall {
+    /// For each health check. Returns true if the tokens are worth counting.
+    pub fn is_silent(&mut self, answers: u64) -> bool {
+        let is_silent = answers == self.answers;
+        if !is_silent {
+            *self = Self { answers, ..Self::default() };
+        }
+        is_silent
+    }
+
+    /// For a check that found a request open, and passed. `None` if the server does not count its tokens.
+    pub fn record(&mut self, tokens: Option<u64>) {
+        self.time =
+            if tokens.is_some() && tokens == self.tokens { self.time + PERIOD } else { Duration::ZERO };
+        self.tokens = tokens;
+    }
+
+    pub fn verdict(&self, timeout: Duration) -> Option<String> {
+        let limit = timeout.saturating_mul(PATIENCE_FACTOR);
+        (self.time >= limit)
+            .then(|| format!("its engine has made no token for {limit:?}, with requests open"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_model_that_counts_its_tokens_and_makes_none_has_stalled() {
+        let stalls = |checks: &[(u64, Option<u64>)]| {
+            let mut stall = Stall::default();
+            checks
+                .iter()
+                .for_each(|(answers, tokens)| _ = stall.is_silent(*answers).then(|| stall.record(*tokens)));
+            stall.verdict(2 * PERIOD / PATIENCE_FACTOR).is_some()
+        };
+        assert!(stalls(&[(0, Some(7)); 3]));
+        assert!(!stalls(&[(0, Some(7)); 2]) && !stalls(&[(0, None); 9]));
+        assert!(!stalls(&[(0, Some(7)), (0, Some(7)), (0, Some(8))]));
+        assert!(!stalls(&[(0, Some(7)), (0, Some(7)), (1, Some(7))]));
+    }
 
     #[test]
     fn a_model_that_answers_is_spared_and_a_silent_one_for_long_unless_it_is_in_the_way() {

@@ -39,6 +39,10 @@ pub struct Instance {
     pub is_set_aside: AtomicBool,
     /// A wake on other GPUs has failed, so it keeps to its own.
     pub cannot_move: AtomicBool,
+    /// Its `/v1/models` has asked for a key, so it is read with a client's.
+    pub hides_its_list: AtomicBool,
+    /// An operator has told it to stop, so a request that this cuts must not start it again.
+    pub is_told_to_stop: AtomicBool,
     /// The pieces of successful answers that it has sent.
     pub answered: AtomicU64,
     root: Option<Process>,

@@ -13,7 +13,8 @@ use super::launch::Launch;
 use super::lock_file::LockFile;
 use super::model_state::ModelState;
 use super::model_table::ModelTable;
-use super::plan::{self, Job, Stage};
+use super::outcome::GaveWay;
+use super::plan::{self, Job};
 use super::upstream::Upstream;
 use crate::abi::cuda::{GpuPair, State};
 use crate::abi::page::Field;
@@ -239,10 +240,9 @@ impl JobRunner {
             ensure!(began.elapsed() < limit, "it was not ready within {limit:?}: {why_not:#}");
             let mut states = self.table.states();
             ensure!(states[model].view.order != Some(Job::End), "it has been told to end");
-            ensure!(
-                !(may_give_way && holds_up_a_wake(&states, model, config.max_wait / 2)),
-                "no request waited for it, so it gave way to another model's: {why_not:#}"
-            );
+            if may_give_way && holds_up_a_wake(&states, model, config.max_wait / 2) {
+                return Err(why_not.context(GaveWay));
+            }
             if began.elapsed() > SLOW_START {
                 states[model].last_error = Some(format!("{why_not:#}"));
             }
@@ -251,16 +251,20 @@ impl JobRunner {
         }
         self.start_helpers(instance);
         self.table.states()[model].served.clear();
-        self.runtime.block_on(self.upstream.learn_models(&self.table, model, instance));
+        self.runtime.block_on(self.upstream.learn_models(&self.table, model, instance, None));
         instance.mark_ready();
         Ok(())
     }
 }
 
-/// True if no request waits for this start, and one has waited that long for a parked model beside it.
+/// True if this start should make way for a parked model beside it. That one waits for `time` if the start may yet
+/// succeed, and for as long as it takes if clients ask for this one too.
 fn holds_up_a_wake(states: &[ModelState], model: usize, time: Duration) -> bool {
-    let views = Vec::from_iter(states.iter().map(ModelState::view));
-    let mut wakes = plan::waiting_neighbours(&views, model).filter(|view| view.stage != Stage::Down);
-    views[model].waiting_since.is_none()
-        && wakes.any(|view| view.waiting_since.is_some_and(|at| at.elapsed() > time))
+    let (views, now) = (Vec::from_iter(states.iter().map(ModelState::view)), Instant::now());
+    let is_asked_for = states[model].is_asked_for(time);
+    if now < views[model].displace_after || (!is_asked_for && views[model].must_not_displace(now)) {
+        plan::delays_a_wake(&views, model, Duration::ZERO, now)
+    } else {
+        !is_asked_for && plan::delays_a_wake(&views, model, time, now)
+    }
 }

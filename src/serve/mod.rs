@@ -35,11 +35,10 @@ mod supervisor;
 mod upstream;
 mod watch;
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::config::{Config, KEY_VARIABLES, ServeOptions};
@@ -50,7 +49,7 @@ pub use self::reload::read as check;
 use self::reload::{Changes, Reloader};
 use self::upstream::Upstream;
 use crate::gpu::driver;
-use crate::os::program;
+use crate::os::{loopback, program};
 use crate::telemetry::http;
 use crate::telemetry::metrics::Exporter;
 
@@ -118,27 +117,22 @@ async fn reload_on(mut hangup: Signal, reloader: Arc<Reloader>) {
 
 /// Has the serve that listens where the file says read it again. It takes its key from the environment.
 pub fn ask_to_reload(options: ServeOptions) -> anyhow::Result<impl std::fmt::Display> {
-    let mut address = Config::of(options)?.listen;
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
-    }
+    let address = loopback::way_to(Config::of(options)?.listen);
     let key =
         KEY_VARIABLES.iter().rev().find_map(|variable| std::env::var(variable).ok()).unwrap_or_default();
     let request = hyper::Request::post(format!("http://{address}{}", routes::RELOAD));
     let request = request.header("authorization", format!("Bearer {key}")).body(Default::default())?;
     let answer = http::runtime()?.block_on(async { Upstream::new().call(request, RELOAD_TIMEOUT).await });
-    match answer.with_context(|| format!("no serve answers at {address}"))? {
-        (true, changes) => Ok(serde_json::from_value::<Changes>(changes)?),
-        (false, error) => bail!(
-            "{}\n  Nothing has changed. A key comes from {}.",
-            error["error"]["message"].as_str().unwrap_or_default(),
-            KEY_VARIABLES[1]
-        ),
-    }
+    let (status, body) = answer.with_context(|| format!("no serve answers at {address}"))?;
+    let answer: serde_json::Value =
+        serde_json::from_slice(&body).with_context(|| format!("what answers at {address} is not serve"))?;
+    ensure!(
+        status.is_success(),
+        "{}\n  Nothing has changed. A key comes from {}.",
+        answer["error"]["message"].as_str().unwrap_or_default(),
+        KEY_VARIABLES[1]
+    );
+    Ok(serde_json::from_value::<Changes>(answer)?)
 }
 
 struct StopSignals([Signal; 2]);

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 use tokio::sync::oneshot;
 
 use super::config::Model;
-use super::health::Health;
+use super::health::{Health, Stall};
 use super::instance::Instance;
 use super::lock_file::LockFile;
 use super::placement::Placement;
@@ -27,6 +27,9 @@ pub struct ModelState {
     /// From when a start is due until its instance has ended.
     pub placement: Option<Placement>,
     pub health: Health,
+    pub stall: Stall,
+    /// Since when `view.is_draining`.
+    draining_since: Instant,
     /// The entries of its server's own `/v1/models`, when last seen.
     pub served: Vec<Map<String, Value>>,
     /// The aliases that its server has ever listed as adapters.
@@ -39,10 +42,14 @@ pub struct ModelState {
     pub failed_loads: u32,
     /// How many checkpoints and moves to the store in a row failed.
     pub failed_unloads: u32,
+    /// How many of those were checkpoints that no check had refused.
+    pub failed_parkings: u32,
     /// Its next wake is a job of its own, which shows whose the failure is.
     pub swap_has_failed: bool,
     pub last_error: Option<String>,
     pub waiting: BTreeMap<u64, Waiter>,
+    /// When a request last stopped waiting without having been admitted.
+    pub last_left_queue: Option<Instant>,
     /// The request in flight must stay the only one.
     is_exclusive: bool,
 }
@@ -50,6 +57,8 @@ pub struct ModelState {
 pub struct Waiter {
     pub since: Instant,
     pub is_exclusive: bool,
+    /// Of its body.
+    pub bytes: u64,
     pub sender: oneshot::Sender<Arc<Instance>>,
 }
 
@@ -65,15 +74,19 @@ impl ModelState {
             instance: None,
             placement: None,
             health: Health::default(),
+            stall: Stall::default(),
+            draining_since: now,
             served: Vec::new(),
             adapters: BTreeSet::new(),
             needs_check: false,
             crashes: 0,
             failed_loads: 0,
             failed_unloads: 0,
+            failed_parkings: 0,
             swap_has_failed: false,
             last_error: None,
             waiting: BTreeMap::new(),
+            last_left_queue: None,
             is_exclusive: false,
         };
         state.follow(model);
@@ -111,6 +124,28 @@ impl ModelState {
         self.health = Health::default();
         self.drop_order_if_met();
         self.admit_waiting();
+    }
+
+    pub fn set_draining(&mut self, is_draining: bool) {
+        if !std::mem::replace(&mut self.view.is_draining, is_draining) {
+            self.draining_since = Instant::now();
+        }
+    }
+
+    /// Its open requests have kept another model waiting for `limit`, so they are to be paused. One that is failing is
+    /// restarted instead.
+    pub fn has_drained_for(&self, limit: Duration) -> bool {
+        let is_for_another = self.view.is_draining && self.view.order.is_none();
+        is_for_another && self.draining_since.elapsed() > limit && !self.health.is_failing()
+    }
+
+    /// A client that was turned away within `time` is likely to come back.
+    pub fn is_asked_for(&self, time: Duration) -> bool {
+        !self.waiting.is_empty() || self.last_left_queue.is_some_and(|left| left.elapsed() < time)
+    }
+
+    pub fn waiting_bytes(&self) -> u64 {
+        self.waiting.values().map(|waiter| waiter.bytes).sum()
     }
 
     /// `job` is a checkpoint or an end. It follows the requests in flight, and new ones wait for it.
@@ -170,6 +205,16 @@ impl ModelState {
     /// Admits the queued requests in their order, as far as it can. They become in flight under the lock, so the model
     /// cannot be checkpointed again before it has served them.
     pub fn admit_waiting(&mut self) {
+        // After each request that went alone, those that need not get a turn.
+        if self.is_exclusive && self.reason_to_wait().is_none() {
+            let others =
+                Vec::from_iter(self.waiting.iter().filter(|(_, it)| !it.is_exclusive).map(|(id, _)| *id));
+            for id in others {
+                if let Some(instance) = self.admit(false) {
+                    self.waiting.remove(&id).map(|waiter| waiter.sender.send(instance));
+                }
+            }
+        }
         while let Some(is_exclusive) = self.waiting.values().next().map(|waiter| waiter.is_exclusive)
             && let Some(instance) = self.admit(is_exclusive)
             && let Some((_, waiter)) = self.waiting.pop_first()

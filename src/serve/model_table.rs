@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use super::config::Config;
 use super::instance::Instance;
 use super::model_state::{ModelState, Waiter};
+use super::plan;
 use super::rejection::Rejection;
 
 const JOBS_KEPT: usize = 200;
@@ -65,8 +66,7 @@ impl Wait {
     }
 }
 
-/// Counts a request as queued, and then as in flight, until it is dropped. serve never checkpoints a model that has a
-/// request in flight.
+/// Counts a request as queued, and then as in flight, until it is dropped.
 pub struct RequestGuard {
     table: Arc<ModelTable>,
     model: usize,
@@ -139,11 +139,12 @@ impl ModelTable {
         self.is_closed.load(SeqCst)
     }
 
-    /// Waits until the model is awake, for at most `max_wait`, and counts the request as in flight.
+    /// Waits until the model is awake, for at most `max_wait`, and counts the request as in flight. Its body has `bytes`.
     pub async fn admit(
         self: &Arc<Self>,
         model: usize,
         kind: RequestKind,
+        bytes: u64,
         wait: &mut Wait,
     ) -> Result<(RequestGuard, Arc<Instance>), Rejection> {
         let (config, since, is_exclusive) = (self.config(), Instant::now(), kind == RequestKind::Suspect);
@@ -151,14 +152,15 @@ impl ModelTable {
         let guard = || RequestGuard { table: self.clone(), model, id, kind };
         let (sender, mut receiver) = oneshot::channel();
         {
-            let state = &mut self.states()[model];
+            let mut states = self.states();
+            let state = &mut states[model];
             if let Some(instance) = state.waiting.is_empty().then(|| state.admit(is_exclusive)).flatten() {
                 return Ok((guard(), instance));
             }
             wait.reason = wait.reason.or(state.reason_to_wait()).or(Some("retrying"));
-            check_wait(state, kind, &config)?;
-            state.waiting.insert(id, Waiter { since, is_exclusive, sender });
-            if state.waiting.len() == 1 {
+            check_wait(&states, model, kind, bytes, &config)?;
+            states[model].waiting.insert(id, Waiter { since, is_exclusive, bytes, sender });
+            if states[model].waiting.len() == 1 {
                 self.notify_supervisor();
             }
         }
@@ -166,27 +168,48 @@ impl ModelTable {
         wait.since = Some(since);
         let admitted = loop {
             let admitted = tokio::time::timeout(config.max_wait, &mut receiver).await;
-            // After a crash the queue moves one request at a time, which may take longer.
+            // After a crash those that it caught go one at a time, which may take longer.
             let is_moving = |state: &ModelState| {
                 matches!(state.reason_to_wait(), None | Some("retrying"))
                     && state.view.last_used.elapsed() < config.max_wait
             };
-            if admitted.is_ok() || !is_moving(&self.states()[model]) {
+            if admitted.is_ok() || !is_exclusive || !is_moving(&self.states()[model]) {
                 break admitted;
             }
         };
         (wait.earlier, wait.since) = (wait.time(), None);
         match admitted {
             Ok(Ok(instance)) => Ok((guard, instance)),
-            _ => Err(unavailable(
-                &self.states()[model],
-                &format!("did not come up within {:?}", config.max_wait),
-            )),
+            _ => {
+                let states = self.states();
+                let why = format!("did not come up within {:?}{}", config.max_wait, holdup(&states, model));
+                Err(unavailable(&states[model], &why))
+            }
         }
     }
 }
 
-fn check_wait(state: &ModelState, kind: RequestKind, config: &Config) -> Result<(), Rejection> {
+/// Names the model that this one waits for, if there is one.
+fn holdup(states: &[ModelState], model: usize) -> String {
+    let views = Vec::from_iter(states.iter().map(ModelState::view));
+    plan::in_the_way(&views, model).map_or(String::new(), |other| {
+        format!(", behind {}, which is {}", states[other].model.name, views[other].stage.word())
+    })
+}
+
+fn check_wait(
+    states: &[ModelState],
+    model: usize,
+    kind: RequestKind,
+    bytes: u64,
+    config: &Config,
+) -> Result<(), Rejection> {
+    let state = &states[model];
+    // No more than all the queues leave over, so that models that do not come up leave room for those that do.
+    let takes_too_much = || {
+        let all: u64 = states.iter().map(ModelState::waiting_bytes).sum();
+        !state.waiting.is_empty() && state.waiting_bytes() + all + 2 * bytes > config.max_buffered()
+    };
     if state.is_removed {
         Err(Rejection::no_such_model(&state.model.name))
     } else if kind == RequestKind::Probe {
@@ -195,6 +218,8 @@ fn check_wait(state: &ModelState, kind: RequestKind, config: &Config) -> Result<
         Err(unavailable(state, "keeps failing, and is not due for another try yet"))
     } else if kind == RequestKind::Normal && state.waiting.len() >= config.max_queue {
         Err(Rejection::queue_full(&state.model.name, config.max_queue))
+    } else if kind == RequestKind::Normal && takes_too_much() {
+        Err(Rejection::buffers_full(state.waiting_bytes()))
     } else {
         Ok(())
     }
@@ -226,6 +251,7 @@ impl Drop for RequestGuard {
     fn drop(&mut self) {
         let state = &mut self.table.states()[self.model];
         let is_last = if state.waiting.remove(&self.id).is_some() {
+            state.last_left_queue = Some(Instant::now());
             state.waiting.is_empty()
         } else {
             state.view.in_flight -= 1;

@@ -1,6 +1,7 @@
 //! What an operator can do to a model, and see of them all.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
@@ -36,7 +37,7 @@ impl Action {
         match self {
             Self::Load | Self::Pin => {
                 table.states()[model].view.is_pinned |= matches!(self, Self::Pin);
-                table.admit(model, RequestKind::Normal, &mut Wait::default()).await?;
+                table.admit(model, RequestKind::Normal, 0, &mut Wait::default()).await?;
             }
             Self::Unpin => table.states()[model].view.is_pinned = false,
             Self::Park => order(table, model, Job::Checkpoint).await?,
@@ -61,6 +62,8 @@ async fn order(table: &ModelTable, model: usize, job: Job) -> Result<(), Rejecti
         }
         if job == Job::End {
             (state.view.eagerness, state.crashes) = (Eagerness::Never, 0);
+            state.view.displace_after = Instant::now();
+            state.instance.iter().for_each(|instance| instance.is_told_to_stop.store(true, SeqCst));
         }
         state.order(job);
         (Instant::now(), state.failed_unloads)

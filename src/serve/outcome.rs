@@ -16,6 +16,14 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 /// A server that serve does not run costs nothing to ask again.
 const LONGEST_FOR_A_URL: u32 = 4;
 
+/// A start that has failed displaces no model for this many times as long as it had their GPU.
+const REST_FACTOR: u32 = 4;
+
+/// A start was given up for another model's sake, which is no failure of its own.
+#[derive(Debug, thiserror::Error)]
+#[error("it gave way to another model's request")]
+pub struct GaveWay;
+
 /// The caller must now end the model.
 #[must_use]
 pub struct MustEnd;
@@ -33,6 +41,7 @@ impl ModelState {
     ) -> Option<MustEnd> {
         self.view.kept = self.instance.as_ref().and_then(|instance| instance.kept());
         let is_refused = outcome.as_ref().is_err_and(is_refusal);
+        let gave_way = outcome.as_ref().is_err_and(|error| error.is::<GaveWay>());
         let failure = outcome.err().map(|error| format!("{} failed: {error:#}", Stage::Busy(job).word()));
         if job == Job::End {
             failure.into_iter().for_each(|failure| self.record_error(failure));
@@ -49,7 +58,8 @@ impl ModelState {
         let Some(failure) = failure else {
             self.log(format_args!("{} after {:.2} s", stage.word(), self.view.since.elapsed().as_secs_f64()));
             (self.last_error, self.needs_check) = (None, false);
-            (self.failed_loads, self.failed_unloads, self.view.unload_after) = (0, 0, Instant::now());
+            (self.failed_loads, self.failed_unloads, self.failed_parkings) = (0, 0, 0);
+            self.view.unload_after = Instant::now();
             self.swap_has_failed &= job != Job::Wake;
             if job == Job::Start && self.view.order != Some(Job::End) {
                 self.view.eagerness = self.eagerness_unless_lazy(Eagerness::WhenQuiet);
@@ -60,6 +70,7 @@ impl ModelState {
         match job {
             Job::Checkpoint | Job::Store => {
                 self.failed_unloads += 1;
+                self.failed_parkings += u32::from(job == Job::Checkpoint && !is_refused);
                 self.view.unload_after = back_off(self.failed_unloads + 2);
                 self.view.order.take_if(|order| *order == job);
             }
@@ -68,6 +79,11 @@ impl ModelState {
             Job::Wake | Job::Fetch if self.failed_loads + 1 < MAX_FAILED_LOADS => {
                 self.failed_loads += 1;
                 self.view.load_after = back_off(2 * self.failed_loads - 1);
+            }
+            Job::Start if gave_way => {
+                self.view.eagerness = self.eagerness_unless_lazy(Eagerness::IntoFreeRoom);
+                self.record_error(failure);
+                return Some(MustEnd);
             }
             _ => return Some(self.fail(failure)),
         }
@@ -85,6 +101,7 @@ impl ModelState {
         self.crashes = if uptime.is_some_and(|time| time > STABLE_UPTIME) { 1 } else { self.crashes + 1 };
         if self.view.stage == Stage::Busy(Job::Start) {
             self.view.eagerness = self.eagerness_unless_lazy(Eagerness::IntoFreeRoom);
+            self.view.displace_after = Instant::now() + self.view.since.elapsed() * REST_FACTOR;
         }
         self.last_error = None;
         self.record_error(why);
@@ -92,7 +109,8 @@ impl ModelState {
     }
 
     fn go_down(&mut self) {
-        (self.instance, self.placement, self.needs_check, self.failed_unloads) = (None, None, false, 0);
+        (self.instance, self.placement, self.needs_check) = (None, None, false);
+        (self.failed_unloads, self.failed_parkings, self.stall) = Default::default();
         (self.view.host_bytes, self.view.uses_gpu) = (0, self.model.may_use_gpus());
         self.view.gpus.clear();
         self.view.load_after =

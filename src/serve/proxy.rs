@@ -1,13 +1,17 @@
 //! Sends a request to the model that it names, and sends it again if the model dies before it answers.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use axum::extract::Request;
+use axum::http::header::AUTHORIZATION;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
+use super::access::MayBeForeign;
 use super::instance::{Instance, ObservedState};
+use super::json_fields;
 use super::metrics::ServeMetrics;
 use super::model_table::{ModelTable, RequestGuard, RequestKind, Wait};
 use super::named_model::NamedModel;
@@ -15,7 +19,6 @@ use super::rejection::Rejection;
 use super::request_body::{BodyReader, BufferedRequest};
 use super::responses::{self, Responses};
 use super::upstream::{NoResponse, StartedResponse, Upstream};
-use super::{access, json_fields};
 
 /// How often one request may reach its model. The second time it is alone, so a second death is its doing.
 const MAX_SENDS: u32 = 2;
@@ -92,7 +95,7 @@ impl Proxy {
                 Method::HEAD => true,
                 _ => false,
             };
-        let is_probe = is_probe || access::may_be_embedded(&buffered.head);
+        let is_probe = is_probe || buffered.head.extensions.get::<MayBeForeign>().is_some();
         let (model, named) = match model {
             Some(model) => (model, None),
             None => self.find_model(&buffered).await?,
@@ -136,7 +139,13 @@ impl Proxy {
     ) -> Result<Response, Rejection> {
         let (is_probe, mut sends, mut tries) = (kind == RequestKind::Probe, 0, 0);
         loop {
-            let (guard, instance) = self.table.admit(model, kind, &mut line.wait).await?;
+            let (guard, instance) =
+                self.table.admit(model, kind, buffered.body.len() as u64, &mut line.wait).await?;
+            if let Some(key) =
+                buffered.head.headers.get(AUTHORIZATION).filter(|_| instance.hides_its_list.load(SeqCst))
+            {
+                self.upstream.learn_models(&self.table, model, &instance, Some(key)).await;
+            }
             // Only now are its server's names known.
             if let Some(named) = named.take()
                 && let Some(name) = { self.table.states()[model].replacement_for(&named.name) }
@@ -166,6 +175,9 @@ impl Proxy {
             (sends, tries) = (sends + u32::from(was_sent), tries + 1);
             kind = if sends > 0 { RequestKind::Suspect } else { RequestKind::Retry };
             let name = &line.model;
+            if was_sent && instance.is_told_to_stop.load(SeqCst) {
+                return Err(Rejection::failed(format!("{name} was told to stop before it had answered")));
+            }
             if is_probe || sends == MAX_SENDS || tries == MAX_TRIES {
                 return Err(Rejection::failed(format!("{name} gave no answer in {tries} tries: {cause:#}")));
             }
@@ -192,7 +204,8 @@ impl Proxy {
         } else if status.is_success() && path == responses::PATH {
             self.responses.remember(started.first_bytes(), model);
         } else if status.is_success() && path.ends_with("load_lora_adapter") {
-            self.upstream.learn_models(&self.table, model, instance).await;
+            let key = request.head.headers.get(AUTHORIZATION);
+            self.upstream.learn_models(&self.table, model, instance, key).await;
         }
     }
 }

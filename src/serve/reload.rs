@@ -133,7 +133,8 @@ impl Reloader {
 /// Its earlier failures may have been the old settings'.
 fn restart(state: &mut ModelState) {
     state.order(Job::End);
-    (state.crashes, state.last_error, state.view.load_after) = (0, None, Instant::now());
+    (state.crashes, state.last_error) = (0, None);
+    (state.view.load_after, state.view.displace_after) = (Instant::now(), Instant::now());
     state.view.eagerness = state.eagerness_unless_lazy(Eagerness::WhenQuiet);
     if state.view.stage == Stage::Down {
         (state.placement, state.view.uses_gpu) = (None, state.model.may_use_gpus());

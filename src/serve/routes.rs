@@ -70,7 +70,7 @@ pub fn router(reloader: Arc<Reloader>, upstream: Upstream, exporter: Exporter) -
     let using = Router::new()
         .route("/v1/models", any(list_models))
         .route("/v1/models/{*name}", any(show_model))
-        .route("/cuwake/status", get(status))
+        .route(access::STATUS, get(status))
         .fallback(proxy)
         .layer(needs(Right::Use));
     let file = |kind, text| {

@@ -141,8 +141,9 @@ impl Supervisor {
         let (max_wait, states) = (self.runner.table.config().max_wait, self.runner.table.states());
         let view = |state: &ModelState| {
             let mut view = state.view();
-            // Its open requests are cut, since the new ones would all be turned away otherwise.
-            if view.order == Some(Job::End) && state.ordered_at.elapsed() > max_wait {
+            // Its open requests are cut or paused, since all that wait would be turned away otherwise.
+            let is_overdue = view.order == Some(Job::End) && state.ordered_at.elapsed() > max_wait;
+            if is_overdue || state.has_drained_for(max_wait / 2) {
                 view.in_flight = 0;
             }
             if view.stage == Stage::Down && state.placement.is_none() {
@@ -150,8 +151,17 @@ impl Supervisor {
             }
             view
         };
+        let mut views = Vec::from_iter(states.iter().map(view));
+        for model in 0..views.len() {
+            // Such a start would have to give way before it could end.
+            if views[model].eagerness == Eagerness::Soon
+                && plan::delays_a_wake(&views, model, max_wait / 4, Instant::now())
+            {
+                views[model].eagerness = Eagerness::WhenQuiet;
+            }
+        }
         Room {
-            views: states.iter().map(view).collect(),
+            views,
             instances: states.iter().map(|state| state.instance.clone()).collect(),
             models: states.iter().map(|state| state.model.clone()).collect(),
             settings: &self.runner.settings,
@@ -171,15 +181,18 @@ impl Supervisor {
         // With 0 lacking, the shortage is one that this figure misses.
         let lacking = plan.makes_room_for.and_then(|model| room.lacking(model)).filter(|bytes| *bytes > 0);
 
-        let mut states = table.states();
+        let (max_wait, mut states) = (table.config().max_wait, table.states());
         plan.blocked.into_iter().for_each(|(model, why)| states[model].record_error(why));
         for (model, view) in room.views.iter().enumerate() {
             let arriving = plan.makes_room_for.filter(|arriving| !states[*arriving].swap_has_failed);
             let state = &mut states[model];
             let job = plan.jobs.iter().find(|(chosen, _)| *chosen == model).map(|(_, job)| *job);
             // A request may have been admitted since the plan was made. The checkpoint then waits for it.
-            let got_request = job == Some(Job::Checkpoint) && state.view.in_flight > 0;
-            state.view.is_draining = plan.draining.contains(&model) || got_request;
+            let got_request = job == Some(Job::Checkpoint)
+                && state.view.stage == Stage::Awake
+                && state.view.in_flight > 0
+                && !state.has_drained_for(max_wait / 2);
+            state.set_draining(plan.draining.contains(&model) || got_request);
             if job.is_some() || (state.view.is_draining && state.view.in_flight < view.in_flight) {
                 table.notify_supervisor();
             }

@@ -10,11 +10,12 @@ use axum::BoxError;
 use axum::response::Response;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes, Frame, Incoming};
-use hyper::header::{self, HeaderMap, HeaderName};
-use hyper::{Request, Uri};
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::{Request, StatusCode, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::health::Failure;
@@ -30,6 +31,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TIME_TO_CLOSE: Duration = Duration::from_millis(20);
 /// Of an answer that serve reads itself.
 const MOST_BYTES: usize = 1 << 20;
+const VLLM_TOKENS: &str = "vllm:generation_tokens_total";
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
     "expect",
@@ -92,31 +94,58 @@ impl Upstream {
         }
     }
 
-    /// Whether it is a success, and the body of a short answer.
+    /// The status and the body of a short answer.
     pub async fn call(
         &self,
         request: Request<Full<Bytes>>,
         limit: Duration,
-    ) -> anyhow::Result<(bool, Value)> {
+    ) -> anyhow::Result<(StatusCode, Bytes)> {
         let call = async {
             let (head, body) = self.0.request(request).await?.into_parts();
             let body = Limited::new(body, MOST_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
-            Ok((head.status.is_success(), serde_json::from_slice(&body.to_bytes())?))
+            Ok((head.status, body.to_bytes()))
         };
         tokio::time::timeout(limit, call).await?
     }
 
-    /// Notes what the server's `/v1/models` lists. Not every server has one.
-    pub async fn learn_models(&self, table: &ModelTable, model: usize, instance: &Instance) {
-        let list = async {
-            let request =
-                Request::get(url(&instance.authority, "/v1/models").ok()?).body(Full::default()).ok()?;
-            let (_, mut answer) =
-                self.call(request, HEALTH_TIMEOUT).await.ok().filter(|(is_success, _)| *is_success)?;
-            serde_json::from_value::<Vec<Map<String, Value>>>(answer.get_mut("data")?.take()).ok()
-        };
-        if let Some(served) = list.await {
-            table.states()[model].learn(served);
+    async fn get(
+        &self,
+        instance: &Instance,
+        path: &str,
+        key: Option<&HeaderValue>,
+    ) -> Option<(StatusCode, Bytes)> {
+        let mut request = Request::get(url(&instance.authority, path).ok()?).body(Full::default()).ok()?;
+        request.headers_mut().extend(key.map(|key| (header::AUTHORIZATION, key.clone())));
+        self.call(request, HEALTH_TIMEOUT).await.ok()
+    }
+
+    /// How many tokens vLLM has made. SGLang counts them only when a request ends.
+    pub async fn count_tokens(&self, instance: &Instance) -> Option<u64> {
+        let (_, metrics) = self.get(instance, "/metrics", None).await?;
+        let counters = str::from_utf8(&metrics).ok()?.lines().filter(|line| line.starts_with(VLLM_TOKENS));
+        counters
+            .filter_map(|line| Some(line.rsplit(' ').next()?.parse::<f64>().ok()? as u64))
+            .reduce(u64::wrapping_add)
+    }
+
+    /// Notes what the server's `/v1/models` lists. Not every server has one, and some show it only with a client's `key`.
+    pub async fn learn_models(
+        &self,
+        table: &ModelTable,
+        model: usize,
+        instance: &Instance,
+        key: Option<&HeaderValue>,
+    ) {
+        #[derive(Deserialize)]
+        struct List {
+            data: Vec<Map<String, Value>>,
+        }
+        let Some((status, body)) = self.get(instance, "/v1/models", key).await else { return };
+        instance
+            .hides_its_list
+            .store([StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status), Relaxed);
+        if let (true, Ok(List { data })) = (status.is_success(), serde_json::from_slice(&body)) {
+            table.states()[model].learn(data);
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -25,7 +25,7 @@ use super::{ports, prune, read_files};
 use crate::abi::units;
 use crate::ops::options::Options;
 use crate::os::process::Process;
-use crate::os::program;
+use crate::os::{loopback, program};
 use crate::store::Store;
 use crate::store::manifest::Automatic;
 use crate::telemetry::http;
@@ -118,10 +118,7 @@ async fn wait_until_healthy(root: &Process, order: &Order, limit: Duration) -> a
             Some(port) => [(Ipv4Addr::LOCALHOST, port).into()].into(),
             None => likely_listeners(root, &order.command).unwrap_or_default(),
         };
-        for mut at in listeners {
-            if at.ip().is_unspecified() {
-                at.set_ip(if at.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-            }
+        for at in listeners.into_iter().map(loopback::way_to) {
             // A server that has no such route is up as soon as it answers.
             let is_up = |status: StatusCode| status.is_success() || (status == 404 && order.health.is_none());
             last_seen = match ask(at, path, None, HEALTH_TIMEOUT).await {

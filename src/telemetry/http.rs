@@ -1,13 +1,17 @@
 //! The HTTP/1.1 server under `cuwake metrics` and `cuwake serve`.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use futures_util::TryFutureExt;
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -22,6 +26,8 @@ use tokio::sync::{Semaphore, watch};
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 const MOST_CONNECTIONS: u64 = 16_384;
+/// While there is no room for more connections, one is closed that has begun no request for this long.
+const CROWDED_TIMEOUT: Duration = Duration::from_secs(5);
 /// For each connection, and so for a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -98,9 +104,22 @@ pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Outp
         let _ = stream.set_nodelay(true);
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32);
         let (router, mut must_end) = (TowerToHyperService::new(router.clone()), open.subscribe());
-        let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(Peer(peer));
-            router.call(request)
+        let (requests, permits) = (Arc::new(AtomicU64::new(0)), permits.clone());
+        let is_crowded = move || permits.available_permits() == 0;
+        let service = service_fn({
+            let (requests, is_crowded) = (requests.clone(), is_crowded.clone());
+            move |mut request: Request<Incoming>| {
+                requests.fetch_add(1, Relaxed);
+                request.extensions_mut().insert(Peer(peer));
+                let is_crowded = is_crowded.clone();
+                // Its client then queues behind those that wait for a connection.
+                router.call(request).map_ok(move |mut response| {
+                    response
+                        .headers_mut()
+                        .extend(is_crowded().then(|| (CONNECTION, HeaderValue::from_static("close"))));
+                    response
+                })
+            }
         });
         tokio::spawn(async move {
             // An HTTP/1.0 answer ends with its connection, so only a reset shows that it was cut, even by our death.
@@ -110,9 +129,24 @@ pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Outp
                 .header_read_timeout(CLIENT_TIMEOUT)
                 .max_buf_size(BUFFER_BYTES)
                 .serve_connection(TokioIo::new(&mut stream), service);
+            let is_in_the_way = async {
+                loop {
+                    let before = requests.load(Relaxed);
+                    tokio::time::sleep(CROWDED_TIMEOUT).await;
+                    if is_crowded() && requests.load(Relaxed) == before {
+                        break;
+                    }
+                }
+            };
             let outcome = tokio::select! {
-                outcome = &mut connection => outcome,
-                _ = must_end.changed() => {
+                outcome = &mut connection => Some(outcome),
+                _ = must_end.changed() => None,
+                // hyper would wait for the rest of a first request's headers.
+                () = is_in_the_way => (requests.load(Relaxed) == 0).then_some(Ok(())),
+            };
+            let outcome = match outcome {
+                Some(outcome) => outcome,
+                None => {
                     std::pin::Pin::new(&mut connection).graceful_shutdown();
                     (&mut connection).await
                 }

@@ -186,6 +186,11 @@ impl Running {
         fs::read_to_string(&self.output[1]).unwrap()
     }
 
+    #[track_caller]
+    pub fn wait_to_say(&self, phrase: &str) {
+        wait_until(&format!("it says {phrase:?}"), || self.stderr().contains(phrase));
+    }
+
     /// For a command that prints `http://ADDRESS` once it listens.
     #[track_caller]
     pub fn address(&mut self) -> std::net::SocketAddr {
@@ -208,6 +213,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("a command in the background had said:\n{}", self.stderr());
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -382,6 +390,12 @@ impl Rig {
 
     pub fn status_of(&self, pid: u32) -> Value {
         self.statuses("").into_iter().find(|status| status["pid"] == pid).unwrap()
+    }
+
+    /// A process without the shim is shown as busy whenever the driver is slow to answer.
+    #[track_caller]
+    pub fn wait_for_state(&self, pid: u32, state: &str) {
+        wait_until(state, || self.status_of(pid)["state"] == state);
     }
 
     /// The driver's own answers to these steps, asked for by a process that is not cuwake.

@@ -9,7 +9,9 @@
 //
 // After `"freeze"` it answers nothing more, and after `"sicken"` its GETs fail. `"echo"` sends the body back. It lists an adapter
 // from a POST to /v1/load_lora_adapter until one to /v1/unload_lora_adapter. `"unframed"` ends the answer by closing, or with
-// `"then die"` by exiting.
+// `"then die"` by exiting. `"held"` waits until the simulator's directory has a file `go`.
+//
+// It counts its tokens in /metrics as vLLM does. With NEEDS_KEY, its /v1/models answers only a request that has some key.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -27,7 +29,7 @@
 static const char *name;
 static u64 weights, stride, samples[SAMPLES];
 
-static _Atomic int is_frozen, is_sick, has_adapter;
+static _Atomic int is_frozen, is_sick, has_adapter, tokens_made;
 static u64 size;
 
 static void say(const char *event) { dprintf(1, "%s %s\n", name, event); }
@@ -78,6 +80,7 @@ static int complete(int client, const char *head, const char *body, long length)
         int is_right = has_cuda("never") || read_word(weights + at % SAMPLES * stride) == samples[at % SAMPLES];
         snprintf(token, sizeof token, "%s-%ld;", is_right ? name : "WRONG", at);
         strcat(text, token);
+        tokens_made++;
         snprintf(part, sizeof part,
                  "data: {\"choices\":[{\"index\":0,\"text\":\"%s\",\"logprobs\":{\"tokens\":[\"%s\"],\"token_logprobs\":[-1]}}]}\n\n",
                  token, token);
@@ -112,7 +115,12 @@ static void *converse(void *argument) {
         is_sick |= strstr(body, "\"sicken\"") != NULL;
         while (is_frozen) pause();
         if (strstr(head, "load_lora_adapter")) has_adapter = !strstr(head, "unload");
-        if (is_open && !strncmp(head, "GET ", 4)) {
+        if (is_open && !strncmp(head, "GET /metrics ", 13)) {
+            snprintf(text, sizeof text, "vllm:generation_tokens_total{engine=\"0\"} %d.0\n", tokens_made);
+            reply(client, 200, text);
+        } else if (is_open && getenv("NEEDS_KEY") && strstr(head, "/v1/models ") && !strcasestr(head, "\nauthorization: ")) {
+            reply(client, 401, "{}");
+        } else if (is_open && !strncmp(head, "GET ", 4)) {
             snprintf(text, sizeof text, "{\"data\":[{\"id\":\"%s\",\"max_model_len\":4096}%s]}", name,
                      has_adapter ? ",{\"id\":\"adapter\",\"parent\":\"base\"}" : "");
             reply(client, is_sick ? 503 : 200, text);
@@ -123,10 +131,12 @@ static void *converse(void *argument) {
             reply(client, 200, text);
         } else if (is_open) {
             say("asked");
+            snprintf(text, sizeof text, "%s/go", getenv("CUWAKE_SIM_DIR") ?: ".");
+            while (strstr(body, "\"held\"") && access(text, F_OK)) usleep(5000);
             if (strstr(body, "\"crash\"")) _exit(7);
             if (strstr(body, "\"fade\"")) {
                 shutdown(client, SHUT_RDWR);
-                usleep(200000);
+                usleep(50000);
                 _exit(7);
             }
             if (strstr(body, "\"unframed\"")) {

@@ -74,6 +74,8 @@ pub struct View {
     pub load_after: Instant,
     /// The same for a checkpoint or a move to the store.
     pub unload_after: Instant,
+    /// Until then it starts only into free room, whoever asks. A failed start moves it into the future.
+    pub displace_after: Instant,
     /// Empty if they are not known.
     pub gpus: BTreeSet<Uuid>,
     /// The host memory that the model's images take. For a stored model, what they would take once fetched.
@@ -115,6 +117,7 @@ impl View {
             is_draining: false,
             load_after: now,
             unload_after: now,
+            displace_after: now,
             gpus: BTreeSet::new(),
             host_bytes: 0,
             kept: None,
@@ -136,6 +139,12 @@ impl View {
     /// For a checkpointed model.
     pub fn is_due_to_wake(&self, now: Instant) -> bool {
         (self.waiting_since.is_some() || self.is_pinned) && self.may_load(now)
+    }
+
+    /// Its start has failed, and the next must not cost another model anything.
+    pub fn must_not_displace(&self, now: Instant) -> bool {
+        now < self.displace_after
+            || (self.waiting_since.is_none() && self.eagerness == Eagerness::IntoFreeRoom)
     }
 
     fn may_load(&self, now: Instant) -> bool {
@@ -210,6 +219,27 @@ pub fn waiting_neighbours(views: &[View], model: usize) -> impl Iterator<Item = 
     };
     let waiting = views.iter().enumerate().filter(waits).map(|(_, view)| view);
     waiting.filter(move |view| may_share_a_gpu(view, &views[model]))
+}
+
+/// Whether a request has waited for `time` for a model on this one's GPUs that is up.
+pub fn delays_a_wake(views: &[View], model: usize, time: Duration, now: Instant) -> bool {
+    let mut wakes = waiting_neighbours(views, model).filter(|view| view.stage != Stage::Down);
+    wakes.any(|view| view.waiting_since.is_some_and(|since| since + time <= now))
+}
+
+/// The model whose job, or else whose stay, this one most likely waits for.
+pub fn in_the_way(views: &[View], model: usize) -> Option<usize> {
+    let is_in_the_way = |other: &View| {
+        (other.holds_gpu()
+            || matches!(other.stage, Stage::Busy(Job::Start | Job::Checkpoint | Job::Wake | Job::End)))
+            && matches!(views[model].stage, Stage::Down | Stage::Checkpointed)
+            && may_share_a_gpu(other, &views[model])
+    };
+    let others = models_where(views, is_in_the_way).into_iter().filter(|other| *other != model);
+    others.min_by_key(|other| {
+        let other = &views[*other];
+        (other.holds_gpu(), other.stage != Stage::Awake, !other.is_draining)
+    })
 }
 
 fn models_where(views: &[View], matches: impl Fn(&View) -> bool) -> Vec<usize> {
@@ -294,11 +324,7 @@ fn next_gpu_job(
         let first_kept =
             kept.iter().copied().min_by_key(|other| (views[*other].kept == Some(0), views[*other].last_used));
         let why = shortage(model, &[]);
-        if why.is_some()
-            && view.waiting_since.is_none()
-            && view.stage == Stage::Down
-            && view.eagerness == Eagerness::IntoFreeRoom
-        {
+        if why.is_some() && view.stage == Stage::Down && view.must_not_displace(now) {
             continue;
         }
         let are_in_the_way =
@@ -328,6 +354,7 @@ fn next_gpu_job(
             let other = &views[*other];
             (!other.is_draining, other.priority, other.in_flight > 0, other.last_used)
         };
+        let is_outranked = neighbours.iter().all(|other| views[*other].priority > view.priority);
         match neighbours.into_iter().filter(can_evict).min_by_key(eviction_order) {
             Some(evicted) if views[evicted].in_flight == 0 => {
                 plan.makes_room_for = Some(model);
@@ -335,7 +362,8 @@ fn next_gpu_job(
             }
             evicted => plan.draining.extend(evicted),
         }
-        ahead.extend(view.wanted_since(now).map(|_| view));
+        // One that may wait for good does not keep those behind it from room that is free.
+        ahead.extend(view.wanted_since(now).filter(|_| !is_outranked).map(|_| view));
     }
     None
 }
@@ -349,6 +377,11 @@ fn candidates(views: &[View], now: Instant) -> Vec<usize> {
         let is_wanted = || view.waiting_since.is_some() || (view.eagerness != Eagerness::Never && is_quiet());
         match view.stage {
             Stage::Checkpointed => view.is_due_to_wake(now),
+            Stage::Down
+                if view.must_not_displace(now) && delays_a_wake(views, *model, Duration::ZERO, now) =>
+            {
+                false
+            }
             Stage::Down => is_wanted() && view.may_load(now),
             _ => false,
         }

@@ -234,3 +234,26 @@ fn another_model_leaves_in_place_of_one_whose_parking_is_stuck() {
     host.want(2, 1);
     assert_eq!((host.plan(29).jobs, host.plan(30).jobs), (vec![], vec![(1, Job::Checkpoint)]));
 }
+
+#[test]
+fn a_start_that_has_failed_displaces_no_model_for_a_while_and_then_only_for_a_request() {
+    let mut host = Host::new(&[Awake, Down], 1);
+    (host.views[1].eagerness, host.views[1].displace_after) = (Eagerness::IntoFreeRoom, host.at(20));
+    assert_eq!(host.plan(20), Plan::default());
+    host.want(1, 9);
+    assert_eq!((host.plan(19).jobs, host.plan(20).jobs), (vec![], vec![(0, Job::Checkpoint)]));
+    host.views[0].stage = Checkpointed;
+    assert_eq!(host.plan(19).jobs, [(1, Job::Start)]);
+    host.want(0, 18);
+    assert_eq!(host.plan(19).jobs, [(0, Job::Wake)]);
+}
+
+#[test]
+fn a_model_that_waits_behind_a_higher_priority_keeps_no_other_from_free_room() {
+    let mut host = Host::new(&[Awake, Checkpointed, Checkpointed], 1);
+    (host.views[0].priority, host.views[0].in_flight) = (1, 1);
+    host.want(1, 0);
+    host.want(2, 1);
+    let only_2_fits = |model, leaving: &[usize]| (model == 1 && leaving.is_empty()).then(String::new);
+    assert_eq!(plan(&host.views, host.at(9), None, only_2_fits, |_| false).jobs, [(2, Job::Wake)]);
+}

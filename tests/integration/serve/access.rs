@@ -26,7 +26,7 @@ fn a_key_is_checked_before_anything_wakes_and_only_the_admin_s_changes_things() 
         assert_eq!(status("POST /cuwake/park/a", as_admin), 200);
         let passed = http::send(site.address, "POST /v1/completions", as_admin, ASK_A.as_bytes());
         assert!(passed.and_then(Answer::on).unwrap().head.contains("x-key: \r"));
-        wait_until("a refusal is logged", || serve.stderr().contains("model= status=401"));
+        serve.wait_to_say("model= status=401");
     });
 }
 
@@ -72,5 +72,55 @@ fn only_a_page_on_loopback_or_in_the_file_may_wake_a_model() {
             let answer = send("POST /v1/completions", &format!("Origin: {origin}\r\n"));
             assert!(answer.status == 200 && answer.head.contains(&allowed));
         }
+    });
+}
+
+#[test]
+fn a_server_s_own_routes_that_change_it_need_what_the_controls_need() {
+    let changing = [
+        "/update_weights_from_disk",
+        "/sleep",
+        "/v1/load_lora_adapter",
+        "/v1/load_lora%5Fadapter",
+        "/v1/../sleep",
+    ];
+    for (keys, refused) in [("api_keys = 'user'\nadmin_keys = 'boss'", 401), ("api_keys = 'user'", 403)] {
+        on_site(1, keys, |mut site| {
+            let _serve = site.model("a", "").serve();
+            let status = |path: &str, key: &str| {
+                let headers = format!("Authorization: Bearer {key}\r\nX-Forwarded-For: 192.0.2.1\r\n");
+                site.call(&format!("POST {path}"), &headers, ASK_A).0
+            };
+            assert_eq!(changing.map(|path| status(path, "user")), [refused; 5]);
+            assert_eq!(
+                ["/tokenize", "/generate", "/v1/embeddings"].map(|path| status(path, "user")),
+                [200; 3]
+            );
+            assert_eq!(status("/sleep", "boss") == 200, keys.contains("boss"));
+        });
+    }
+}
+
+#[test]
+fn a_browser_that_does_not_name_its_page_reaches_no_route_that_may_change_a_model() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let status = |path, headers| site.call(&format!("GET {path}"), headers, "").0;
+        let browser = "User-Agent: Mozilla/5.0\r\n";
+        assert_eq!(
+            ["/flush_cache", "/cuwake/upstream/a/v1/models"].map(|path| status(path, browser)),
+            [403; 2]
+        );
+        assert_eq!([status("/flush_cache", ""), status("/version", browser)], [200; 2]);
+    });
+}
+
+#[test]
+fn an_alias_reaches_a_server_that_shows_its_name_only_with_a_client_s_key() {
+    on_site(1, "admin_keys = 'boss'", |mut site| {
+        let _serve = site.model("a", "aliases = ['gpt-4']\nenv.NEEDS_KEY = 1").serve();
+        let body = |name| format!(r#"{{"model":"{name}","prompt":"echo"}}"#);
+        let both = "Authorization: Bearer its-own\r\nX-Api-Key: boss\r\n";
+        assert_eq!(site.call("POST /v1/completions", both, &body("gpt-4")), (200, body("a")));
     });
 }

@@ -135,3 +135,31 @@ fn a_name_that_a_model_s_earlier_server_had_is_not_used_after_a_reload() {
         assert_eq!(site.call("POST /v1/completions", "", &body("a")), (200, body("new")));
     });
 }
+
+#[test]
+fn connections_that_send_nothing_make_room_for_those_that_wait() {
+    on_site(1, "", |mut site| {
+        site.model("a", "");
+        let _serve = site.launch_with(site.rig.command("prlimit").arg("--nofile=128").arg(&*CUWAKE));
+        site.ask("a");
+        let silent = Vec::from_iter((0..40).map(|_| TcpStream::connect(site.address).unwrap()));
+        site.ask("a");
+        // Long before the time that any client may be silent for.
+        silent[0].set_read_timeout(Some(crate::rig::PATIENCE / 2)).unwrap();
+        assert_eq!((&silent[0]).read(&mut [0]).unwrap(), 0);
+    });
+}
+
+#[test]
+fn the_queue_of_a_model_that_does_not_come_up_leaves_memory_for_the_others() {
+    on_site(1, "max_body = 256MiB", |mut site| {
+        let keys = format!("lazy = true\ngpus = []\nenv.WAIT_FOR = {:?}", site.path("never"));
+        let _serve = site.model("a", "").model("never", &keys).serve();
+        let body = vec![b' '; 180 << 20];
+        let send = || http::send(site.address, "POST /cuwake/upstream/never/v1/completions", "", &body);
+        let _waiting = [send(), send()];
+        site.wait_for("never", "waiting", 2);
+        assert_rejected(send(), 429, "try again soon");
+        site.ask("a");
+    });
+}

@@ -11,10 +11,11 @@ fn a_request_outlives_its_model_until_the_answer_has_begun() {
         let _serve = site
             .custom_model("a", &format!("command = ['sh', '-c', '{}; sleep 600']", Site::command()))
             .serve();
+        let model = number(&site.rig.status("a")["pid"]) as u32;
         let (shell, mut begun) = (site.pid("a"), site.stream("a"));
-        let silent = site.post("a", r#","stream":true,"pause_ms":1500"#).unwrap();
+        let silent = site.post("a", r#","stream":true,"pause_ms":3000"#).unwrap();
         wait_until("the model has both", || site.count("a asked") == 2);
-        kill(number(&site.rig.status("a")["pid"]) as u32);
+        kill(model);
 
         assert!(
             std::iter::repeat_with(|| begun.chunk())
@@ -76,17 +77,13 @@ fn a_model_that_cannot_start_says_why_and_holds_no_other_up() {
             .model("taken", "")
             .model("good", "");
         let serve = site.serve();
-        let assert_fails = |name, why| {
-            let answer = || site.post(name, "").and_then(Answer::on).and_then(Answer::text).unwrap();
-            wait_until(why, || answer().contains(why));
-        };
-        assert_fails("missing", "its process has exited");
-        assert_fails("squatted", "something else listens on port");
-        assert_fails("slow", "it was not ready within 100ms");
-        assert_fails("bare", "must pass LD_PRELOAD on");
+        site.wait_for_refusal("missing", "its process has exited");
+        site.wait_for_refusal("squatted", "something else listens on port");
+        site.wait_for_refusal("slow", "it was not ready within 100ms");
+        site.wait_for_refusal("bare", "must pass LD_PRELOAD on");
         wait_until("the back-off has grown", || site.jobs("missing", "starting", "failed") >= 5.0);
         assert_rejected(site.post("missing", ""), 503, "missing ");
-        wait_until("it is served", || site.post("good", "").and_then(Answer::on).unwrap().status == 200);
+        site.ask_until_served("good");
 
         serve.signal(Signal::INT);
         serve.finish().exits(0, &["missing: it exited with code 127"]);
@@ -145,10 +142,11 @@ fn the_next_serve_adopts_the_models_in_any_state() {
 fn a_stop_lets_open_requests_end_and_may_keep_the_models() {
     on_site(1, "keep_models = true", |mut site| {
         let serve = site.model("a", "").serve();
-        let (pid, open) = (site.pid("a"), site.post("a", r#","max_tokens":40,"pause_ms":10"#).unwrap());
-        site.wait_for("a", "in_flight", 1);
+        let (pid, open) = (site.pid("a"), site.held("a"));
         serve.signal(Signal::TERM);
-        assert_completes(open, "a", 40);
+        serve.wait_to_say("stopping");
+        site.release();
+        assert_completes(open, "a", 1);
         serve.finish().success();
         let _serve = site.serve();
         assert_eq!(site.pid("a"), pid);
@@ -237,15 +235,15 @@ fn a_model_starts_from_its_snapshot_after_an_upgrade_has_replaced_the_command() 
 
 #[test]
 fn a_model_that_is_stopped_for_less_than_health_timeout_is_not_lost() {
-    on_site(1, "idle = 50ms\nmax_wait = 3s", |mut site| {
+    on_site(1, "idle = 50ms\nhealth_timeout = 1h", |mut site| {
         let serve = site.model("a", "").serve();
         site.wait_for("a", "state", "parked");
         let pid = Pid::from_raw(site.pid("a") as i32).unwrap();
         rustix::process::kill_process(pid, Signal::STOP).unwrap();
-        assert_rejected(site.post("a", ""), 503, "is stopped; continue it");
+        site.impatiently(|| site.wait_for_refusal("a", "is stopped; continue it"));
         drop(serve);
         let _serve = site.launch();
-        assert_rejected(site.post("a", ""), 503, "is stopped; continue it");
+        site.impatiently(|| site.wait_for_refusal("a", "is stopped; continue it"));
         rustix::process::kill_process(pid, Signal::CONT).unwrap();
         site.ask("a");
         assert_eq!(site.count("a started"), 1);

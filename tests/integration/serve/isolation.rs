@@ -12,7 +12,7 @@ fn a_model_that_hangs_or_is_stopped_gives_up_its_gpu() {
         let _open = site.post("a", r#","prompt":"freeze""#);
         site.wait_for("a", "in_flight", 1);
         site.ask("b");
-        assert!(serve.stderr().contains("a: it has been unhealthy"), "{}", serve.stderr());
+        serve.wait_to_say("a: it has been unhealthy");
     });
     on_site(1, "min_stay = 0\nhealth_timeout = 100ms", |mut site| {
         let _serve = site.model("a", "").model("b", "").serve();
@@ -38,7 +38,7 @@ fn a_model_that_freezes_in_the_driver_is_killed_once_another_waits() {
         let serve = site.model("a", "").model("b", "").serve();
         let _frozen = site.rig.fault_in(site.pid("b"), "checkpoint", "hold");
         site.ask("a");
-        assert!(serve.stderr().contains("b: it has been frozen in the driver"), "{}", serve.stderr());
+        serve.wait_to_say("b: it has been frozen in the driver");
         site.ask("b");
     });
 }
@@ -50,7 +50,7 @@ fn a_start_that_no_request_waits_for_gives_way_and_displaces_no_one_again() {
         site.model("a", "").model("never", &waits);
         let _serve = site.launch();
         site.wait_for("never", "state", "starting");
-        site.ask("a");
+        site.ask_until_served("a");
         assert!(site.health("never")["error"].as_str().unwrap().contains("gave way"));
         std::thread::sleep(std::time::Duration::from_secs(1));
         assert_eq!(
@@ -135,7 +135,7 @@ fn a_stopped_model_is_started_again_for_its_own_requests() {
             rustix::process::kill_process(Pid::from_raw(site.pid(name) as i32).unwrap(), Signal::STOP)
                 .unwrap();
             site.ask(name);
-            assert!(serve.stderr().contains(&format!("{name}: a signal has kept it stopped")));
+            serve.wait_to_say(&format!("{name}: a signal has kept it stopped"));
         }
     });
 }
@@ -150,7 +150,72 @@ fn a_model_that_is_stopped_in_the_middle_of_its_parking_does_not_starve_its_gpu(
         rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP).unwrap();
         drop(held);
         assert_completes(waiting, "a", 1);
-        assert!(serve.stderr().contains("b: a signal has kept it stopped"), "{}", serve.stderr());
+        serve.wait_to_say("b: a signal has kept it stopped");
         site.ask("b");
+    });
+}
+
+#[test]
+fn an_answer_that_never_ends_is_paused_for_another_model_and_goes_on_whole() {
+    on_site(1, "min_stay = 0\nmax_wait = 4s", |mut site| {
+        let _serve = site.model("a", "").model("b", "").serve();
+        site.ask_until_served("a");
+        let open = site.held("a");
+        site.ask_until_served("b");
+        site.release();
+        assert_completes(open, "a", 1);
+        assert_eq!([site.count("a started"), site.count("a asked")], [1, 2]);
+    });
+}
+
+#[test]
+fn an_engine_that_passes_its_health_check_and_makes_no_token_is_started_again() {
+    on_site(2, "health_timeout = 100ms", |mut site| {
+        let serve = site.model("slow", "").model("hung", "gpu_memory = 40M").serve();
+        let slow = site.post("slow", r#","max_tokens":100000,"pause_ms":20"#);
+        let hung = site.held("hung");
+        serve.wait_to_say("hung: its engine has made no token for 4s");
+        wait_until("it has the request again", || site.count("hung asked") == 2);
+        site.release();
+        assert_completes(hung, "hung", 1);
+        assert_eq!([site.count("hung started"), site.count("slow started")], [2, 1]);
+        drop(slow);
+    });
+}
+
+#[test]
+fn a_model_whose_parking_keeps_failing_is_ended_for_the_one_that_waits() {
+    // The one stays awake, and the other keeps its context.
+    for engine in ["staged", "direct"] {
+        on_site(1, "min_stay = 0", |mut site| {
+            let serve = site.model("a", "").model("b", &format!("engine = '{engine}'")).serve();
+            let _fault = site.rig.fault_in(site.pid("b"), "checkpoint", "error 999");
+            site.ask("a");
+            serve.wait_to_say("b: it cannot be parked");
+            site.ask("b");
+        });
+    }
+}
+
+#[test]
+fn clients_of_a_model_that_never_starts_do_not_keep_another_from_the_gpu() {
+    on_site(1, "min_stay = 0", |mut site| {
+        let keys = format!("lazy = true\nstart_timeout = 3s\nenv.WAIT_FOR = {:?}", site.path("never"));
+        let _serve = site.model("a", "").model("never", &keys).serve();
+        let _waiting = site.post("never", "");
+        wait_until("its start has failed", || site.jobs("never", "starting", "failed") == 1.0);
+        (0..3).for_each(|_| site.ask("a"));
+        assert_eq!(site.jobs("a", "parking", "done"), 1.0);
+    });
+}
+
+#[test]
+fn a_503_names_the_model_that_was_in_the_way() {
+    on_site(1, "", |mut site| {
+        let keys = format!("lazy = true\nenv.WAIT_FOR = {:?}", site.path("never"));
+        let _serve = site.model("a", "min_stay = 0").model("never", &keys).serve();
+        let _waiting = site.post("never", "");
+        site.wait_for("never", "state", "starting");
+        site.impatiently(|| site.wait_for_refusal("a", "behind never, which is starting"));
     });
 }

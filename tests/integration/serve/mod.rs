@@ -144,6 +144,45 @@ impl Site<'_> {
         assert_completes(self.post(name, r#","max_tokens":3"#).unwrap(), name, 3);
     }
 
+    /// For a site whose `max_wait` is so short that a busy host may miss it.
+    #[track_caller]
+    fn ask_until_served(&self, name: &str) {
+        let text = || self.post(name, "").and_then(Answer::on).and_then(Answer::text).unwrap();
+        wait_until("it is served", || text().contains(&expected(name, 1)));
+    }
+
+    /// Runs `test` with a `max_wait` that soon passes.
+    fn impatiently(&self, test: impl FnOnce()) {
+        let reload = |keys: &str| {
+            fs::write(self.path("models.toml"), format!("{keys}\n{}", self.text)).unwrap();
+            self.operate("reload");
+        };
+        reload("max_wait = 300ms");
+        test();
+        reload("");
+    }
+
+    /// Asks until the 503 has this cause, which serve may take a moment to find.
+    #[track_caller]
+    fn wait_for_refusal(&self, name: &str, why: &str) {
+        wait_until(why, || {
+            let answer = self.post(name, "").and_then(Answer::on).unwrap();
+            answer.status == 503 && answer.text().unwrap().contains(why)
+        });
+    }
+
+    /// A request that its model has, and answers only after `release`.
+    fn held(&self, name: &str) -> std::net::TcpStream {
+        let asked = || self.count(&format!("{name} asked"));
+        let (before, connection) = (asked(), self.post(name, r#","prompt":"held""#).unwrap());
+        wait_until("the model has it", || asked() > before);
+        connection
+    }
+
+    fn release(&self) {
+        fs::write(self.path("go"), "").unwrap();
+    }
+
     /// A stream that has begun, and goes on until it is dropped.
     #[track_caller]
     fn stream(&self, name: &str) -> Answer {

@@ -13,21 +13,21 @@ fn a_reload_touches_only_what_has_changed_and_a_bad_file_changes_nothing() {
 
         fs::write(&file, format!("{}prot = 1", site.text)).unwrap();
         serve.signal(Signal::HUP);
-        wait_until("it is refused", || serve.stderr().contains("unknown field `prot`"));
+        serve.wait_to_say("unknown field `prot`");
         fs::write(&file, format!("store = '/tmp'\n{}", site.text)).unwrap();
         reload(&site).exits(1, &["only when serve starts", "Nothing has changed"]);
 
-        let open = site.post("changed", r#","max_tokens":30,"pause_ms":20"#).unwrap();
-        site.wait_for("changed", "in_flight", 1);
+        let open = site.held("changed");
         site.text = site.text.replace("1h", "2h").replace("A = 1", "A = 2").replace("'removed'", "'added'");
         fs::write(&file, &site.text).unwrap();
         let changes = "reloaded: added added; removed removed; restarting changed; updated tuned\n";
         assert_eq!(reload(&site).success().stdout, changes);
+        site.release();
         ["changed", "added", "same"].into_iter().for_each(|name| site.ask(name));
-        assert_completes(open, "changed", 30);
+        assert_completes(open, "changed", 1);
         assert_rejected(site.post("removed", ""), 404, "there is no model");
         assert_eq!((pids(&site), site.count("changed started")), (before, 2));
-        assert!(!site.rig.processes().contains(&removed));
+        wait_until("it has ended", || !site.rig.processes().contains(&removed));
         assert_eq!(reload(&site).success().stdout, "reloaded: no model has changed\n");
     });
 }
@@ -49,13 +49,13 @@ fn check_reads_a_file_and_starts_nothing() {
 
 #[test]
 fn routes_load_park_stop_and_pin_a_model_and_pass_any_path_to_it() {
-    on_site(1, "min_stay = 0\nmax_wait = 2s", |mut site| {
+    on_site(1, "min_stay = 0", |mut site| {
         let serve = site.model("team/a", "lazy = true").model("b", "").serve();
         assert_eq!(site.states(["team/a", "b"]), ["down", "awake"]);
         for (action, state) in [("load", "awake"), ("park", "parked"), ("stop", "down"), ("pin", "awake")] {
             assert_eq!(site.operate(&format!("{action}/team/a"))["state"], state);
         }
-        assert_rejected(site.post("b", ""), 503, "short");
+        site.impatiently(|| site.wait_for_refusal("b", "short"));
         assert_eq!(site.call("POST /cuwake/park/team%2Fa", "", "").0, 409);
         site.operate("unpin/team/a");
         site.ask("b");
@@ -87,5 +87,19 @@ fn a_reload_adopts_a_model_that_an_earlier_serve_left() {
         site.operate("reload");
         site.ask("b");
         assert_eq!(site.pid("b"), pid);
+    });
+}
+
+#[test]
+fn a_request_that_a_stop_cuts_does_not_start_its_model_again() {
+    on_site(1, "", |mut site| {
+        let _serve = site.model("a", "").serve();
+        let open = site.held("a");
+        site.impatiently(|| {
+            site.call("POST /cuwake/stop/a", "", "");
+            assert_rejected(Ok(open), 502, "was told to stop");
+        });
+        site.wait_for("a", "state", "down");
+        assert_eq!(site.count("a started"), 1);
     });
 }

@@ -60,7 +60,7 @@ fn the_least_recently_used_model_makes_room() {
 
 #[test]
 fn models_keep_their_contexts_through_switches_until_they_are_idle() {
-    on_site(1, "min_stay = 0\nidle = 3s", |mut site| {
+    on_site(1, "min_stay = 0\nidle = 1h", |mut site| {
         // Room for both contexts, and the memory of one model.
         site.rig.set("CUWAKE_SIM_MEMORY", "250MiB");
         let command = format!("command = '{}'", Site::command().replace("} 16", "} 128"));
@@ -75,6 +75,8 @@ fn models_keep_their_contexts_through_switches_until_they_are_idle() {
             (site.health("a")["state"].clone(), site.rig.status("a")["keeps_context"].clone()),
             ("parked".into(), true.into())
         );
+        fs::write(site.path("models.toml"), site.text.replace("1h", "100ms")).unwrap();
+        site.operate("reload");
         wait_until("the GPU is free", || {
             ["a", "b"].iter().all(|name| site.rig.status(name)["gpu_bytes"] == 0)
         });
@@ -115,7 +117,7 @@ fn a_model_that_cannot_drop_its_cache_is_parked_with_it() {
     on_site(1, "idle = 50ms", |mut site| {
         let serve = site.model("a", "drop_cache = true").serve();
         site.wait_for("a", "state", "parked");
-        assert!(serve.stderr().contains("a: it keeps its cache"), "{}", serve.stderr());
+        serve.wait_to_say("a: it keeps its cache");
         site.ask("a");
     });
 }
@@ -189,12 +191,12 @@ fn a_relative_store_and_cache_outlast_the_working_directory_of_serve() {
 
 #[test]
 fn a_gpu_that_another_program_fills_gives_a_503_that_names_it_and_loses_nothing() {
-    on_site(1, "idle = 50ms\nmax_wait = 2s", |mut site| {
+    on_site(1, "idle = 50ms", |mut site| {
         let _serve = site.model("a", "").serve();
         site.wait_for("a", "state", "parked");
         let mut hog = site.rig.launch("hog");
         hog.tell("context 0");
-        assert_rejected(site.post("a", ""), 503, &format!("pid {} (subject) holds", hog.pid));
+        site.impatiently(|| site.wait_for_refusal("a", &format!("pid {} (subject) holds", hog.pid)));
         drop(hog);
         site.ask("a");
         assert_eq!(site.count("a started"), 1);

@@ -52,7 +52,7 @@ fn a_command_whose_server_runs_elsewhere_is_refused_and_told_to_stop() {
         let _server =
             Running::start(site.rig.command(program("model")).args(["boxed", &port.to_string(), "1"]));
         wait_until("it is told to stop", || stopped.exists());
-        wait_until("the cause is named", || serve.stderr().contains("its server is not below its command"));
+        serve.wait_to_say("its server is not below its command");
     });
 }
 
