@@ -109,7 +109,7 @@ fn every_failure_exits_1_and_changes_nothing() {
             rig.cuda_checkpoint(&format!("{flags} --pid {pid}")).exits(1, &["is stopped", "kill -CONT"]);
         }
         subject.signal(Signal::CONT);
-        subject.tell("spin 1000");
+        subject.tell("spin 4000");
         rig.cuda_checkpoint(&format!("--action lock --pid {pid} --timeout 50")).exits(1, &["outlasted"]);
         answer(rig, "--action lock --timeout 0", pid);
         rig.cuda_checkpoint(&format!("--toggle --pid {pid}")).exits(1, &["it is locked"]);

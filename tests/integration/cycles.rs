@@ -189,9 +189,13 @@ fn the_shim_s_threads_sleep_while_the_program_runs() {
         let mut subject = rig.set("CUWAKE_THREADS", "3").subject("model");
         rig.cycle(&mut subject);
         subject.settle();
-        // A thread that spins or polls never stays asleep with the same count of context switches.
+        // A thread that spins or polls never stays asleep with the same count of context switches. The control thread
+        // looks for its socket each second.
         let activity = |subject: &Subject| {
-            let ours = subject.threads().into_iter().filter(|(name, _)| name.starts_with("cuwake"));
+            let ours = subject
+                .threads()
+                .into_iter()
+                .filter(|(name, _)| name.starts_with("cuwake") && name != "cuwake-control");
             let status = ours
                 .map(|(_, task)| std::fs::read_to_string(task.join("status")).unwrap())
                 .collect::<String>();
@@ -202,14 +206,21 @@ fn the_shim_s_threads_sleep_while_the_program_runs() {
                 .join("\n")
         };
         let mut asleep = String::new();
-        wait_until("all four sleep", || {
+        wait_until("all three sleep", || {
             std::mem::replace(&mut asleep, activity(&subject)) == asleep
-                && asleep.matches("sleeping").count() == 4
+                && asleep.matches("sleeping").count() == 3
         });
+        let control_switches = |subject: &Subject| {
+            let (_, task) = subject.threads().into_iter().find(|(name, _)| name == "cuwake-control").unwrap();
+            let status = <procfs::process::Status as procfs::FromRead>::from_file(task.join("status"));
+            status.unwrap().voluntary_ctxt_switches.unwrap()
+        };
+        let (began, before) = (std::time::Instant::now(), control_switches(&subject));
         subject.tell("count 2");
         std::thread::sleep(std::time::Duration::from_millis(300));
         subject.tell("stop");
         assert_eq!(activity(&subject), asleep);
+        assert!(control_switches(&subject) - before <= 2 * (began.elapsed().as_secs() + 1));
     });
 }
 

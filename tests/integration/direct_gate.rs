@@ -90,7 +90,7 @@ fn work_that_outlasts_the_timeout_leaves_the_gate_open_and_shorter_work_is_saved
     on_each_driver(|rig| {
         let mut subject = rig.direct_subject("model");
         // One is queued on the GPU. The other keeps a call in flight.
-        for request in ["queue-spin 1500", "wait-for-spin 1500"] {
+        for request in ["queue-spin 4000", "wait-for-spin 4000"] {
             subject.tell(request);
             rig.cuwake("checkpoint model --lock-timeout 100ms")
                 .exits(1, &["outlasted", "running, as before"]);

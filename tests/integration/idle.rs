@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::rig::{
-    CUWAKE, MIB, Rig, number, on_each_driver, on_simulator, program, simulated_gpu, wait_until,
-};
+use crate::rig::{CUWAKE, MIB, Rig, on_each_driver, on_simulator, program, simulated_gpu, wait_until};
 use crate::subject::Subject;
 
 const SHORT: &str = "200ms";
@@ -107,12 +105,12 @@ fn the_steps_take_the_arguments_that_released_shims_give() {
 #[test]
 fn a_running_kernel_is_work_and_so_are_steady_calls() {
     on_each_driver(|rig| {
-        let mut subject = launch(rig, "model", "500ms").loaded();
+        let mut subject = launch(rig, "model", "2s").loaded();
+        subject.tell("queue-spin 4000");
         let before = cycles(rig, "model");
-        subject.tell("queue-spin 2000");
-        sleep(Duration::from_millis(1500));
+        sleep(Duration::from_secs(3));
         subject.tell("count 1");
-        sleep(2 * A_WHILE);
+        sleep(Duration::from_secs(4));
         assert_eq!(cycles(rig, "model"), before);
         subject.tell("stop").assert_intact();
     });
@@ -213,11 +211,11 @@ fn two_that_cannot_share_the_gpu_take_turns_and_what_can_never_fit_fails_at_once
 fn an_allocation_waits_for_a_busy_program_and_two_that_wait_for_each_other_both_go_on() {
     on_simulator(|rig| {
         let [mut a, mut b] = two_programs(rig);
-        a.tell(&format!("zeros {}", 100 * MIB)).tell("count 1");
+        a.tell(&format!("zeros {}", 100 * MIB)).tell("begin-capture");
         b.tell(&format!("zeros {}", 100 * MIB)).send(&format!("zeros {}", 100 * MIB));
         wait_until("it says so", || b.stderr().contains("b waits for a to go idle"));
         assert_eq!(cycles(rig, "a"), 0);
-        a.send("stop");
+        a.send("end-capture");
         a.send(&format!("zeros {}", 100 * MIB));
         assert_eq!([a.next_line(), a.next_line(), b.next_line()], ["0"; 3]);
         [a, b].iter_mut().for_each(Subject::assert_intact);
@@ -229,12 +227,11 @@ fn processes_that_share_memory_leave_and_wake_together() {
     on_each_driver(|rig| {
         let mut exporter = launch(rig, "model", "500ms").loaded();
         let (mut importer, handle) = (exporter.spawn(rig).loaded(), exporter.ask("export"));
-        importer.tell(&format!("import-ipc {handle}")).tell("count 1");
-        let before =
-            number(&rig.status_of(exporter.pid)["last_cycle"].get("number").cloned().unwrap_or(0.into()));
+        importer.tell(&format!("import-ipc {handle}")).tell("begin-capture");
+        let before = rig.status_of(exporter.pid)["last_cycle"]["number"].clone();
         sleep(2 * A_WHILE);
-        assert_eq!(rig.status_of(exporter.pid)["last_cycle"]["number"].as_u64().unwrap_or(0), before);
-        importer.tell("stop");
+        assert_eq!(rig.status_of(exporter.pid)["last_cycle"]["number"], before);
+        importer.tell("end-capture");
         for subject in [&mut importer, &mut exporter] {
             wait_for_sleep(rig, "model");
             subject.assert_intact();
@@ -264,11 +261,18 @@ fn a_step_that_is_killed_at_any_moment_is_taken_again() {
             ("create", true),
             ("unlock", true),
         ] {
+            // An open capture keeps it on the GPU until the fault is in place.
             if is_waking {
                 wait_for_sleep(rig, "model");
+            } else {
+                subject.tell("begin-capture");
             }
             let held = rig.fault(&subject, phase, "hold");
-            is_waking.then(|| subject.send("check"));
+            if is_waking {
+                subject.send("check");
+            } else {
+                subject.tell("end-capture");
+            }
             held.wait_until_reached();
             kill_steps();
             drop(held);

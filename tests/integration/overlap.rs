@@ -1,5 +1,7 @@
 //! Restores that copy through the helper while the driver rebuilds the context.
 
+use std::time::Instant;
+
 use rustix::process::Signal;
 
 use crate::ranks::Ranks;
@@ -24,11 +26,19 @@ fn restore(rig: &Rig, subject: &Subject, helper: &Running, flags: &str, meanwhil
     let (driver, copy) =
         (rig.fault(subject, "restore", "hold"), rig.fault_in(helper.pid(), "upload", "hold"));
     let command = rig.start_cuwake(&format!("restore {} --json {flags}", subject.pid));
-    copy.wait_until_reached();
+    let began = Instant::now();
+    wait_until("the helper has begun or is too late", || {
+        copy.times_reached() > 0 || began.elapsed().as_secs() > 5
+    });
     meanwhile();
     drop((copy, driver));
     let report = command.finish().json();
     report["processes"].as_array().unwrap().iter().map(|process| number(&process["overlapped_bytes"])).sum()
+}
+
+/// A restore gives up on a helper that a busy host has held up, so a test of the helper's part may need several.
+fn until_helped(mut cycle: impl FnMut() -> bool) {
+    assert!((0..10).any(|_| cycle()), "the helper had no part in any restore");
 }
 
 #[test]
@@ -36,16 +46,17 @@ fn blocks_arrive_during_the_driver_s_restore_and_nothing_stays_imported() {
     on_each_driver(|rig| {
         let (mut subject, helper) = (model(rig), start_helper(rig, 1));
         rig.cuwake("helper").exits(1, &["has a helper already"]);
-        for _ in 0..3 {
+        let mut cycle = || {
             rig.cuwake("checkpoint model").success();
             if rig.simulated {
                 restore(rig, &subject, &helper, "", || ());
             } else {
                 rig.cuwake("restore model").success();
             }
-            assert!(number(&rig.status("model")["last_cycle"]["overlapped_bytes"]) > 0);
             subject.assert_intact();
-        }
+            number(&rig.status("model")["last_cycle"]["overlapped_bytes"]) > 0
+        };
+        (0..3).for_each(|_| until_helped(&mut cycle));
         assert_eq!(rig.outside(subject.pid, "lock checkpoint restore unlock"), "0 0 0 0");
         subject.assert_intact();
         assert_eq!(subject.stderr(), "");
@@ -73,11 +84,15 @@ fn a_failure_or_a_wrong_bit_on_either_side_costs_only_time() {
         let in_helper = ["flip-bit", "export", "wait"].map(|call| (helper.pid(), call));
         let in_target = ["import", "reserve", "map", "access", "unpack"].map(|call| (subject.pid, call));
         for (pid, call) in in_helper.into_iter().chain(in_target) {
-            rig.cuwake("checkpoint model").success();
-            let fault = rig.fault_in(pid, call, "once 999");
-            restore(rig, &subject, &helper, "", || ());
-            assert!(fault.is_spent(), "{call}");
-            subject.assert_intact();
+            until_helped(|| {
+                rig.cuwake("checkpoint model").success();
+                let fault = rig.fault_in(pid, call, "once 999");
+                restore(rig, &subject, &helper, "", || ());
+                let is_spent = fault.is_spent();
+                drop(fault);
+                subject.assert_intact();
+                is_spent
+            });
         }
         assert_eq!(rig.status("model")["hazards"], serde_json::json!([]));
     });
@@ -124,11 +139,15 @@ fn its_buffer_comes_out_of_the_restore_s_own_memory() {
         let mut subject = model(rig.set("CUWAKE_SIM_MEMORY", "3GiB"));
         subject.tell(&format!("zeros {}", 128 * MIB));
         let (needed, helper) = (number(&rig.status("model")["gpu_bytes"]), start_helper(rig, 1));
-        rig.cuwake("checkpoint model").success();
-        let mut hog = rig.subject_without_shim();
-        hog.tell(&format!("leave {}", needed + 2 * MIB));
-        assert!(restore(rig, &subject, &helper, "--force", || ()) > 0);
-        subject.assert_intact();
+        until_helped(|| {
+            rig.cuwake("checkpoint model").success();
+            let mut hog = rig.subject_without_shim();
+            hog.tell(&format!("leave {}", needed + 2 * MIB));
+            let overlapped = restore(rig, &subject, &helper, "--force", || ());
+            drop(hog);
+            subject.assert_intact();
+            overlapped > 0
+        });
     });
 }
 

@@ -214,7 +214,7 @@ fn a_stored_target_comes_back_after_a_cleaner_has_emptied_the_runtime_directory(
     on_simulator(|rig| {
         let (_store, mut subject) = (store(rig), rig.subject("model"));
         park(rig);
-        fs::remove_dir_all(rig.runtime_dir()).unwrap();
+        subject.while_stopped(|| fs::remove_dir_all(rig.runtime_dir()).unwrap());
         rig.cuwake("restore model").success();
         subject.assert_intact();
     });

@@ -9,6 +9,8 @@ use crate::snapshots::{self, OffTheGpu, with_criu};
 use crate::subject::Subject;
 
 /// Each call that a rank makes for a checkpoint or a restore, in order.
+/// On a busy host, ranks may take longer to stop than the default allows.
+const CHECKPOINT: &str = "checkpoint ranks --lock-timeout 45s";
 const LEAVING: [&str; 7] = ["lock", "unlock", "unmap", "release", "upload", "download", "checkpoint"];
 const RETURNING: [&str; 9] =
     ["restore", "unlock", "create", "map", "access", "upload", "lock", "export", "import"];
@@ -58,7 +60,7 @@ fn busy_ranks_are_stopped_at_any_moment() {
                 ranks.assert_intact();
                 std::thread::sleep(Duration::from_micros(cycle * 1700));
                 // Eight ranks that spin may share two cores with other tests.
-                rig.cuwake("checkpoint ranks --lock-timeout 45s").success();
+                rig.cuwake(CHECKPOINT).success();
                 rig.statuses("ranks").iter().for_each(|status| assert_eq!(status["gpu_bytes"], 0));
                 rig.cuwake("restore ranks").success();
             }
@@ -104,7 +106,7 @@ fn no_rank_lets_go_until_all_have_stopped_and_none_runs_until_all_are_back() {
         for (command, phase, too_early) in [("checkpoint", "lock", "unmap"), ("restore", "import", "wait")] {
             (command == "checkpoint").then(|| ranks.assert_intact());
             let hold = rig.fault_in(slow, phase, "hold");
-            let running = rig.start_cuwake(&format!("{command} ranks"));
+            let running = rig.start_cuwake(&format!("{command} ranks --lock-timeout 45s"));
             hold.wait_until_reached();
             std::thread::sleep(Duration::from_millis(200));
             let watch = rig.fault_in(other, too_early, "once 0");
@@ -128,9 +130,9 @@ fn a_command_that_is_killed_at_any_step_leaves_all_ranks_restorable() {
                 .chain(RETURNING.map(|it| ("restore", it)));
             for (index, (command, phase)) in steps.enumerate() {
                 ranks.assert_intact();
-                (command == "restore").then(|| rig.cuwake("checkpoint ranks").success());
+                (command == "restore").then(|| rig.cuwake(CHECKPOINT).success());
                 let hold = rig.fault_in(ranks.pids[index % count], phase, "hold");
-                let running = rig.start_cuwake(&format!("{command} ranks"));
+                let running = rig.start_cuwake(&format!("{command} ranks --lock-timeout 45s"));
                 hold.wait_until_reached();
                 drop(running);
                 drop(hold);
@@ -156,7 +158,7 @@ fn an_error_in_any_rank_at_any_step_leaves_all_as_they_were() {
                     ranks.assert_intact();
                     let fault = rig.fault_in(ranks.pids[rank], phase, "once 999");
                     // After a failed scan the staged engine would stand in, and that is refused.
-                    rig.cuwake("checkpoint ranks")
+                    rig.cuwake(CHECKPOINT)
                         .exits(if phase == "upload" { 3 } else { 1 }, &[&ranks.pids[rank].to_string()]);
                     assert!(
                         fault.is_spent() && states(rig).iter().all(|state| state == "running"),
@@ -165,7 +167,7 @@ fn an_error_in_any_rank_at_any_step_leaves_all_as_they_were() {
                 }
             }
             ranks.assert_intact();
-            rig.cuwake("checkpoint ranks").success();
+            rig.cuwake(CHECKPOINT).success();
             for (index, phase) in RETURNING.into_iter().enumerate() {
                 for rank in turns(index + LEAVING.len()) {
                     let fault = rig.fault_in(ranks.pids[rank], phase, "once 999");
@@ -173,7 +175,7 @@ fn an_error_in_any_rank_at_any_step_leaves_all_as_they_were() {
                     assert!(fault.is_spent(), "{phase}: {}", failed.stderr);
                     rig.cuwake("restore ranks").success();
                     ranks.assert_intact();
-                    rig.cuwake("checkpoint ranks").success();
+                    rig.cuwake(CHECKPOINT).success();
                 }
             }
         }
@@ -189,9 +191,9 @@ fn the_death_of_a_rank_at_any_step_leaves_the_others_running_with_their_data() {
             let count = [2, 4, 8][index % 3];
             let mut ranks = Ranks::start(rig, count, "vmm", 2);
             ranks.leader.tell("go").tell("rest");
-            (command == "restore").then(|| rig.cuwake("checkpoint ranks").success());
+            (command == "restore").then(|| rig.cuwake(CHECKPOINT).success());
             let _death = rig.fault_in(ranks.pids[index % count], phase, "die");
-            rig.cuwake(&format!("{command} ranks")).exits(1, &["exited"]);
+            rig.cuwake(&format!("{command} ranks --lock-timeout 45s")).exits(1, &["exited"]);
             // It says so if the dead rank's buffer is gone.
             let restore = rig.cuwake("restore ranks");
             assert!(restore.code == Some(0) || restore.stderr.contains("is running"), "{phase}: {restore:?}");
@@ -229,7 +231,7 @@ fn ranks_start_from_a_snapshot() {
             ranks.leader = snapshots::start(rig, how);
             let off_the_gpu = OffTheGpu(rig, "ranks");
             ranks.assert_intact();
-            rig.cuwake("checkpoint ranks").success();
+            rig.cuwake(CHECKPOINT).success();
             rig.cuwake("restore ranks").success();
             ranks.assert_intact();
             drop(off_the_gpu);

@@ -25,14 +25,16 @@ fn the_shim_makes_its_directory_and_socket_again_in_any_state() {
         let mut subject = rig.subject("model");
         let park = format!("checkpoint model --to {}", rig.dir.path().join("store").display());
         for command in [&*park, "restore model"] {
-            fs::remove_dir_all(rig.runtime_dir()).unwrap();
+            subject.while_stopped(|| fs::remove_dir_all(rig.runtime_dir()).unwrap());
             wait_until("the socket is back", || sockets(rig).len() == 1);
             rig.cuwake(command).success();
         }
         // Now the directory cannot be made again.
         rig.cuwake(&park).success();
-        fs::remove_dir_all(rig.runtime_dir()).unwrap();
-        fs::write(rig.runtime_dir(), "").unwrap();
+        subject.while_stopped(|| {
+            fs::remove_dir_all(rig.runtime_dir()).unwrap();
+            fs::write(rig.runtime_dir(), "").unwrap();
+        });
         rig.cuwake("restore model --force").success();
         subject.assert_intact();
         subject.finish();
@@ -45,9 +47,9 @@ fn status_lists_a_process_without_the_shim_while_it_is_checkpointed() {
         let subject = rig.subject_without_shim();
         assert!(rig.statuses("").is_empty());
         rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
-        assert_eq!(rig.status_of(subject.pid)["state"], "checkpointed");
+        rig.wait_for_state(subject.pid, "checkpointed");
         fs::remove_dir_all(rig.runtime_dir()).unwrap();
-        assert_eq!(rig.status_of(subject.pid)["state"], "checkpointed");
+        rig.wait_for_state(subject.pid, "checkpointed");
         rig.cuwake(&format!("restore {}", subject.pid)).success();
         assert!(rig.statuses("").is_empty());
     });
@@ -64,9 +66,9 @@ fn set_mode(path: &Path, mode: u32) {
 /// The test program under the shim, as another user. The checkout may lie where that user cannot read.
 fn stranger(rig: &Rig, name: &str) -> Command {
     let dir = rig.dir.path();
-    for file in [SHIM.clone(), format!("{}/libcuda.so.1", *SIMULATOR), program("subject")] {
-        fs::copy(&file, dir.join(Path::new(&file).file_name().unwrap())).unwrap();
-    }
+    // By another process, since a fork in this one would keep the program open for writing, and so from running.
+    let files = [SHIM.clone(), format!("{}/libcuda.so.1", *SIMULATOR), program("subject")];
+    crate::rig::finish(Command::new("cp").args(files).arg(dir)).success();
     File::options().append(true).create(true).open(dir.join("ledger")).unwrap();
     set_mode(&dir.join("ledger"), 0o666);
     set_mode(dir, 0o777);

@@ -365,12 +365,7 @@ fn save_start_and_remove_may_be_killed_at_any_stage() {
         kill_at_every_stage(rig, "snapshot start lingering --detach", || {
             // It is either gone, or can be restored.
             wait_until("nothing is left", || {
-                for pid in rig.cuwake("status --json").json()["processes"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|status| number(&status["pid"]))
-                {
+                for pid in rig.statuses("").iter().map(|status| number(&status["pid"])) {
                     if rig.cuwake(&format!("restore {pid}")).code == Some(0) {
                         let _ = rustix::process::kill_process(
                             rustix::process::Pid::from_raw(pid as i32).unwrap(),

@@ -123,6 +123,13 @@ impl Subject {
         wait_until("every thread has stopped", || self.threads().iter().all(|(_, task)| is_stopped(task)));
     }
 
+    /// For a change that the shim would race, such as to its socket.
+    pub fn while_stopped(&self, change: impl FnOnce()) {
+        self.stop();
+        change();
+        self.signal(Signal::CONT);
+    }
+
     /// Closes its stdin, and waits for it to exit by itself.
     pub fn finish(mut self) {
         self.requests = None;

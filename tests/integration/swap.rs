@@ -48,7 +48,7 @@ fn out_stays_off_while_in_may_still_arrive() {
     on_simulator(|rig| {
         let [leaving, mut arriving] = pair(rig);
         let fault = rig.fault(&arriving, "restore", "hold");
-        rig.cuwake("swap out in --timeout 1500ms")
+        rig.cuwake("swap out in --timeout 4s")
             .exits(1, &["no answer in time", "checkpointed, but was running"]);
         drop(fault);
         arriving.assert_intact();

@@ -134,7 +134,7 @@ fn a_kernel_that_outlasts_the_lock_leaves_all_running_and_is_named() {
     on_each_driver(|rig| {
         let mut idle = rig.subject("model");
         let mut busy = idle.spawn(rig).loaded();
-        busy.tell("spin 3000");
+        busy.tell("spin 6000");
         let stuck = format!("lock failed on pid {}", busy.pid);
         rig.cuwake("checkpoint model --lock-timeout 300ms")
             .exits(1, &[&stuck, "outlasted", &line(&idle, "running, as before")]);
@@ -166,7 +166,7 @@ fn a_step_that_hangs_meets_its_deadline_and_the_shim_settles_it_later() {
         for (phase, command, before, _) in PHASES {
             bring_to(rig, before);
             let fault = rig.fault(&second, phase, "hold");
-            let command = format!("{command} model --timeout 1500ms --lock-timeout 30ms");
+            let command = format!("{command} model --timeout 3s --lock-timeout 30ms");
             rig.cuwake(&command).exits(
                 1,
                 &[&line(&second, "no answer in time"), &line(&first, &format!("{before}, as before"))],

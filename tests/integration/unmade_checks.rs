@@ -17,7 +17,7 @@ fn an_nvml_that_fails_or_hangs_refuses_and_force_gets_past_it() {
             let mut subject = rig.subject("model");
             fs::write(rig.dir.path().join("fault-any-nvml"), fault).unwrap();
             for (command, state) in [("checkpoint", "running"), ("restore", "checkpointed")] {
-                let command = format!("{command} model --timeout 1s");
+                let command = format!("{command} model --timeout 3s");
                 rig.cuwake(&command).exits(3, &["cannot check", cause, "--force"]);
                 assert_eq!(rig.status("model")["state"], state);
                 rig.cuwake(&format!("{command} --force")).success();
@@ -146,7 +146,7 @@ fn a_lost_process_without_the_shim_is_shown_as_that() {
         rig.cuwake(&format!("checkpoint {}", subject.pid)).success();
         let _fault = rig.fault(&subject, "restore", "lose 2");
         rig.cuwake(&format!("restore {}", subject.pid)).exits(1, &["it is lost"]);
-        assert_eq!(rig.status_of(subject.pid)["state"], "failed");
+        rig.wait_for_state(subject.pid, "failed");
     });
 }
 
