@@ -119,7 +119,7 @@ impl Drop for Reaper {
 /// Returns the root's exit code.
 pub fn serve(descriptor: i32) -> anyhow::Result<u8> {
     ensure!(std::process::id() == 1 && descriptor > 2, "only `cuwake snapshot start` runs this");
-    rustix::thread::set_name(target::REAPER)?;
+    rustix::thread::set_name(target::listing::REAPER)?;
     // SAFETY: `Reaper::spawn` left this descriptor open for us alone.
     let mut line = unsafe { UnixStream::from_raw_fd(descriptor) };
     rustix::io::fcntl_setfd(&line, FdFlags::CLOEXEC)?;

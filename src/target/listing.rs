@@ -1,11 +1,15 @@
 //! Finds processes through `/proc`, so that none depends on a file that a cleaner may remove.
 
+use std::ffi::CStr;
 use std::io;
 
-use super::{Member, REAPER, record, registry};
+use super::{Member, record, registry};
 use crate::abi::settings::Settings;
 use crate::os::process::{Environment, Process};
 use crate::os::runtime_dir::user_id;
+
+/// The name of a started snapshot's pid 1.
+pub const REAPER: &CStr = c"cuwake-reaper";
 
 /// A shell that merely exports the name is not the target.
 fn is_launch_of(environment: &Environment, name: &str) -> bool {

@@ -23,8 +23,6 @@ use crate::os::runtime_dir::{self, user_id};
 
 /// The name of a command that a shim has run. It lies below the target and uses NVML, and is no part of the target.
 pub const IDLE_STEP: &CStr = c"cuwake-idle";
-/// The name of a started snapshot's pid 1.
-pub const REAPER: &CStr = c"cuwake-reaper";
 /// Before a pid, it leaves out the processes below.
 const ALONE: char = '@';
 

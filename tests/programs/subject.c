@@ -23,7 +23,7 @@ enum { MOST = 24 };
 static void *stream, *graph;
 static struct { u64 address, bytes, seed; } blocks[MOST];
 static int block_count;
-static u64 scratch, next_seed = 1, shared, mapped_at;
+static u64 scratch, next_seed = 1, shared, captured, mapped_at;
 static char *pinned;
 
 static atomic_int stopping;
@@ -102,14 +102,14 @@ static void *load_library(void *path) { return dlopen(path, RTLD_NOW); }
 
 static void begin_capture(void) {
     MUST(cuStreamBeginCapture_v2(stream = new_stream(), 2));
-    MUST(cuMemAlloc_v2(&shared, 16 * MIB) || launch_on(stream, increment, shared));
+    MUST(cuMemAlloc_v2(&captured, 16 * MIB) || launch_on(stream, increment, captured));
 }
 
 static u64 replay(void) {
-    launch(fill, 1, 1, shared, 1, 0, 0);
+    launch(fill, 1, 1, captured, 1, 0, 0);
     MUST(cuGraphInstantiateWithFlags(&graph, graph, 0));
     MUST(cuCtxSynchronize() || cuGraphLaunch(graph, stream) || cuStreamSynchronize(stream));
-    return read_word(shared);
+    return read_word(captured);
 }
 
 static u64 wrong_words(void) {
@@ -337,7 +337,7 @@ int main(int argc, char **argv) {
         ON("wait-for-spin") { queue_spin(number); MUST(pthread_create(&thread, NULL, wait_for_stream, NULL) || usleep(100000)); }
         ON("sync") MUST(cuCtxSynchronize());
         ON("begin-capture") begin_capture();
-        ON("capture-more") MUST(launch_on(stream, increment, shared));
+        ON("capture-more") MUST(launch_on(stream, increment, captured));
         ON("end-capture") MUST(cuStreamEndCapture(stream, &graph));
         ON("replay") answer = replay();
         ON("load") MUST(pthread_create(&thread, NULL, load_library, strdup(word)) || usleep(200000));
