@@ -57,9 +57,8 @@ fn client_of(tree: &[Process], quiet: Duration) -> anyhow::Result<Option<SocketA
         if matches!(entry.state, TcpState::Established | TcpState::CloseWait)
             && ports.contains(&entry.local_address.port())
             && !ends.contains(&(entry.remote_address, entry.local_address))
-            && let Some([received, sent]) =
-                time_since_data(socket).context("cannot look at its connections")?
-            && (entry.rx_queue > 0 || entry.tx_queue > 0 || received < sent || sent < quiet)
+            && let Some(last) = Traffic::on(socket).context("cannot look at its connections")?
+            && (entry.rx_queue > 0 || entry.tx_queue > 0 || last.may_await_an_answer() || last.sent < quiet)
         {
             return Ok(Some(entry.remote_address));
         }
@@ -67,30 +66,47 @@ fn client_of(tree: &[Process], quiet: Duration) -> anyhow::Result<Option<SocketA
     Ok(None)
 }
 
-/// `None` if it has been closed meanwhile.
-fn time_since_data(socket: &TcpSocket) -> anyhow::Result<Option<[Duration; 2]>> {
-    let pid = Pid::from_raw(socket.holder.pid).context("it has no pid")?;
-    let copy = pidfd_open(pid, PidfdFlags::empty())
-        .and_then(|process| pidfd_getfd(process, socket.descriptor, PidfdGetfdFlags::empty()));
-    let copy = match copy {
-        Err(Errno::BADF | Errno::SRCH) => return Ok(None),
-        copy => copy?,
-    };
-    if rustix::fs::fstat(&copy)?.st_ino != socket.entry.inode {
-        return Ok(None);
+/// How long ago each last happened on a connection, by a clock that ticks every few milliseconds.
+struct Traffic {
+    received: Duration,
+    sent: Duration,
+    acknowledged: Duration,
+}
+
+impl Traffic {
+    /// Within one tick the order is unknown, unless the client has acknowledged an answer since.
+    fn may_await_an_answer(&self) -> bool {
+        self.received < self.sent || (self.received == self.sent && self.acknowledged >= self.received)
     }
-    // SAFETY: zeros are a valid `tcp_info`, and the kernel writes no more than `length` bytes of it.
-    let info = unsafe {
-        let (mut info, mut length) =
-            (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
-        let result = libc::getsockopt(
-            copy.as_raw_fd(),
-            libc::SOL_TCP,
-            libc::TCP_INFO,
-            (&raw mut info).cast(),
-            &mut length,
-        );
-        (result == 0).then_some(info).ok_or_else(std::io::Error::last_os_error)?
-    };
-    Ok(Some([info.tcpi_last_data_recv, info.tcpi_last_data_sent].map(|it| Duration::from_millis(it.into()))))
+
+    /// `None` if it has been closed meanwhile.
+    fn on(socket: &TcpSocket) -> anyhow::Result<Option<Self>> {
+        let pid = Pid::from_raw(socket.holder.pid).context("it has no pid")?;
+        let copy = pidfd_open(pid, PidfdFlags::empty())
+            .and_then(|process| pidfd_getfd(process, socket.descriptor, PidfdGetfdFlags::empty()));
+        let copy = match copy {
+            Err(Errno::BADF | Errno::SRCH) => return Ok(None),
+            copy => copy?,
+        };
+        if rustix::fs::fstat(&copy)?.st_ino != socket.entry.inode {
+            return Ok(None);
+        }
+        // SAFETY: zeros are a valid `tcp_info`, and the kernel writes no more than `length` bytes of it.
+        let info = unsafe {
+            let (mut info, mut length) =
+                (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+            let result = libc::getsockopt(
+                copy.as_raw_fd(),
+                libc::SOL_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut length,
+            );
+            (result == 0).then_some(info).ok_or_else(std::io::Error::last_os_error)?
+        };
+        let [received, sent, acknowledged] =
+            [info.tcpi_last_data_recv, info.tcpi_last_data_sent, info.tcpi_last_ack_recv]
+                .map(|it| Duration::from_millis(it.into()));
+        Ok(Some(Self { received, sent, acknowledged }))
+    }
 }

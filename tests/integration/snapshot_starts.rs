@@ -146,7 +146,8 @@ fn a_save_waits_for_requests_in_flight_or_refuses() {
         let ask = |body: &str| http::send(local(port), "POST /v1/completions", "", body.as_bytes()).unwrap();
         for endless in [r#"{"pause_ms":100000}"#, r#"{"stream":true,"max_tokens":100000,"pause_ms":20}"#] {
             let _open = ask(endless);
-            rig.cuwake("snapshot save a a --wait 300ms")
+            // Longer than a connection that is only kept alive must be silent.
+            rig.cuwake("snapshot save a a --wait 2500ms")
                 .exits(3, &["still answering 127.0.0.1", "--even-if-busy"]);
         }
 
