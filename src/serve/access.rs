@@ -11,37 +11,14 @@ use super::rejection::Rejection;
 use crate::telemetry::http::Peer;
 
 const KEY_HEADER: &str = "x-api-key";
-/// The first parts of the paths with which vLLM, SGLang and llama.cpp only infer or tell. Any other may change the model
-/// for all its clients, as `/update_weights_from_disk` does.
-const USING: [&str; 27] = [
-    "",
-    "apply-template",
-    "classify",
-    "completion",
-    "completions",
-    "detokenize",
-    "docs",
-    "embedding",
-    "embeddings",
-    "encode",
-    "generate",
-    "get_model_info",
-    "inference",
-    "infill",
-    "invocations",
-    "load",
-    "model_info",
-    "openapi.json",
-    "pooling",
-    "redoc",
-    "rerank",
-    "score",
-    "tokenize",
-    "tokenizer_info",
-    "v1",
-    "v2",
-    "version",
-];
+/// The paths, with all below them, at which vLLM, SGLang and llama.cpp only infer or tell. Any other may change the
+/// model for all its clients, as `/update_weights_from_disk` does.
+const USING: &str = "/api/chat /api/generate /api/show /api/tags /apply-template /chat /classify /completion \
+    /completions /detokenize /docs /embedding /embeddings /encode /generate /get_model_info /inference /infill \
+    /invocations /load /model_info /openapi.json /pooling /redoc /rerank /reranking /responses /score /tokenize \
+    /tokenizer_info /v1 /v2 /version";
+/// The same, but only for a `GET`.
+const TELLING: [&str; 2] = ["/models", "/props"];
 pub const STATUS: &str = "/cuwake/status";
 
 /// A request extension: a page of any origin may have sent it, so it must wake nothing.
@@ -69,9 +46,13 @@ pub fn is_known_origin(origin: &HeaderValue, config: &Config) -> bool {
 }
 
 /// It goes by the decoded path, as the servers do.
-fn only_uses(path: &str) -> bool {
-    let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-    let is_listed = USING.contains(&path.trim_start_matches('/').split('/').next().unwrap_or_default());
+fn only_uses(request: &Request) -> bool {
+    let path = percent_encoding::percent_decode_str(request.uri().path()).decode_utf8_lossy();
+    let is_below =
+        |known| path.strip_prefix(known).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+    let is_listed = path == "/"
+        || USING.split(' ').any(is_below)
+        || (request.method() == Method::GET && TELLING.contains(&&*path));
     let may_change = !path.starts_with("/v1/models/") && path.contains("lora_adapter");
     path == STATUS || (is_listed && !may_change && !path.contains(".."))
 }
@@ -118,8 +99,7 @@ pub fn check(request: &mut Request, right: Right, config: &Config) -> Result<(),
         !config.admin_keys.is_empty() || !config.api_keys.is_empty(),
         !has_api_key && hides_its_page(request),
     );
-    let operates =
-        right == Right::Operate || ((has_keys || may_be_foreign) && !only_uses(request.uri().path()));
+    let operates = right == Right::Operate || ((has_keys || may_be_foreign) && !only_uses(request));
     if operates && !config.admin_keys.is_empty() {
         return Err(Rejection::unauthorized("this route needs an admin key, as `Authorization: Bearer KEY`"));
     }

@@ -87,14 +87,15 @@ impl Health {
 #[derive(Default)]
 pub struct Stall {
     answers: u64,
-    tokens: Option<u64>,
+    /// The last count, and when it was made.
+    tokens: Option<(u64, Instant)>,
     time: Duration,
 }
 
 impl Stall {
     /// For each health check. Returns true if the tokens are worth counting.
-    pub fn is_silent(&mut self, answers: u64) -> bool {
-        let is_silent = answers == self.answers;
+    pub fn is_silent(&mut self, answers: u64, is_busy: bool) -> bool {
+        let is_silent = is_busy && answers == self.answers;
         if !is_silent {
             *self = Self { answers, ..Self::default() };
         }
@@ -102,10 +103,13 @@ impl Stall {
     }
 
     /// For a check that found a request open, and passed. `None` if the server does not count its tokens.
-    pub fn record(&mut self, tokens: Option<u64>) {
-        self.time =
-            if tokens.is_some() && tokens == self.tokens { self.time + PERIOD } else { Duration::ZERO };
-        self.tokens = tokens;
+    pub fn record(&mut self, tokens: Option<u64>, now: Instant) {
+        self.time = match self.tokens {
+            // A longer gap was spent off the GPU.
+            Some((before, then)) if tokens == Some(before) => self.time + PERIOD.min(now - then),
+            _ => Duration::ZERO,
+        };
+        self.tokens = tokens.map(|tokens| (tokens, now));
     }
 
     pub fn verdict(&self, timeout: Duration) -> Option<String> {
@@ -121,17 +125,22 @@ mod tests {
 
     #[test]
     fn only_a_model_that_counts_its_tokens_and_makes_none_has_stalled() {
-        let stalls = |checks: &[(u64, Option<u64>)]| {
-            let mut stall = Stall::default();
-            checks
-                .iter()
-                .for_each(|(answers, tokens)| _ = stall.is_silent(*answers).then(|| stall.record(*tokens)));
+        let stalls_at = |period: Duration, checks: &[(u64, Option<u64>)]| {
+            let (mut stall, zero) = (Stall::default(), Instant::now());
+            for (index, (answers, tokens)) in (0..).zip(checks) {
+                stall.is_silent(*answers, true).then(|| stall.record(*tokens, zero + period * index));
+            }
             stall.verdict(2 * PERIOD / PATIENCE_FACTOR).is_some()
         };
+        let stalls = |checks: &[_]| stalls_at(PERIOD, checks);
         assert!(stalls(&[(0, Some(7)); 3]));
         assert!(!stalls(&[(0, Some(7)); 2]) && !stalls(&[(0, None); 9]));
         assert!(!stalls(&[(0, Some(7)), (0, Some(7)), (0, Some(8))]));
         assert!(!stalls(&[(0, Some(7)), (0, Some(7)), (1, Some(7))]));
+        assert!(
+            !stalls_at(PERIOD_WHILE_FAILING, &[(0, Some(7)); 9])
+                && !stalls_at(99 * PERIOD, &[(0, Some(7)); 2])
+        );
     }
 
     #[test]

@@ -8,6 +8,7 @@
 mod access;
 mod catalog;
 pub mod config;
+mod deadlines;
 mod health;
 mod instance;
 mod jobs;

@@ -1,6 +1,7 @@
 //! One model's state, with its queued and in-flight requests.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,9 @@ use super::instance::Instance;
 use super::lock_file::LockFile;
 use super::placement::Placement;
 use super::plan::{Eagerness, Job, Stage, View};
+
+/// A drain counts on across a break this short, as when the client that waits gives up and asks again.
+const DRAIN_GAP: Duration = Duration::from_secs(10);
 
 pub struct ModelState {
     pub model: Arc<Model>,
@@ -28,8 +32,8 @@ pub struct ModelState {
     pub placement: Option<Placement>,
     pub health: Health,
     pub stall: Stall,
-    /// Since when `view.is_draining`.
-    draining_since: Instant,
+    /// From when its open requests first held something up, to when they last did.
+    drain: Option<Range<Instant>>,
     /// The entries of its server's own `/v1/models`, when last seen.
     pub served: Vec<Map<String, Value>>,
     /// The aliases that its server has ever listed as adapters.
@@ -75,7 +79,7 @@ impl ModelState {
             placement: None,
             health: Health::default(),
             stall: Stall::default(),
-            draining_since: now,
+            drain: None,
             served: Vec::new(),
             adapters: BTreeSet::new(),
             needs_check: false,
@@ -112,11 +116,8 @@ impl ModelState {
     }
 
     pub fn view(&self) -> View {
-        // Another command may checkpoint the model during a request. That request then waits for a wake too.
-        let is_interrupted =
-            self.view.in_flight > 0 && matches!(self.view.stage, Stage::Checkpointed | Stage::Stored);
         let oldest = self.waiting.values().next().map(|waiter| waiter.since);
-        View { waiting_since: is_interrupted.then_some(self.view.since).or(oldest), ..self.view.clone() }
+        View { waiting_since: self.is_paused().then_some(self.view.since).or(oldest), ..self.view.clone() }
     }
 
     pub fn enter(&mut self, stage: Stage) {
@@ -126,17 +127,29 @@ impl ModelState {
         self.admit_waiting();
     }
 
+    /// For each plan.
     pub fn set_draining(&mut self, is_draining: bool) {
-        if !std::mem::replace(&mut self.view.is_draining, is_draining) {
-            self.draining_since = Instant::now();
+        let now = Instant::now();
+        self.view.is_draining = is_draining;
+        self.drain.take_if(|drain| self.view.in_flight == 0 || now > drain.end + DRAIN_GAP);
+        if is_draining || (self.drain.is_some() && self.view.stage != Stage::Awake) {
+            self.drain.get_or_insert(now..now).end = now;
         }
     }
 
-    /// Its open requests have kept another model waiting for `limit`, so they are to be paused. One that is failing is
-    /// restarted instead.
+    /// Its open requests have outlasted `limit`, and have had some time to go on since any earlier pause. One that is
+    /// failing is restarted instead of paused.
     pub fn has_drained_for(&self, limit: Duration) -> bool {
-        let is_for_another = self.view.is_draining && self.view.order.is_none();
-        is_for_another && self.draining_since.elapsed() > limit && !self.health.is_failing()
+        self.view.is_draining
+            && self.view.order != Some(Job::End)
+            && self.drain.as_ref().is_some_and(|drain| drain.start.elapsed() > limit)
+            && self.view.since.elapsed() > limit / 8
+            && !self.health.is_failing()
+    }
+
+    /// serve or another command has checkpointed it during a request, which then waits for a wake too.
+    pub fn is_paused(&self) -> bool {
+        self.view.in_flight > 0 && matches!(self.view.stage, Stage::Checkpointed | Stage::Stored)
     }
 
     /// A client that was turned away within `time` is likely to come back.

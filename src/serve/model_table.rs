@@ -228,7 +228,8 @@ fn check_wait(
 pub fn unavailable(state: &ModelState, why: &str) -> Rejection {
     let (name, stage) = (&state.model.name, state.view.stage.word());
     let cause = state.last_error.as_ref().map_or(String::new(), |error| format!(": {error}"));
-    let retry_after = state.view.load_after.saturating_duration_since(Instant::now());
+    let retry_after =
+        state.view.load_after.max(state.view.displace_after).saturating_duration_since(Instant::now());
     Rejection::unavailable(format!("{name} {why}; it is {stage}{cause}"), retry_after)
 }
 

@@ -34,6 +34,7 @@ impl Action {
 
     /// Returns once it is done, or has taken `max_wait`.
     pub async fn apply(self, table: &Arc<ModelTable>, model: usize) -> Result<Value, Rejection> {
+        table.states()[model].view.displace_after = Instant::now();
         match self {
             Self::Load | Self::Pin => {
                 table.states()[model].view.is_pinned |= matches!(self, Self::Pin);
@@ -62,7 +63,6 @@ async fn order(table: &ModelTable, model: usize, job: Job) -> Result<(), Rejecti
         }
         if job == Job::End {
             (state.view.eagerness, state.crashes) = (Eagerness::Never, 0);
-            state.view.displace_after = Instant::now();
             state.instance.iter().for_each(|instance| instance.is_told_to_stop.store(true, SeqCst));
         }
         state.order(job);

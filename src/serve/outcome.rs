@@ -9,6 +9,8 @@ use crate::os::failure::is_refusal;
 
 /// After this many failed wakes or fetches in a row, the model is started afresh.
 const MAX_FAILED_LOADS: u32 = 3;
+/// After this many failed parkings in a row, the model is ended when another needs its room.
+const MAX_FAILED_PARKINGS: u32 = 3;
 /// If a model dies after running this long, its back-off starts again from the shortest delay.
 const STABLE_UPTIME: Duration = Duration::from_secs(60);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
@@ -59,7 +61,7 @@ impl ModelState {
             self.log(format_args!("{} after {:.2} s", stage.word(), self.view.since.elapsed().as_secs_f64()));
             (self.last_error, self.needs_check) = (None, false);
             (self.failed_loads, self.failed_unloads, self.failed_parkings) = (0, 0, 0);
-            self.view.unload_after = Instant::now();
+            (self.view.unload_after, self.view.displace_after) = (Instant::now(), Instant::now());
             self.swap_has_failed &= job != Job::Wake;
             if job == Job::Start && self.view.order != Some(Job::End) {
                 self.view.eagerness = self.eagerness_unless_lazy(Eagerness::WhenQuiet);
@@ -92,6 +94,10 @@ impl ModelState {
         None
     }
 
+    pub fn cannot_be_parked(&self) -> bool {
+        self.failed_parkings >= MAX_FAILED_PARKINGS
+    }
+
     pub fn fail(&mut self, why: String) -> MustEnd {
         // It was going to end anyway.
         if self.view.order == Some(Job::End) {
@@ -101,7 +107,8 @@ impl ModelState {
         self.crashes = if uptime.is_some_and(|time| time > STABLE_UPTIME) { 1 } else { self.crashes + 1 };
         if self.view.stage == Stage::Busy(Job::Start) {
             self.view.eagerness = self.eagerness_unless_lazy(Eagerness::IntoFreeRoom);
-            self.view.displace_after = Instant::now() + self.view.since.elapsed() * REST_FACTOR;
+            self.view.displace_after =
+                Instant::now() + LONGEST_BACK_OFF.min(self.view.since.elapsed() * REST_FACTOR);
         }
         self.last_error = None;
         self.record_error(why);

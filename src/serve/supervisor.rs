@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, anyhow};
 use rustix::process::WaitOptions;
 
+use super::deadlines;
 use super::instance::{Instance, ObservedState};
 use super::jobs::JobRunner;
 use super::metrics::ServeMetrics;
@@ -139,25 +140,10 @@ impl Supervisor {
 
     fn room(&self) -> Room<'_> {
         let (max_wait, states) = (self.runner.table.config().max_wait, self.runner.table.states());
-        let view = |state: &ModelState| {
-            let mut view = state.view();
-            // Its open requests are cut or paused, since all that wait would be turned away otherwise.
-            let is_overdue = view.order == Some(Job::End) && state.ordered_at.elapsed() > max_wait;
-            if is_overdue || state.has_drained_for(max_wait / 2) {
-                view.in_flight = 0;
-            }
+        let mut views = deadlines::views_for_plan(&states, max_wait);
+        for (view, state) in views.iter_mut().zip(states.iter()) {
             if view.stage == Stage::Down && state.placement.is_none() {
                 view.load_after = Instant::now() + POLL_PERIOD;
-            }
-            view
-        };
-        let mut views = Vec::from_iter(states.iter().map(view));
-        for model in 0..views.len() {
-            // Such a start would have to give way before it could end.
-            if views[model].eagerness == Eagerness::Soon
-                && plan::delays_a_wake(&views, model, max_wait / 4, Instant::now())
-            {
-                views[model].eagerness = Eagerness::WhenQuiet;
             }
         }
         Room {
@@ -201,6 +187,11 @@ impl Supervisor {
                 job.filter(|_| !got_request && Arc::ptr_eq(&state.model, &room.models[model])),
                 arriving.zip(lacking),
             ) {
+                (Some(Job::Checkpoint), _) if plan.makes_room_for.is_some() && state.cannot_be_parked() => {
+                    state.log("it cannot be parked, and is ended for the model that waits");
+                    state.view.eagerness = state.eagerness_unless_lazy(Eagerness::IntoFreeRoom);
+                    state.order(Job::End);
+                }
                 (Some(Job::Checkpoint), Some((arriving, bytes))) if room.can_swap(model, arriving, bytes) => {
                     self.begin_swap(&mut states, model, arriving)
                 }

@@ -31,7 +31,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TIME_TO_CLOSE: Duration = Duration::from_millis(20);
 /// Of an answer that serve reads itself.
 const MOST_BYTES: usize = 1 << 20;
-const VLLM_TOKENS: &str = "vllm:generation_tokens_total";
+/// A model for embeddings only reads tokens.
+const VLLM_TOKENS: [&str; 2] = ["vllm:generation_tokens_total", "vllm:prompt_tokens_total"];
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
     "expect",
@@ -119,10 +120,13 @@ impl Upstream {
         self.call(request, HEALTH_TIMEOUT).await.ok()
     }
 
-    /// How many tokens vLLM has made. SGLang counts them only when a request ends.
+    /// How many tokens vLLM has read and made. SGLang counts them only when a request ends.
     pub async fn count_tokens(&self, instance: &Instance) -> Option<u64> {
         let (_, metrics) = self.get(instance, "/metrics", None).await?;
-        let counters = str::from_utf8(&metrics).ok()?.lines().filter(|line| line.starts_with(VLLM_TOKENS));
+        let counters = str::from_utf8(&metrics)
+            .ok()?
+            .lines()
+            .filter(|line| VLLM_TOKENS.iter().any(|name| line.starts_with(name)));
         counters
             .filter_map(|line| Some(line.rsplit(' ').next()?.parse::<f64>().ok()? as u64))
             .reduce(u64::wrapping_add)

@@ -10,7 +10,6 @@ use super::plan::{self, Job, Stage, View};
 
 /// A server with no CUDA process is searched for one during its requests, and for this long after.
 const AFTER_A_REQUEST: Duration = Duration::from_secs(1);
-const MOST_FAILED_PARKINGS: u32 = 3;
 
 /// Updates the table for a model that another command has checkpointed or restored. Returns why it must be ended, if it
 /// must. The lock can be released meanwhile, because only this thread changes the stage of a model that has no job.
@@ -39,10 +38,6 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
     state.view.gpus = Some(instance.gpus()).filter(|gpus| !gpus.is_empty()).unwrap_or(view.gpus);
     (state.view.host_bytes, state.view.kept, state.view.uses_gpu) =
         (instance.host_bytes(), instance.kept(), uses_gpu);
-    if is_awaited && state.failed_parkings >= MOST_FAILED_PARKINGS && state.view.order.is_none() {
-        state.log("it cannot be parked, and is ended for the model that waits");
-        state.order(Job::End);
-    }
     match observed {
         ObservedState::Dead(why) => return Some(why),
         ObservedState::Stable(stage) if stage != state.view.stage => {
@@ -53,7 +48,7 @@ pub fn look_at(runner: &Arc<JobRunner>, model: usize, views: &[View]) -> Option<
             state.admit_waiting();
             let (answers, is_busy) = (instance.answered.load(SeqCst), state.view.in_flight > 0);
             if state.health.begin_check(Instant::now()) {
-                let may_have_stalled = state.stall.is_silent(answers) && is_busy;
+                let may_have_stalled = state.stall.is_silent(answers, is_busy);
                 check_health(
                     runner.clone(),
                     model,
@@ -112,7 +107,7 @@ fn check_health(
         let failure = runner.upstream.check_health(&instance, &path).await.err();
         if may_have_stalled && failure.is_none() {
             let tokens = runner.upstream.count_tokens(&instance).await;
-            runner.table.states()[model].stall.record(tokens);
+            runner.table.states()[model].stall.record(tokens, Instant::now());
         }
         runner.table.states()[model].health.record(failure);
     });

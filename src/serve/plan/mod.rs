@@ -147,8 +147,9 @@ impl View {
             || (self.waiting_since.is_none() && self.eagerness == Eagerness::IntoFreeRoom)
     }
 
+    /// An order follows the requests in flight, which a parked model must wake to finish.
     fn may_load(&self, now: Instant) -> bool {
-        self.load_after <= now && self.order.is_none()
+        self.load_after <= now && (self.order.is_none() || self.in_flight > 0)
     }
 
     /// When its oldest request arrived, or else when its first start became overdue.
@@ -340,30 +341,35 @@ fn next_gpu_job(
             plan.blocked.push((model, why));
             continue;
         }
+        let is_unused = |other: &View| other.in_flight == 0 && other.last_used + other.min_stay <= now;
+        let outranks =
+            |other: &View| other.stage == Stage::Awake && other.priority > view.priority && !is_unused(other);
+        let lesser = Vec::from_iter(neighbours.iter().copied().filter(|other| !outranks(&views[*other])));
+        // One that may wait for good displaces no other meanwhile, and keeps none from room that is free.
+        if lesser.len() < neighbours.len() && shortage(model, &lesser).is_some() {
+            continue;
+        }
         let can_evict = |other: &usize| {
             let (is_free, other) = (is_free(other), &views[*other]);
             let is_wanted = view.wanted_since(now).is_some() || view.is_pinned;
-            let is_unused = other.in_flight == 0 && other.last_used + other.min_stay <= now;
             other.stage == Stage::Awake
                 && other.since + other.min_stay <= now
                 && other.unload_after <= now
                 && is_free
-                && (is_unused || (is_wanted && view.priority >= other.priority))
+                && (is_wanted || is_unused(other))
         };
         let eviction_order = |other: &usize| {
             let other = &views[*other];
             (!other.is_draining, other.priority, other.in_flight > 0, other.last_used)
         };
-        let is_outranked = neighbours.iter().all(|other| views[*other].priority > view.priority);
-        match neighbours.into_iter().filter(can_evict).min_by_key(eviction_order) {
+        match lesser.into_iter().filter(can_evict).min_by_key(eviction_order) {
             Some(evicted) if views[evicted].in_flight == 0 => {
                 plan.makes_room_for = Some(model);
                 return Some((evicted, Job::Checkpoint));
             }
             evicted => plan.draining.extend(evicted),
         }
-        // One that may wait for good does not keep those behind it from room that is free.
-        ahead.extend(view.wanted_since(now).filter(|_| !is_outranked).map(|_| view));
+        ahead.extend(view.wanted_since(now).map(|_| view));
     }
     None
 }

@@ -254,6 +254,22 @@ fn a_model_that_waits_behind_a_higher_priority_keeps_no_other_from_free_room() {
     (host.views[0].priority, host.views[0].in_flight) = (1, 1);
     host.want(1, 0);
     host.want(2, 1);
-    let only_2_fits = |model, leaving: &[usize]| (model == 1 && leaving.is_empty()).then(String::new);
-    assert_eq!(plan(&host.views, host.at(9), None, only_2_fits, |_| false).jobs, [(2, Job::Wake)]);
+    host.views[2].kept = Some(0);
+    let plan_of = |host: &Host| {
+        let only_2_fits = |model, leaving: &[usize]| (model == 1 && !leaving.contains(&0)).then(String::new);
+        plan(&host.views, host.at(9), None, only_2_fits, |_| false)
+    };
+    assert_eq!(plan_of(&host).jobs, [(2, Job::Wake)]);
+    (host.views[2].stage, host.views[2].waiting_since) = (Awake, None);
+    assert_eq!(plan_of(&host), Plan::default());
+}
+
+#[test]
+fn a_paused_model_wakes_to_finish_its_requests_before_it_follows_an_order() {
+    for order in [Job::Checkpoint, Job::End] {
+        let mut host = Host::new(&[Checkpointed], 1);
+        (host.views[0].order, host.views[0].in_flight, host.views[0].kept) = (Some(order), 1, Some(0));
+        host.want(0, 0);
+        assert_eq!(host.plan(1).jobs, [(0, Job::Wake)]);
+    }
 }

@@ -80,6 +80,7 @@ fn a_server_s_own_routes_that_change_it_need_what_the_controls_need() {
     let changing = [
         "/update_weights_from_disk",
         "/sleep",
+        "/props",
         "/v1/load_lora_adapter",
         "/v1/load_lora%5Fadapter",
         "/v1/../sleep",
@@ -91,9 +92,9 @@ fn a_server_s_own_routes_that_change_it_need_what_the_controls_need() {
                 let headers = format!("Authorization: Bearer {key}\r\nX-Forwarded-For: 192.0.2.1\r\n");
                 site.call(&format!("POST {path}"), &headers, ASK_A).0
             };
-            assert_eq!(changing.map(|path| status(path, "user")), [refused; 5]);
+            assert_eq!(changing.map(|path| status(path, "user")), [refused; 6]);
             assert_eq!(
-                ["/tokenize", "/generate", "/v1/embeddings"].map(|path| status(path, "user")),
+                ["/tokenize", "/chat/completions", "/v1/embeddings"].map(|path| status(path, "user")),
                 [200; 3]
             );
             assert_eq!(status("/sleep", "boss") == 200, keys.contains("boss"));

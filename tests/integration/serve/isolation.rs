@@ -169,6 +169,37 @@ fn an_answer_that_never_ends_is_paused_for_another_model_and_goes_on_whole() {
 }
 
 #[test]
+fn clients_that_give_up_and_ask_again_still_get_the_gpu_and_a_paused_answer_gets_it_back() {
+    on_site(1, "min_stay = 0\nmax_wait = 4s", |mut site| {
+        let _serve = site.model("a", "").model("b", "priority = 1").serve();
+        site.ask_until_served("a");
+        let open = site.held("a");
+        wait_until("b is awake", || {
+            let _impatient = site.post("b", "");
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            site.health("b")["state"] == "awake"
+        });
+        // It has the higher priority, and never lets go.
+        let endless = site.post("b", r#","max_tokens":100000,"pause_ms":20"#);
+        site.release();
+        assert_completes(open, "a", 1);
+        drop(endless);
+    });
+}
+
+#[test]
+fn a_model_that_cannot_be_parked_stays_while_the_others_fit_beside_it() {
+    on_site(2, "idle = 50ms", |mut site| {
+        let _serve = site.model("a", "").model("b", "engine = 'staged'\nidle = 1h").serve();
+        let (pid, _fault) = (site.pid("b"), site.rig.fault_in(site.pid("b"), "checkpoint", "error 999"));
+        (0..3).for_each(|_| assert_ne!(site.call("POST /cuwake/park/b", "", "").0, 200));
+        site.wait_for("a", "state", "parked");
+        ["a", "b"].into_iter().for_each(|name| site.ask(name));
+        assert_eq!(site.pid("b"), pid);
+    });
+}
+
+#[test]
 fn an_engine_that_passes_its_health_check_and_makes_no_token_is_started_again() {
     on_site(2, "health_timeout = 100ms", |mut site| {
         let serve = site.model("slow", "").model("hung", "gpu_memory = 40M").serve();
