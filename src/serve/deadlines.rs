@@ -1,4 +1,4 @@
-//! Bends what the plan sees of each model once a wait has gone on too long.
+//! Adjusts what the plan sees of each model once a wait has gone on too long.
 
 use std::time::{Duration, Instant};
 
