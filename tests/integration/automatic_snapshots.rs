@@ -135,7 +135,7 @@ fn a_file_that_is_replaced_after_it_was_read_is_not_saved_as_if_the_server_had_i
                 point(weights, &other);
             }
             fs::write(go, "").unwrap();
-            wait_until("it gives up", || running.stderr().contains("has changed since it was read"));
+            running.wait_to_say("has changed since it was read");
             assert_eq!((token_at(server.port).unwrap(), listed(rig, "name").len()), ("a-0;".to_owned(), 0));
         });
     }

@@ -32,7 +32,7 @@ fn a_restore_onto_a_full_gpu_finishes_once_there_is_room() {
                 wait_until_it_waits(rig, &subject);
                 match is_from_outside {
                     true => drop(rig.cuwake("restore model").exits(3, &[WAITS])),
-                    false => wait_until("the command says why", || restore.stderr().contains(WAITS)),
+                    false => restore.wait_to_say(WAITS),
                 }
                 assert!(!restore.is_done());
                 neighbour.tell("give-back");

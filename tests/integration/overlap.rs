@@ -21,8 +21,15 @@ fn model(rig: &Rig) -> Subject {
     subject
 }
 
-/// Holds the driver's restore until the helper has begun and `meanwhile` has run. Returns the bytes that it brought.
-fn restore(rig: &Rig, subject: &Subject, helper: &Running, flags: &str, meanwhile: impl FnOnce()) -> u64 {
+/// Holds the driver's restore until the helper has begun and `meanwhile` has run. Returns the bytes that it brought, or
+/// `None` if it never began.
+fn restore(
+    rig: &Rig,
+    subject: &Subject,
+    helper: &Running,
+    flags: &str,
+    meanwhile: impl FnOnce(),
+) -> Option<u64> {
     let (driver, copy) =
         (rig.fault(subject, "restore", "hold"), rig.fault_in(helper.pid(), "upload", "hold"));
     let command = rig.start_cuwake(&format!("restore {} --json {flags}", subject.pid));
@@ -30,10 +37,11 @@ fn restore(rig: &Rig, subject: &Subject, helper: &Running, flags: &str, meanwhil
     wait_until("the helper has begun or is too late", || {
         copy.times_reached() > 0 || began.elapsed().as_secs() > 5
     });
-    meanwhile();
+    let has_begun = (copy.times_reached() > 0).then(meanwhile);
     drop((copy, driver));
     let report = command.finish().json();
-    report["processes"].as_array().unwrap().iter().map(|process| number(&process["overlapped_bytes"])).sum()
+    let processes = report["processes"].as_array().unwrap();
+    has_begun.map(|()| processes.iter().map(|process| number(&process["overlapped_bytes"])).sum())
 }
 
 /// A restore gives up on a helper that a busy host has held up, so a test of the helper's part may need several.
@@ -69,8 +77,11 @@ fn the_restore_completes_if_the_helper_dies_or_stops() {
         let mut subject = model(rig);
         for signal in [Signal::KILL, Signal::STOP] {
             let helper = start_helper(rig, 1);
-            rig.cuwake("checkpoint model").success();
-            assert_eq!(restore(rig, &subject, &helper, "", || helper.signal(signal)), 0);
+            until_helped(|| {
+                rig.cuwake("checkpoint model").success();
+                let overlapped = restore(rig, &subject, &helper, "", || helper.signal(signal));
+                overlapped.inspect(|bytes| assert_eq!(*bytes, 0)).is_some()
+            });
             subject.assert_intact();
             rig.cycle(&mut subject);
         }
@@ -87,8 +98,7 @@ fn a_failure_or_a_wrong_bit_on_either_side_costs_only_time() {
             until_helped(|| {
                 rig.cuwake("checkpoint model").success();
                 let fault = rig.fault_in(pid, call, "once 999");
-                restore(rig, &subject, &helper, "", || ());
-                let is_spent = fault.is_spent();
+                let is_spent = restore(rig, &subject, &helper, "", || ()).is_some() && fault.is_spent();
                 drop(fault);
                 subject.assert_intact();
                 is_spent
@@ -146,7 +156,7 @@ fn its_buffer_comes_out_of_the_restore_s_own_memory() {
             let overlapped = restore(rig, &subject, &helper, "--force", || ());
             drop(hog);
             subject.assert_intact();
-            overlapped > 0
+            overlapped.is_some_and(|bytes| bytes > 0)
         });
     });
 }
@@ -156,14 +166,13 @@ fn each_rank_goes_through_its_own_gpu_s_helper_even_after_a_move() {
     on_simulator(|rig| {
         let mut subject = model(rig.set("CUWAKE_SIM_GPUS", "2"));
         let helper = start_helper(rig, 2);
-        rig.cuwake("checkpoint model").success();
-        restore(
-            rig,
-            &subject,
-            &helper,
-            &format!("--device-map {}={}", simulated_gpu(0), simulated_gpu(1)),
-            || (),
-        );
+        let mut gpus = [0, 1].map(simulated_gpu);
+        until_helped(|| {
+            rig.cuwake("checkpoint model").success();
+            let flags = format!("--device-map {}", gpus.join("="));
+            gpus.reverse();
+            restore(rig, &subject, &helper, &flags, || ()).is_some()
+        });
         subject.assert_intact();
         let mut ranks = Ranks::start(rig, 2, "vmm", 4);
         rig.cuwake("checkpoint ranks").success();

@@ -8,9 +8,9 @@ use crate::rig::{CUWAKE, Rig, on_each_driver, on_simulator, program, wait_until}
 use crate::snapshots::{self, OffTheGpu, with_criu};
 use crate::subject::Subject;
 
-/// Each call that a rank makes for a checkpoint or a restore, in order.
-/// On a busy host, ranks may take longer to stop than the default allows.
+/// Eight ranks that spin may share two cores with other tests, and take longer to stop than the default allows.
 const CHECKPOINT: &str = "checkpoint ranks --lock-timeout 45s";
+/// Each call that a rank makes for a checkpoint or a restore, in order.
 const LEAVING: [&str; 7] = ["lock", "unlock", "unmap", "release", "upload", "download", "checkpoint"];
 const RETURNING: [&str; 9] =
     ["restore", "unlock", "create", "map", "access", "upload", "lock", "export", "import"];
@@ -59,7 +59,6 @@ fn busy_ranks_are_stopped_at_any_moment() {
             for cycle in 0..4 {
                 ranks.assert_intact();
                 std::thread::sleep(Duration::from_micros(cycle * 1700));
-                // Eight ranks that spin may share two cores with other tests.
                 rig.cuwake(CHECKPOINT).success();
                 rig.statuses("ranks").iter().for_each(|status| assert_eq!(status["gpu_bytes"], 0));
                 rig.cuwake("restore ranks").success();

@@ -147,8 +147,14 @@ impl Site<'_> {
     /// For a site whose `max_wait` is so short that a busy host may miss it.
     #[track_caller]
     fn ask_until_served(&self, name: &str) {
-        let text = || self.post(name, "").and_then(Answer::on).and_then(Answer::text).unwrap();
-        wait_until("it is served", || text().contains(&expected(name, 1)));
+        wait_until("it is served", || {
+            let answer = self.post(name, "").and_then(Answer::on).unwrap();
+            let is_served = answer.status != 503;
+            if is_served {
+                assert_eq!(text_of(&answer.text().unwrap()), expected(name, 1));
+            }
+            is_served
+        });
     }
 
     /// Runs `test` with a `max_wait` that soon passes.
