@@ -14,7 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct ImageConnection<'a> {
     member: &'a Member,
-    /// Made with the first request, since the shim drops a new client that is silent.
+    /// Made with the first request, since the shim drops a new client that is silent. It is dropped after an error,
+    /// since the shim would take the next request for the rest of a piece.
     connection: Option<Connection>,
     buffer: Buffer,
 }
@@ -31,12 +32,13 @@ impl<'a> ImageConnection<'a> {
 
     fn call(&mut self, request: &Request, bytes: &[u8]) -> anyhow::Result<Reply> {
         let member = self.member;
-        self.connection = self.connection.take().or_else(|| connect(member));
-        let connection =
-            self.connection.as_mut().with_context(|| gone_or(member, "its control socket is gone"))?;
-        connection
+        let connection = self.connection.take().or_else(|| connect(member));
+        let mut connection = connection.with_context(|| gone_or(member, "its control socket is gone"))?;
+        let reply = connection
             .call_with(request, bytes, PATIENCE, || member.is_alive())
-            .with_context(|| gone_or(member, "its shim does not answer"))
+            .with_context(|| gone_or(member, "its shim does not answer"))?;
+        self.connection = Some(connection);
+        Ok(reply)
     }
 
     /// The checkpoint's number, and its images.
@@ -65,9 +67,11 @@ impl<'a> ImageConnection<'a> {
     }
 
     fn receive(&mut self, length: usize) -> anyhow::Result<&[u8]> {
-        let connection = self.connection.as_mut().context("it is not connected")?;
+        let mut connection = self.connection.take().context("it is not connected")?;
         let received = connection.receive(self.buffer.resized(length), PATIENCE);
-        received.with_context(|| gone_or(self.member, "its shim stopped sending")).map(|()| &*self.buffer)
+        received.with_context(|| gone_or(self.member, "its shim stopped sending"))?;
+        self.connection = Some(connection);
+        Ok(&self.buffer)
     }
 
     pub fn release(&mut self, place: StoredPlace) -> anyhow::Result<()> {
