@@ -91,9 +91,15 @@ pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Outp
     let max_connections =
         getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(4 * MOST_CONNECTIONS) / 4;
     let permits = Arc::new(Semaphore::new(max_connections as usize));
+    let times_filled = Arc::new(AtomicU64::new(0));
     loop {
+        let next = async {
+            let permit = permits.clone().acquire_owned().await;
+            times_filled.fetch_add(u64::from(permits.available_permits() == 0), Relaxed);
+            (permit, listener.accept().await)
+        };
         let (permit, accepted) = tokio::select! {
-            accepted = async { (permits.clone().acquire_owned().await, listener.accept().await) } => accepted,
+            accepted = next => accepted,
             () = &mut stop => return OpenConnections(open),
         };
         let Ok((mut stream, peer)) = accepted else {
@@ -105,6 +111,7 @@ pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Outp
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32);
         let (router, mut must_end) = (TowerToHyperService::new(router.clone()), open.subscribe());
         let (requests, permits) = (Arc::new(AtomicU64::new(0)), permits.clone());
+        let times_filled = times_filled.clone();
         let is_crowded = move || permits.available_permits() == 0;
         let service = service_fn({
             let (requests, is_crowded) = (requests.clone(), is_crowded.clone());
@@ -131,9 +138,13 @@ pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Outp
                 .serve_connection(TokioIo::new(&mut stream), service);
             let is_in_the_way = async {
                 loop {
-                    let before = requests.load(Relaxed);
+                    let (before, fills, was_crowded) =
+                        (requests.load(Relaxed), times_filled.load(Relaxed), is_crowded());
                     tokio::time::sleep(CROWDED_TIMEOUT).await;
-                    if is_crowded() && requests.load(Relaxed) == before {
+                    // Not whether it is crowded now, or the first few to close would spare all the others.
+                    if (was_crowded || times_filled.load(Relaxed) != fills)
+                        && requests.load(Relaxed) == before
+                    {
                         break;
                     }
                 }
