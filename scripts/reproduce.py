@@ -15,7 +15,19 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import allocators, benches, chart, criu_plugin, engines, front, idle, peers, ranks, snapshots
+from figures import (
+    allocators,
+    benches,
+    chart,
+    criu_plugin,
+    engines,
+    front,
+    idle,
+    peers,
+    ranks,
+    short_host,
+    snapshots,
+)
 from figures.setup import ROOT, Lacks, Setup, output_of
 
 SECTIONS: dict[str, Callable[[Setup], None]] = {
@@ -28,6 +40,7 @@ SECTIONS: dict[str, Callable[[Setup], None]] = {
     "vllm-staged": engines.vllm_staged,
     "vllm-direct": engines.vllm_direct,
     "vllm-load": engines.vllm_load,
+    "vllm-short-host": short_host.vllm,
     "vllm-one-queue": engines.vllm_one_queue,
     "vllm-plain": engines.vllm_plain,
     "vllm-ranks": ranks.vllm,

@@ -11,7 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .server import SGLANG_SMALL, VLLM_FULL, VLLM_SMALL, Answer, Server, running, running_beside_twin
-from .setup import Cycle, Setup, expect, helper_running, medians, output_of, report, say, seconds, stay_off
+from .setup import (
+    Cycle,
+    Setup,
+    cuwake,
+    expect,
+    helper_running,
+    medians,
+    output_of,
+    report,
+    say,
+    seconds,
+    stay_off,
+)
 
 TOKENS = 128
 
@@ -102,10 +114,10 @@ def capacity_and_decoding(setup: Setup, server: Server) -> None:
     say(f"the cache holds {capacities[-1]} tokens; decoding: {statistics.median(rates):.1f} tokens/s")
 
 
-def trace_cycle(setup: Setup, server: Server, title: str) -> None:
-    for step in ("checkpoint", "restore"):
+def trace_cycle(setup: Setup, server: Server, title: str, *flags: str) -> None:
+    for step, *its_flags in (("checkpoint", *flags), ("restore",)):
         trace = setup.logs / f"{server.name}-{title}-{step}.json"
-        output_of("cuwake", step, server.name, "--trace", str(trace))
+        output_of("cuwake", step, server.name, *its_flags, "--trace", str(trace))
         stay_off()
 
 
@@ -121,6 +133,12 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
         trace_cycle(setup, server, "helped")
     report("context kept", checked_cycles(server, expected, setup.times(5), "--keep-context"))
     server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"), "--keep-context")
+    trace_cycle(setup, server, "kept", "--keep-context")
+    last = cuwake("checkpoint", server.name, "--keep-context")["processes"]
+    cuwake("restore", server.name)
+    data = sum(process["unchanged_bytes"] + process["copied_bytes"] for process in last)
+    saved = sum(process["saved_by_packing_bytes"] for process in last)
+    say(f"{data / 2**30:.2f} GiB of data takes {1 - saved / data:.3f} of that in host memory")
     capacity_and_decoding(setup, server)
 
 
@@ -143,6 +161,7 @@ def with_cache_filled(setup: Setup, server: Server) -> None:
     report("cache filled and unchanged", [server.cycle(stay_off) for _ in setup.times(3)])
     with helper_running():
         report("the same, with the helper", [server.cycle(stay_off) for _ in setup.times(3)])
+    report("the same, context kept", [server.cycle(stay_off, "--keep-context") for _ in setup.times(3)])
     expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
     say("identical answers after each cycle with the cache unused, and digests after the others")
     if not setup.is_rehearsal:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 from .engines import fill_cache
@@ -110,6 +111,14 @@ class Switcher:
 
         say(f"first token, switching: {spread([after_switch(NAMES[turn % 2]) for turn in turns])}")
 
+    def trace_switch(self, trace: Path) -> None:
+        """serve makes the same swap, and then only waits for the model's first token."""
+        self.first_token(NAMES[0])
+        say(f"first token, awake: {spread([self.first_token(NAMES[0]) for _ in range(5)])}")
+        cuwake("swap", *NAMES, "--trace", str(trace))
+        while self.is_parked(NAMES[1]):
+            time.sleep(0.01)
+
     def from_parked(self) -> float:
         cuwake("checkpoint", self.front.name)
         while not self.is_parked(self.front.name):
@@ -165,6 +174,7 @@ def measure(setup: Setup) -> None:
     with serving(setup, VLLM_FULL) as switcher:
         front = switcher.front
         switcher.switch(setup.times(30))
+        switcher.trace_switch(setup.logs / "switch.json")
         switcher.first_token(front.name)
         say(f"first token, parked: {spread([switcher.from_parked() for _ in setup.times(5)])}")
         added_latency(front, replace(front, port=PORT + 1))

@@ -118,9 +118,11 @@ fn a_gpu_that_is_filled_to_the_last_block_needs_no_room_to_pack_or_unpack() {
     on_each_driver(|rig| {
         let mut subject = with_weights(rig.set("CUWAKE_SIM_MEMORY", "200MiB"));
         subject.tell(if rig.simulated { "leave 0" } else { "fill-in-pieces" });
-        rig.cuwake("checkpoint model --keep-context").success();
-        rig.cuwake("restore model").success();
-        subject.assert_intact();
+        for flags in ["--keep-context", "", ""] {
+            rig.cuwake(&format!("checkpoint model {flags}")).success();
+            rig.cuwake("restore model").success();
+            subject.assert_intact();
+        }
     });
 }
 

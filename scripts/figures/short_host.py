@@ -1,0 +1,47 @@
+"""A filled cache that is larger than the host's free memory, on its way to a store and back."""
+
+import mmap
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .engines import fill_cache
+from .server import VLLM_FULL, Server, running
+from .setup import Setup, cuwake, expect, say
+
+LEFT_FREE = 16 << 30
+MADV_POPULATE_WRITE = 23
+
+
+def free_bytes() -> int:
+    return int(re.findall(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())[0]) << 10
+
+
+@contextmanager
+def host_filled() -> Iterator[None]:
+    with mmap.mmap(-1, max(free_bytes() - LEFT_FREE, mmap.PAGESIZE), mmap.MAP_PRIVATE) as filler:
+        filler.madvise(mmap.MADV_HUGEPAGE)
+        filler.madvise(MADV_POPULATE_WRITE)
+        yield
+
+
+def through_a_store(setup: Setup, server: Server) -> None:
+    fill_cache(server)
+    digest = server.call_worker("digest_memory")
+    with tempfile.TemporaryDirectory(dir=setup.disk) as store, host_filled():
+        free = free_bytes()
+        out = cuwake("checkpoint", str(server.pid), "--to", store)
+        back = cuwake("restore", str(server.pid))
+    stored = out["stored"]["written_bytes"]
+    expect(stored > free, "it would have fitted in host memory")
+    expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
+    say(f"{stored / 2**30:.1f} GiB went to the store with {free / 2**30:.1f} GiB free, and kept its digest")
+    say(f"{out['seconds']:.1f} s out, of which {out['stored']['seconds']:.1f} storing, and {back['seconds']:.1f} s back")
+
+
+def vllm(setup: Setup) -> None:
+    setup.needs_gpu()
+    with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
+        through_a_store(setup, server)
