@@ -20,7 +20,7 @@ pub struct Kernel {
     body: fn(&Launch) -> Outcome,
 }
 
-static KERNELS: [Kernel; 8] = [
+static KERNELS: [Kernel; 9] = [
     Kernel { name: c"fill", arguments: 3, body: fill },
     Kernel { name: c"count_wrong", arguments: 4, body: count_wrong },
     Kernel { name: c"increment", arguments: 1, body: |launch| launch.add(launch.arguments[0], 1) },
@@ -28,6 +28,7 @@ static KERNELS: [Kernel; 8] = [
     Kernel { name: c"digest", arguments: 4, body: digest },
     Kernel { name: c"measure", arguments: 3, body: measure },
     Kernel { name: c"pack", arguments: 4, body: pack },
+    Kernel { name: c"upload", arguments: 3, body: upload },
     Kernel { name: c"unpack", arguments: 3, body: unpack },
 ];
 
@@ -142,6 +143,18 @@ fn pack(launch: &Launch) -> Outcome {
     if !layout.pack(block, launch.bytes(out, layout.length(), Use::Write)?) || faults::call("pack").is_err() {
         *launch.item(is_wrong)? = 1u32;
     }
+    Ok(())
+}
+
+fn upload(launch: &Launch) -> Outcome {
+    let [to, from, length, _] = launch.arguments;
+    if !(to | from).is_multiple_of(16) {
+        return Err(CudaError::ILLEGAL_ADDRESS);
+    }
+    let length = length as usize / 16 * 16;
+    let to = launch.bytes(to, length, Use::Write)?;
+    to.copy_from_slice(launch.bytes(from, length, Use::Read)?);
+    to.iter_mut().take(1).for_each(|byte| *byte ^= u8::from(faults::call("upload-kernel").is_err()));
     Ok(())
 }
 

@@ -156,6 +156,10 @@ impl<'a> Session<'a> {
                 self.room = Room::BeingFreed;
                 Reply::Done
             }
+            Request::AwaitClearing => {
+                self.room = Room::BeingCleared;
+                Reply::Done
+            }
             Request::DropCache { wait_ms } => Reply::Cache(cache::ask(Duration::from_millis(wait_ms.into()))),
             Request::Block(index) => {
                 self.copies = self.copies.take().or_else(|| Direct::get()?.offloaded_copies());

@@ -1,4 +1,4 @@
-//! The engine's kernels in one context: they digest, measure, pack and unpack blocks.
+//! The engine's kernels in one context: they digest, measure, pack, upload and unpack blocks.
 
 use std::ffi::CStr;
 
@@ -14,6 +14,8 @@ const MODULES: [&str; 2] =
 /// As in the `.cu` files.
 const THREADS: u32 = 512;
 const DIGESTED_TOGETHER: usize = 2;
+/// Enough reads are in flight to fill the link, and most of the GPU is left to the other kernels.
+const UPLOAD_GRID: usize = 32;
 
 /// The pinned block holds the addresses of a batch of blocks, then a finding or a layout for each. The kernels reach it
 /// themselves, since a copy would queue behind the ring's.
@@ -46,6 +48,7 @@ pub struct Kernels {
     digest: Handle,
     measure: Handle,
     pack: Handle,
+    upload: Handle,
     unpack: Handle,
     key: u64,
     stream: Handle,
@@ -69,8 +72,8 @@ impl Kernels {
             // SAFETY: the name is a C string.
             made(|kernel| unsafe { driver.cuModuleGetFunction(kernel, self.modules[module], name.as_ptr()) })
         };
-        (self.digest, self.measure, self.pack, self.unpack) =
-            (find(0, c"digest")?, find(1, c"measure")?, find(1, c"pack")?, find(1, c"unpack")?);
+        (self.digest, self.measure) = (find(0, c"digest")?, find(1, c"measure")?);
+        (self.pack, self.upload, self.unpack) = (find(1, c"pack")?, find(1, c"upload")?, find(1, c"unpack")?);
         self.key = made(|address| driver.cuMemAlloc_v2(address, KEY_BYTES))?;
 
         let offsets = [0, 16, KEY_BYTES - BLOCK];
@@ -146,6 +149,23 @@ impl Kernels {
         let out = made(|address| driver.cuMemHostGetDevicePointer_v2(address, slot, 0))?;
         let job = out + JOB_AT as u64;
         launch(driver, self.pack, TILES, stream, &[block, job, out, job + size_of::<Layout>() as u64])
+    }
+
+    /// Starts to copy the first `length` bytes of `slot` to a block, without a copy engine.
+    ///
+    /// # Safety
+    /// `slot` must be a block of registered memory that nothing writes to until `stream` has done this.
+    pub unsafe fn upload(
+        &self,
+        driver: &Driver,
+        stream: Handle,
+        block: u64,
+        slot: usize,
+        length: usize,
+    ) -> Outcome {
+        assert!(length <= BLOCK && length.is_multiple_of(16));
+        let from = made(|address| driver.cuMemHostGetDevicePointer_v2(address, slot, 0))?;
+        launch(driver, self.upload, UPLOAD_GRID, stream, &[block, from, length as u64])
     }
 
     /// For a slot that `pack` has filled. False if unpacking it would not give the block's bytes.

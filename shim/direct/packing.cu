@@ -94,6 +94,12 @@ __device__ void copy(void *to, const void *from, u32 bytes) {
     for (u32 at = threadIdx.x; at < bytes / 16; at += LANES) ((uint4 *)to)[at] = ((const uint4 *)from)[at];
 }
 
+// Copies a block's bytes, packed or not, from host memory. Any grid will do.
+extern "C" __global__ void __launch_bounds__(LANES) upload(uint4 *__restrict__ to, const uint4 *__restrict__ from, u64 bytes) {
+#pragma unroll 1
+    for (u32 at = blockIdx.x * LANES + threadIdx.x; at < bytes / 16; at += gridDim.x * LANES) to[at] = from[at];
+}
+
 // Writes a layout for each block. The grid is TILES for each.
 extern "C" __global__ void __launch_bounds__(LANES) measure(const u64 *blocks, u64, u32 *layouts) {
     const u32 *plain = (const u32 *)blocks[blockIdx.x / TILES] + blockIdx.x % TILES * WORDS;

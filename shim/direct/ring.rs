@@ -70,6 +70,7 @@ pub struct Transfer<'a> {
     allowed: AtomicUsize,
     failure: AtomicI32,
     trial: Trial,
+    uploads_by_kernel: AtomicBool,
     /// When the last lane ended.
     copied_at: AtomicU64,
 }
@@ -95,6 +96,7 @@ impl Ring<'_> {
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
             trial: Trial::new(&FILLINGS, *self.resources.filling.lock()),
+            uploads_by_kernel: AtomicBool::new(false),
             copied_at: AtomicU64::new(began),
         };
         let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
@@ -144,6 +146,11 @@ impl Transfer<'_> {
     /// Lets the lanes make this many more moves.
     pub fn allow(&self, count: usize) {
         self.allowed.fetch_add(count, Release);
+    }
+
+    /// Whether a kernel makes the moves that begin from now on, in place of a copy engine.
+    pub fn upload_by_kernel(&self, by_kernel: bool) {
+        self.uploads_by_kernel.store(by_kernel, Relaxed);
     }
 
     pub fn is_done(&self, index: usize) -> bool {
@@ -215,7 +222,10 @@ impl Transfer<'_> {
                 _ => {
                     let filling = self.trial.way_at(index, journal::now());
                     workers.kernels().fill(bytes(&(pinned..pinned + host.len())), bytes(host), filling);
-                    driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?;
+                    match self.uploads_by_kernel.load(Relaxed) {
+                        true => resources.kernels.upload(driver, stream, *device, pinned, host.len())?,
+                        false => driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?,
+                    }
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! `cuwake swap`.
 
-use crate::rig::{MIB, Rig, on_each_driver, on_simulator};
+use crate::rig::{MIB, Rig, on_each_driver, on_simulator, wait_until};
 use crate::subject::Subject;
 
 /// `in` is checkpointed and `out` is running, on a simulated GPU that holds only one of them.
@@ -104,6 +104,31 @@ fn with_contexts_kept_one_copies_in_while_the_other_copies_out() {
         swap.finish().success();
         arriving.assert_intact();
         rig.cuwake("swap in out").success();
+        leaving.assert_intact();
+    });
+}
+
+#[test]
+fn while_the_driver_clears_what_has_left_a_kernel_uploads_and_is_checked() {
+    on_simulator(|rig| {
+        // With more lanes, each could wait for its next move before it finishes its first.
+        let [mut leaving, mut arriving] = direct_pair(rig.set("CUWAKE_THREADS", "1"));
+        // After these two, neither has anything to copy out.
+        rig.cuwake("swap out in").success();
+        rig.cuwake("swap in out").success();
+        let (unmap, upload) =
+            (rig.fault(&leaving, "unmap", "hold"), rig.fault(&arriving, "upload-kernel", "once 1"));
+        let swap = rig.start_cuwake("swap out in");
+        wait_until("the kernel has uploaded a wrong byte", || upload.is_spent());
+        drop(unmap);
+        swap.finish().success();
+        assert!(arriving.stderr().contains("1 blocks came back wrong"));
+        arriving.tell("check");
+
+        let upload = rig.fault(&leaving, "upload-kernel", "once 1");
+        rig.cuwake("checkpoint in --keep-context").success();
+        rig.cuwake("restore out").success();
+        assert!(!upload.is_spent());
         leaving.assert_intact();
     });
 }

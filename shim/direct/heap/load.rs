@@ -32,7 +32,7 @@ pub struct Load {
 /// A `Load` on its way.
 pub struct Arrival<'a> {
     ring: &'a Ring<'a>,
-    transfer: &'a Transfer<'a>,
+    pub transfer: &'a Transfer<'a>,
     direction: Direction,
     blocks: &'a Blocks,
     /// How many of them have been checked.
@@ -102,11 +102,6 @@ impl Load {
 }
 
 impl Arrival<'_> {
-    /// Lets the ring make this many more moves.
-    pub fn allow(&self, count: usize) {
-        self.transfer.allow(count);
-    }
-
     pub fn clear(&mut self, address: u64, blocks: usize) -> Outcome {
         self.unchecked_zeros.extend((address..).step_by(BLOCK).take(blocks));
         self.ring.driver.cuMemsetD8Async(address, 0, blocks * BLOCK, self.ring.resources.side_stream)

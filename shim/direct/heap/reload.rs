@@ -35,6 +35,8 @@ pub enum Room {
     Free,
     /// Another target gives it up meanwhile.
     BeingFreed,
+    /// The same, and faster than the driver can clear it.
+    BeingCleared,
 }
 
 impl Heap {
@@ -140,7 +142,12 @@ impl Reload<'_> {
         }
         let (load, counts) = self.list(offloaded, handover.as_ref())?;
         let wrong = load.put(ring, key, Direction::In, |arrival| {
-            self.map(arrival, offloaded, &counts, &load, handover)
+            // Copies run at half their rate while the driver clears memory, and a kernel does not. The last mapping
+            // waits for the end of that.
+            arrival.transfer.upload_by_kernel(self.room == Room::BeingCleared);
+            self.map(arrival, offloaded, &counts, &load, handover)?;
+            arrival.transfer.upload_by_kernel(false);
+            Ok(())
         })?;
         if wrong.len() > 0 && !has_copies {
             return Err(CudaError::INVALID_IMAGE);
@@ -148,7 +155,7 @@ impl Reload<'_> {
             log!(Warn, "{} blocks came back wrong, and are copied again", wrong.len());
             ring.status.add(Field::BlocksCopiedAgain, wrong.len() as u64);
             let still_wrong = wrong.put(ring, key, Direction::InUnpacked, |arrival| {
-                arrival.allow(wrong.through_ring.moves.len());
+                arrival.transfer.allow(wrong.through_ring.moves.len());
                 wrong.zeros.iter().try_for_each(|address| arrival.clear(*address, 1))
             })?;
             if still_wrong.len() > 0 {
@@ -238,7 +245,7 @@ impl Reload<'_> {
             wait_until_free(driver, allocation.gpu_bytes() as usize + reserve)?;
         }
         allocation.map_for_copy(driver, status)?;
-        arrival.allow(moves);
+        arrival.transfer.allow(moves);
         // The driver does not promise that new memory is zeros.
         let mut address = allocation.address_of(0);
         for run in allocation.blocks.chunk_by(|a, b| a.has_data() == b.has_data()) {
@@ -254,7 +261,7 @@ impl Reload<'_> {
     fn reserve(&self) -> Outcome<Option<usize>> {
         let (mut free, mut total) = (0, 0);
         let ask = || self.ring.driver.cuMemGetInfo_v2(&mut free, &mut total);
-        let is_asked = (self.room == Room::BeingFreed).then(ask).transpose()?;
+        let is_asked = (self.room != Room::Free).then(ask).transpose()?;
         Ok(is_asked.map(|()| free.min(total / RESERVE_DIVISOR)))
     }
 }

@@ -130,6 +130,8 @@ pub enum Request {
     },
     /// For a rollback: the sleep goes on, which this session's `AllowDirect` or `KeepContext` has ended.
     ResumeSleep,
+    /// As `AwaitMemory`, where the other has little to copy, so that the driver's clearing of its memory lags behind.
+    AwaitClearing,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -287,6 +289,7 @@ impl Request {
             Self::Idleness => Frame::new(32, &[]),
             Self::Sleep { idle_ms } => Frame::of(33, &[&idle_ms.to_le_bytes()]),
             Self::ResumeSleep => Frame::new(34, &[]),
+            Self::AwaitClearing => Frame::new(35, &[]),
         }
     }
 
@@ -353,6 +356,7 @@ impl Request {
             32 => frame.words().map(|[]| Self::Idleness),
             33 => Fields::exactly(&frame.payload, Fields::long).map(|idle_ms| Self::Sleep { idle_ms }),
             34 => frame.words().map(|[]| Self::ResumeSleep),
+            35 => frame.words().map(|[]| Self::AwaitClearing),
             _ => None,
         }
     }

@@ -37,6 +37,7 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::DropCache { wait_ms: 7 },
             Request::HasRoom { bytes: 1 << 40 },
             Request::AwaitMemory,
+            Request::AwaitClearing,
             Request::LoadPreloaded,
             Request::Idleness,
             Request::ResumeSleep,

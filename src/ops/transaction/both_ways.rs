@@ -15,8 +15,27 @@ use crate::ops::observer::Silent;
 use crate::ops::options::Amount;
 use crate::target::{Member, PROMPTLY};
 
-/// Sharing the CPUs pays only if neither has this many times as much to copy as the other.
-const MOST_UNEVEN: u64 = 8;
+/// Sharing the CPUs pays only if neither has more than this many times as much to copy as the other.
+const MOST_UNEVEN: u64 = 2;
+/// Unmapping is about this many times as fast as the link. A copy that is shorter gains nothing by starting during it.
+const UNMAPPING_SPEED: u64 = 32;
+
+/// How two targets copy at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Balance {
+    /// Each takes half of the CPUs.
+    Even,
+    /// The leaving one is soon done, so the arriving one keeps all its threads.
+    MostlyIn,
+}
+
+impl Balance {
+    /// From the bytes that are freed, copied out and copied in. `None` if they should take turns.
+    fn of(freed: u64, out: u64, coming: u64) -> Option<Self> {
+        let is_worth_it = coming > freed / UNMAPPING_SPEED && coming >= out / MOST_UNEVEN;
+        is_worth_it.then_some(if out < coming / MOST_UNEVEN { Self::MostlyIn } else { Self::Even })
+    }
+}
 
 impl Transaction<'_> {
     /// Whether a swap that frees `bytes` of this target for `back` can go both ways at once.
@@ -40,21 +59,27 @@ impl Transaction<'_> {
         // The driver moves a member that the direct engine has failed to scan.
         let is_scanned = |it: &Member| !it.may_have_context() || it.field(Field::DirectHeld) != 0;
         let keeps_contexts = self.keeps_contexts && self.target.members.iter().all(is_scanned);
-        let done = match keeps_contexts && out.min(coming) > out.max(coming) / MOST_UNEVEN {
-            true => self.checkpoint_beside(back),
-            false => self.checkpoint_each(|_| true),
+        let done = match Balance::of(bytes, out, coming).filter(|_| keeps_contexts) {
+            Some(balance) => self.checkpoint_beside(back, balance),
+            None => self.checkpoint_each(|_| true),
         };
         if done { Ok(()) } else { Err(self.fail("checkpoint")) }
     }
 
     /// For a target that is `prepare`d to keep its contexts. Once that is checkpointed, `back` has either its memory and
     /// awaits its unlock, or is as it was.
-    fn checkpoint_beside(&mut self, back: &mut Transaction) -> bool {
+    fn checkpoint_beside(&mut self, back: &mut Transaction, balance: Balance) -> bool {
         let holders = |it: &Transaction| it.members_where(|handle| handle.member.may_have_context()).len();
-        (self.other_copiers, back.other_copiers) = (holders(back), holders(self));
+        let request = match balance {
+            Balance::Even => {
+                (self.other_copiers, back.other_copiers) = (holders(back), holders(self));
+                Request::AwaitMemory
+            }
+            Balance::MostlyIn => Request::AwaitClearing,
+        };
         let mut takers = back.handles.iter_mut().filter(|handle| handle.member.may_have_context());
-        let can_wait = takers
-            .all(|it| it.request(&Request::AwaitMemory, PROMPTLY).is_ok_and(|reply| reply == Reply::Done));
+        let can_wait =
+            takers.all(|it| it.request(&request, PROMPTLY).is_ok_and(|reply| reply == Reply::Done));
         let (locks, span) = (back.gpu_locks.clone(), Span::current());
         // Only one can show its progress.
         let observer = std::mem::replace(&mut back.options.observer, &Silent);
@@ -73,4 +98,14 @@ impl Transaction<'_> {
         }
         has_left
     }
+}
+
+#[test]
+fn they_copy_at_once_unless_little_comes_in() {
+    assert_eq!(Balance::of(30_000, 30_000, 30_000), Some(Balance::Even));
+    assert_eq!(Balance::of(68_000, 50, 8_700), Some(Balance::MostlyIn));
+    assert_eq!(Balance::of(68_000, 4_000, 8_700), Some(Balance::MostlyIn));
+    assert_eq!(Balance::of(68_000, 40_000, 8_700), None);
+    assert_eq!(Balance::of(37_000, 60, 110), None);
+    assert_eq!(Balance::of(1, 0, 0), None);
 }
