@@ -32,13 +32,14 @@ def through_a_store(setup: Setup, server: Server) -> None:
     digest = server.call_worker("digest_memory")
     with tempfile.TemporaryDirectory(dir=setup.disk) as store, host_filled():
         free = free_bytes()
+        say(f"{free / 2**30:.1f} GiB of host memory is free")
         out = cuwake("checkpoint", str(server.pid), "--to", store)
-        back = cuwake("restore", str(server.pid))
-    stored = out["stored"]["written_bytes"]
+        stored = out["stored"]["written_bytes"]
+        say(f"{stored / 2**30:.1f} GiB went to the store in {out['seconds']:.1f} s")
+        say(f"it came back in {cuwake('restore', str(server.pid))['seconds']:.1f} s")
     expect(stored > free, "it would have fitted in host memory")
     expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
-    say(f"{stored / 2**30:.1f} GiB went to the store with {free / 2**30:.1f} GiB free, and kept its digest")
-    say(f"{out['seconds']:.1f} s out, of which {out['stored']['seconds']:.1f} storing, and {back['seconds']:.1f} s back")
+    say("the digest of the weights and the cache is the same")
 
 
 def vllm(setup: Setup) -> None:

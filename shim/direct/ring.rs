@@ -70,7 +70,8 @@ pub struct Transfer<'a> {
     allowed: AtomicUsize,
     failure: AtomicI32,
     trial: Trial,
-    uploads_by_kernel: AtomicBool,
+    /// The moves before this one are made while the driver clears memory.
+    cleared_at: AtomicUsize,
     /// When the last lane ended.
     copied_at: AtomicU64,
 }
@@ -96,7 +97,7 @@ impl Ring<'_> {
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
             trial: Trial::new(&FILLINGS, *self.resources.filling.lock()),
-            uploads_by_kernel: AtomicBool::new(false),
+            cleared_at: AtomicUsize::new(0),
             copied_at: AtomicU64::new(began),
         };
         let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
@@ -148,9 +149,13 @@ impl Transfer<'_> {
         self.allowed.fetch_add(count, Release);
     }
 
-    /// Whether a kernel makes the moves that begin from now on, in place of a copy engine.
-    pub fn upload_by_kernel(&self, by_kernel: bool) {
-        self.uploads_by_kernel.store(by_kernel, Relaxed);
+    /// For `work` that lasts while the driver clears memory. That halves the rate of copies, so a kernel uploads
+    /// meanwhile, and the trial of fillings waits for a steady rate.
+    pub fn while_clearing<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.cleared_at.store(usize::MAX, Relaxed);
+        let result = work();
+        self.cleared_at.store(self.claimed.load(Relaxed), Relaxed);
+        result
     }
 
     pub fn is_done(&self, index: usize) -> bool {
@@ -220,11 +225,12 @@ impl Transfer<'_> {
                     driver.cuMemcpyHtoDAsync_v2(*device, pinned, BLOCK, stream)?;
                 }
                 _ => {
-                    let filling = self.trial.way_at(index, journal::now());
+                    let since_cleared = index.checked_sub(self.cleared_at.load(Relaxed));
+                    let filling = self.trial.way_at(since_cleared.unwrap_or(0), journal::now());
                     workers.kernels().fill(bytes(&(pinned..pinned + host.len())), bytes(host), filling);
-                    match self.uploads_by_kernel.load(Relaxed) {
-                        true => resources.kernels.upload(driver, stream, *device, pinned, host.len())?,
-                        false => driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?,
+                    match since_cleared {
+                        None => resources.kernels.upload(driver, stream, *device, pinned, host.len())?,
+                        Some(_) => driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?,
                     }
                 }
             }

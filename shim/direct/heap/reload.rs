@@ -142,12 +142,10 @@ impl Reload<'_> {
         }
         let (load, counts) = self.list(offloaded, handover.as_ref())?;
         let wrong = load.put(ring, key, Direction::In, |arrival| {
-            // Copies run at half their rate while the driver clears memory, and a kernel does not. The last mapping
-            // waits for the end of that.
-            arrival.transfer.upload_by_kernel(self.room == Room::BeingCleared);
-            self.map(arrival, offloaded, &counts, &load, handover)?;
-            arrival.transfer.upload_by_kernel(false);
-            Ok(())
+            let transfer = arrival.transfer;
+            let map = || self.map(arrival, offloaded, &counts, &load, handover);
+            // The last mapping has to wait until the driver has cleared nearly all that was freed.
+            if self.room == Room::BeingCleared { transfer.while_clearing(map) } else { map() }
         })?;
         if wrong.len() > 0 && !has_copies {
             return Err(CudaError::INVALID_IMAGE);
