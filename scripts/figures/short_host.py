@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .engines import fill_cache
 from .server import VLLM_FULL, Server, running
-from .setup import Setup, cuwake, expect, say
+from .setup import Lacks, Setup, cuwake, expect, output_of, say
 
 LEFT_FREE = 16 << 30
 MADV_POPULATE_WRITE = 23
@@ -44,5 +44,7 @@ def through_a_store(setup: Setup, server: Server) -> None:
 
 def vllm(setup: Setup) -> None:
     setup.needs_gpu()
+    if "free on the host" not in output_of("cuwake", "doctor"):
+        raise Lacks("a host without a cgroup's memory limit, which filling it would exceed")
     with running(setup, "llama", f"{setup.vllm} {VLLM_FULL}", "--engine direct") as server:
         through_a_store(setup, server)

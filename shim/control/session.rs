@@ -152,12 +152,10 @@ impl<'a> Session<'a> {
                 true => Reply::Done,
                 false => Reply::Declined,
             },
-            Request::AwaitMemory => {
-                self.room = Room::BeingFreed;
-                Reply::Done
-            }
-            Request::AwaitClearing => {
-                self.room = Room::BeingCleared;
+            Request::AwaitMemory => self.await_memory(Room::BeingFreed),
+            Request::AwaitClearing => self.await_memory(Room::BeingCleared),
+            Request::NoMoreMemory => {
+                Room::set_more_is_coming(false);
                 Reply::Done
             }
             Request::DropCache { wait_ms } => Reply::Cache(cache::ask(Duration::from_millis(wait_ms.into()))),
@@ -200,6 +198,12 @@ impl<'a> Session<'a> {
             }
         };
         reply.encode().write(&mut stream)
+    }
+
+    fn await_memory(&mut self, room: Room) -> Reply {
+        self.room = room;
+        Room::set_more_is_coming(true);
+        Reply::Done
     }
 
     /// A checkpoint that a person asks for stays until they restore it, even if the process was asleep already.

@@ -169,3 +169,42 @@ fn if_in_dies_while_both_copy_out_comes_back() {
         leaving.assert_intact();
     });
 }
+
+#[test]
+fn in_shows_that_it_waits_for_out_and_stops_when_that_fails() {
+    on_simulator(|rig| {
+        let [mut leaving, mut arriving] = direct_pair(rig);
+        let is_waiting = || rig.status("in")["notes"].to_string().contains("waits for GPU memory");
+        let (hold, _error) =
+            (rig.fault(&leaving, "unmap", "hold"), rig.fault(&leaving, "release", "once 999"));
+        let swap = rig.start_cuwake("swap out in");
+        wait_until("it waits", is_waiting);
+        drop(hold);
+        swap.finish().exits(1, &["running, as before"]);
+        assert!(!is_waiting());
+        leaving.assert_intact();
+        rig.cuwake("swap out in").success();
+        arriving.assert_intact();
+    });
+}
+
+#[test]
+fn if_out_frees_too_little_on_one_gpu_in_does_not_wait_for_more() {
+    on_simulator(|rig| {
+        rig.set("CUWAKE_SIM_GPUS", "2").set("CUWAKE_SIM_MEMORY", "400MiB").set("CUWAKE_ENGINE", "direct");
+        let start = |name, loads: &[(u32, &str, u64)]| {
+            let mut subject = rig.launch(name);
+            for (gpu, kind, count) in loads {
+                subject.tell(&format!("context {gpu}"));
+                (0..*count).for_each(|_| _ = subject.tell(&format!("{kind} {}", 32 * MIB)));
+            }
+            subject
+        };
+        let mut arriving = start("in", &[(1, "random", 2), (1, "zeros", 7)]);
+        rig.cuwake("checkpoint in --keep-context").success();
+        let _leaving = start("out", &[(0, "zeros", 11), (1, "zeros", 4)]);
+        // A wait for memory that never comes would outlast this.
+        rig.cuwake("swap out in --timeout 9s").success();
+        arriving.tell("check");
+    });
+}

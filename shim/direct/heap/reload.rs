@@ -5,18 +5,18 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::allocation::Allocation;
 use super::block::Block;
 use super::load::{Arrival, Load};
+use super::room::{Room, wait_until_free};
 use super::{BATCH, Depth, Heap, handover, preloaded};
 use crate::abi::cuda::CudaError;
 use crate::abi::digest::BLOCK;
 use crate::abi::page::{Field, Note};
-use crate::shim::direct::driver::{Driver, Handle, Outcome, made};
+use crate::shim::direct::driver::{Handle, Outcome, made};
 use crate::shim::direct::overlap::{self, Handover};
 use crate::shim::direct::ring::{Direction, Ring};
 use crate::shim::memory::pool::BlockCache;
@@ -24,20 +24,6 @@ use crate::shim::sys::log::{log, note};
 
 /// The moves that keep the link busy while the helper's buffer is unpacked.
 const LEAD: usize = 3 * BATCH;
-/// The longest that a target which makes way may take to free its next allocation.
-const FREEING: Duration = Duration::from_secs(10);
-/// A reload that takes memory as it is freed leaves this part of the GPU to other programs.
-const RESERVE_DIVISOR: usize = 40;
-
-/// Where a reload's GPU memory comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Room {
-    Free,
-    /// Another target gives it up meanwhile.
-    BeingFreed,
-    /// The same, and faster than the driver can clear it.
-    BeingCleared,
-}
 
 impl Heap {
     /// Reloads whatever is offloaded. After a failure, it gives up the memory that it has not filled.
@@ -202,7 +188,7 @@ impl Reload<'_> {
         load: &Load,
         handover: Option<Handover>,
     ) -> Outcome {
-        let reserve = self.reserve()?;
+        let reserve = self.room.reserve(self.ring.driver)?;
         let mut next = 0;
         if let Some(handover) = handover {
             let helped = counts.iter().rposition(|counts| counts.handed_over > 0).map_or(0, |last| last + 1);
@@ -240,7 +226,7 @@ impl Reload<'_> {
     ) -> Outcome {
         let Ring { driver, status, .. } = self.ring;
         if let Some(reserve) = reserve.filter(|_| allocation.memory.is_none()) {
-            wait_until_free(driver, allocation.gpu_bytes() as usize + reserve)?;
+            wait_until_free(driver, status, allocation.gpu_bytes() as usize + reserve)?;
         }
         allocation.map_for_copy(driver, status)?;
         arrival.transfer.allow(moves);
@@ -253,26 +239,6 @@ impl Reload<'_> {
             address += (run.len() * BLOCK) as u64;
         }
         arrival.catch_up()
-    }
-
-    /// What must stay free, if the reload has to wait for its memory.
-    fn reserve(&self) -> Outcome<Option<usize>> {
-        let (mut free, mut total) = (0, 0);
-        let ask = || self.ring.driver.cuMemGetInfo_v2(&mut free, &mut total);
-        let is_asked = (self.room != Room::Free).then(ask).transpose()?;
-        Ok(is_asked.map(|()| free.min(total / RESERVE_DIVISOR)))
-    }
-}
-
-fn wait_until_free(driver: &Driver, bytes: usize) -> Outcome {
-    let (mut most, mut deadline) = (0, Instant::now() + FREEING);
-    loop {
-        match made(|free| driver.cuMemGetInfo_v2(free, &mut 0))? {
-            free if free >= bytes => return Ok(()),
-            free if free > most => (most, deadline) = (free, Instant::now() + FREEING),
-            _ if Instant::now() >= deadline => return Err(CudaError::OUT_OF_MEMORY),
-            _ => std::thread::sleep(Duration::from_millis(1)),
-        }
     }
 }
 

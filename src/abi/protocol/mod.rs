@@ -132,6 +132,8 @@ pub enum Request {
     ResumeSleep,
     /// As `AwaitMemory`, where the other has little to copy, so that the driver's clearing of its memory lags behind.
     AwaitClearing,
+    /// On a second connection, during such a restore: the other has freed all that it will.
+    NoMoreMemory,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -290,6 +292,7 @@ impl Request {
             Self::Sleep { idle_ms } => Frame::of(33, &[&idle_ms.to_le_bytes()]),
             Self::ResumeSleep => Frame::new(34, &[]),
             Self::AwaitClearing => Frame::new(35, &[]),
+            Self::NoMoreMemory => Frame::new(36, &[]),
         }
     }
 
@@ -357,6 +360,7 @@ impl Request {
             33 => Fields::exactly(&frame.payload, Fields::long).map(|idle_ms| Self::Sleep { idle_ms }),
             34 => frame.words().map(|[]| Self::ResumeSleep),
             35 => frame.words().map(|[]| Self::AwaitClearing),
+            36 => frame.words().map(|[]| Self::NoMoreMemory),
             _ => None,
         }
     }

@@ -38,6 +38,7 @@ fn requests() -> impl Strategy<Value = Request> {
             Request::HasRoom { bytes: 1 << 40 },
             Request::AwaitMemory,
             Request::AwaitClearing,
+            Request::NoMoreMemory,
             Request::LoadPreloaded,
             Request::Idleness,
             Request::ResumeSleep,

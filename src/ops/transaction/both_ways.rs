@@ -69,15 +69,17 @@ impl Transaction<'_> {
     /// For a target that is `prepare`d to keep its contexts. Once that is checkpointed, `back` has either its memory and
     /// awaits its unlock, or is as it was.
     fn checkpoint_beside(&mut self, back: &mut Transaction, balance: Balance) -> bool {
-        let holders = |it: &Transaction| it.members_where(|handle| handle.member.may_have_context()).len();
+        let is_holder = |handle: &Handle| handle.member.may_have_context();
+        let waiting = back.members_where(is_holder);
         let request = match balance {
             Balance::Even => {
-                (self.other_copiers, back.other_copiers) = (holders(back), holders(self));
+                (self.other_copiers, back.other_copiers) =
+                    (waiting.len(), self.members_where(is_holder).len());
                 Request::AwaitMemory
             }
             Balance::MostlyIn => Request::AwaitClearing,
         };
-        let mut takers = back.handles.iter_mut().filter(|handle| handle.member.may_have_context());
+        let mut takers = back.handles.iter_mut().filter(|handle| is_holder(handle));
         let can_wait =
             takers.all(|it| it.request(&request, PROMPTLY).is_ok_and(|reply| reply == Reply::Done));
         let (locks, span) = (back.gpu_locks.clone(), Span::current());
@@ -86,10 +88,14 @@ impl Transaction<'_> {
         let (has_left, has_come) = thread::scope(|scope| {
             let restore = || span.in_scope(|| can_wait && back.restore_each(&locks, &[], |_| true));
             let arriving = thread::Builder::new().spawn_scoped(scope, restore);
-            (
-                self.checkpoint_each(|_| true),
-                arriving.is_ok_and(|it| it.join().expect("a step does not panic")),
-            )
+            let has_left = self.checkpoint_each(|_| true);
+            // It may have failed, or freed too little on some GPU. One that misses this gives up later.
+            for member in waiting {
+                let _ = member
+                    .connect()
+                    .map(|mut it| it.call(&Request::NoMoreMemory, PROMPTLY, || member.is_alive()));
+            }
+            (has_left, arriving.is_ok_and(|it| it.join().expect("a step does not panic")))
         });
         (self.other_copiers, back.other_copiers, back.options.observer) = (0, 0, observer);
         // It must give the memory up before the other can have it back.
