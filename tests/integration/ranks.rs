@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cuwake::os::process::Process;
 use rustix::process::Signal;
 
 use crate::rig::{CUWAKE, Rig, on_each_driver, on_simulator, program, wait_until};
@@ -18,6 +19,7 @@ const RETURNING: [&str; 9] =
 pub struct Ranks {
     pub leader: Subject,
     pids: Vec<u32>,
+    tree: Vec<Process>,
 }
 
 impl Ranks {
@@ -35,7 +37,8 @@ impl Ranks {
         rig.set("CUWAKE_SIM_GPUS", gpus.to_string());
         let leader = Subject::start(rig.command(&*CUWAKE).args(arguments.split(' ')));
         let pids = leader.next_line().split(' ').map(|pid| pid.parse().unwrap()).collect();
-        Self { leader, pids }
+        let tree = Process::trees(Vec::from_iter(Process::find(leader.pid as i32).unwrap())).unwrap();
+        Self { leader, pids, tree }
     }
 
     /// Each finds its data whole, and they finish more collectives with every count right.
@@ -43,6 +46,13 @@ impl Ranks {
     pub fn assert_intact(&mut self) {
         assert_eq!(self.leader.ask("survivors"), self.pids.len().to_string());
         self.leader.tell("go");
+    }
+}
+
+/// Ranks outlive their leader by a moment, and would keep the name from the next ones.
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        let _ = Process::kill_all(&self.tree);
     }
 }
 
