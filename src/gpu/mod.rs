@@ -20,6 +20,7 @@ use tracing::info_span;
 pub use self::cuda::NEXT_TO_NOTHING;
 use crate::abi::cuda::Uuid;
 use crate::abi::device::is_mig_instance;
+use crate::os::threads;
 
 /// The longest that a call may take. Starting GPUs that lack persistence mode takes seconds for each.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -71,7 +72,7 @@ pub struct Memory {
 pub fn opened_during<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
         let open = move || info_span!("open NVML").in_scope(|| Gpus::through_nvml(limit).is_ok());
-        let _ = std::thread::Builder::new().spawn_scoped(scope, open);
+        let _ = threads::spawn_in(scope, open);
         work()
     })
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::observer::{Observer, Progress};
 use crate::abi::page::{Field, Note};
 use crate::abi::units::{Bytes, GIB};
+use crate::os::threads;
 use crate::store::Store;
 use crate::target::Member;
 
@@ -44,7 +45,7 @@ pub fn showing<T>(observer: &dyn Observer, members: &[&Member], way: Way, work: 
         members.iter().map(|member| (is_wanted && way.starts_stale).then(|| cycle(member))).collect();
     let (done, is_done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+        let _ = threads::spawn_in(scope, move || {
             let mut not_waiting = members.to_vec();
             while is_done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
                 for member in not_waiting.extract_if(.., |member| member.has_note(Note::WaitsForMemory)) {
@@ -83,7 +84,7 @@ pub fn of_store<T>(
     let (before, (done, is_done)) = (store.bytes_moved(), mpsc::channel::<()>());
     let period = if observer.wants_progress() { BAR_PERIOD } else { LINE_PERIOD };
     std::thread::scope(|scope| {
-        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+        let _ = threads::spawn_in(scope, move || {
             while is_done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
                 let done = total.min(store.bytes_moved() - before);
                 if observer.wants_progress() {

@@ -30,3 +30,5 @@ pub mod program;
 pub mod session;
 #[cfg(feature = "cli")]
 pub mod signals;
+#[cfg(feature = "cli")]
+pub mod threads;

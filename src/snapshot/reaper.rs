@@ -22,7 +22,7 @@ use super::hook::{Held, Hook};
 use super::network::{Forwarder, Network};
 use super::{criu, mounts, shared_memory};
 use crate::abi::settings::COMMAND_PID;
-use crate::os::program;
+use crate::os::{program, threads};
 use crate::store::manifest::Stream;
 use crate::target;
 
@@ -56,7 +56,9 @@ impl Reaper {
             .env_remove(COMMAND_PID);
         // On a thread of its own, since one that has done this can start no more threads.
         let spawn = || mounts::unshare(UnshareFlags::NEWPID).and_then(|()| Ok(command.spawn()?));
-        let child = std::thread::scope(|scope| scope.spawn(spawn).join().expect("spawning does not panic"))?;
+        let child = std::thread::scope(|scope| {
+            threads::spawn_in(scope, spawn)?.join().expect("spawning does not panic")
+        })?;
         Ok(Self { child: Some(child), line })
     }
 
@@ -179,11 +181,11 @@ fn new_terminal() -> anyhow::Result<OwnedFd> {
     pty::unlockpt(&ours)?;
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
     rustix::process::ioctl_tiocsctty(&theirs)?;
-    std::thread::spawn(move || {
+    threads::spawn(move || {
         let mut ours = File::from(ours);
         // The tree must not be held up if our stdout is gone.
         let _ = std::io::copy(&mut ours, &mut std::io::stdout());
         std::io::copy(&mut ours, &mut std::io::sink())
-    });
+    })?;
     Ok(theirs)
 }

@@ -28,7 +28,7 @@ use crate::ops::transaction::{GpuLocks, ProcessLocks, Transaction};
 use crate::ops::{cycle, progress};
 use crate::os::failure::refused;
 use crate::os::process::Process;
-use crate::os::{program, runtime_dir};
+use crate::os::{program, runtime_dir, threads};
 use crate::store::Store;
 use crate::store::manifest::{self, Manifest, Snapshot};
 use crate::target::{self, Member, Target, registry};
@@ -214,8 +214,8 @@ impl Start<'_> {
             (Preload::of_each(&manifest.processes, device_map), &AtomicBool::new(true));
         let source = ReadAhead::none(store);
         std::thread::scope(|scope| {
-            let spawn = |preload| scope.spawn(move || self.preload(preload, is_wanted));
-            let threads = Vec::from_iter(preloads.iter().map(spawn));
+            let spawn = |preload| threads::spawn_in(scope, move || self.preload(preload, is_wanted));
+            let preloaders = Vec::from_iter(preloads.iter().map(spawn));
             let restored = self
                 .restore_tree(reaper, &preloads, &source)
                 .inspect_err(|_| is_wanted.store(false, Relaxed))?;
@@ -224,7 +224,7 @@ impl Start<'_> {
                 .in_scope(send)
                 .inspect_err(|_| is_wanted.store(false, Relaxed))?;
             let preloaded =
-                Vec::from_iter(threads.into_iter().map(|it| it.join().expect("it does not panic")));
+                Vec::from_iter(preloaders.into_iter().map(|it| it.ok()?.join().expect("it does not panic")));
             let members = restored.target.members.iter();
             let lacks_blocks = |member: &&Member| {
                 preloaded.get(member.field(Field::StoredAs) as usize).is_none_or(Option::is_none)
@@ -301,7 +301,7 @@ impl Start<'_> {
         let counts = StartCount::raise(&tree)?;
         info_span!("CRIU lets them run").in_scope(|| reaper.finish(held))?;
         // Removing them takes a moment.
-        std::thread::spawn(move || drop(dir));
+        let _ = threads::spawn(move || drop(dir));
 
         let is_root = |process: &&Process| process.own_pid().is_ok_and(|pid| pid == snapshot.root_pid);
         let root =

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::os::cpus;
+use crate::os::{cpus, threads};
 
 /// Enough to keep a disk or a network busy on a small host. Each may have a connection to a shim, which takes 32.
 pub fn worker_count() -> usize {
@@ -19,8 +19,9 @@ pub fn in_parallel<Item: Sync, State, Done: Send>(
     on_threads(worker_count(), items, start, work)
 }
 
+/// It uses fewer than `most` if no more will start.
 pub fn on_threads<Item: Sync, State, Done: Send>(
-    threads: usize,
+    most: usize,
     items: &[Item],
     start: impl Fn() -> anyhow::Result<State> + Sync,
     work: impl Fn(&mut State, &Item) -> anyhow::Result<Done> + Sync,
@@ -36,9 +37,11 @@ pub fn on_threads<Item: Sync, State, Done: Send>(
     };
     let run = || run().inspect_err(|_| next.store(items.len(), Relaxed));
     let shares = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads.min(items.len())).map(|_| scope.spawn(run)).collect();
+        let mut spawns = (0..most.min(items.len())).map(|_| threads::spawn_in(scope, run));
+        let first = spawns.next().transpose()?;
+        let workers: Vec<_> = first.into_iter().chain(spawns.map_while(Result::ok)).collect();
         let shares: Vec<_> =
-            threads.into_iter().map(|thread| thread.join().expect("a worker does not panic")).collect();
+            workers.into_iter().map(|worker| worker.join().expect("a worker does not panic")).collect();
         shares.into_iter().collect::<anyhow::Result<Vec<_>>>()
     })?;
     let mut done: Vec<_> = shares.into_iter().flatten().collect();

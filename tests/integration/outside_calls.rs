@@ -45,6 +45,7 @@ impl Trial<'_> {
                 .args(arguments.split(' '));
             let outcome = finish(&mut command);
             println!("{arguments}: call {calls} fails {span} with {error}: {outcome:?}");
+            assert!(!outcome.stderr.contains("panicked"));
             judge(&outcome);
             failures += usize::from(outcome.code != Some(0));
             if !outcome.stdout.contains("failed a call") {

@@ -13,6 +13,7 @@ use crate::abi::helper::{SLOTS, SharedRing};
 use crate::abi::protocol::BLOCK_CACHE;
 use crate::gpu::uploader::Uploader;
 use crate::gpu::{self, Gpus, Memory};
+use crate::os::threads;
 use crate::store::manifest::{Content, Images};
 use crate::store::{CHUNK, Scratch, Store};
 
@@ -66,10 +67,10 @@ impl<'a> Preload<'a> {
             let begin = || {
                 drop(lock);
                 let goes_on = move || is_wanted() && !*has_failed.lock();
-                scope.spawn(move || {
+                threads::spawn_in(scope, move || {
                     let sent = self.send(store, ring, goes_on);
                     *outcome.lock() = Some(sent);
-                });
+                })?;
                 Ok(())
             };
             let is_over = |_| outcome.lock().take().transpose().map(|done| done.is_some());

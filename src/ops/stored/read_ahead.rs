@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use crate::abi::units::GIB;
-use crate::os::host_memory;
+use crate::os::{host_memory, threads};
 use crate::store::{Buffer, CHUNK, Hash, Scratch, Store};
 
 /// About what can be read from memory while CRIU runs. The pool takes its place as it is used.
@@ -38,7 +38,7 @@ impl<'a> ReadAhead<'a> {
             Ok(())
         };
         std::thread::scope(|scope| {
-            scope.spawn(|| self.store.read_in_parallel(&chunks, read));
+            let _ = threads::spawn_in(scope, || self.store.read_in_parallel(&chunks, read));
             let result = work();
             is_done.store(true, Relaxed);
             result

@@ -13,6 +13,7 @@ use crate::abi::page::Field;
 use crate::abi::protocol::{Reply, Request};
 use crate::ops::observer::Silent;
 use crate::ops::options::Amount;
+use crate::os::threads;
 use crate::target::{Member, PROMPTLY};
 
 /// Sharing the CPUs pays only if neither has more than this many times as much to copy as the other.
@@ -87,7 +88,7 @@ impl Transaction<'_> {
         let observer = std::mem::replace(&mut back.options.observer, &Silent);
         let (has_left, has_come) = thread::scope(|scope| {
             let restore = || span.in_scope(|| can_wait && back.restore_each(&locks, &[], |_| true));
-            let arriving = thread::Builder::new().spawn_scoped(scope, restore);
+            let arriving = threads::spawn_in(scope, restore);
             let has_left = self.checkpoint_each(|_| true);
             // It may have failed, or freed too little on some GPU. One that misses this gives up later.
             for member in waiting {

@@ -10,6 +10,7 @@ use crate::abi::cuda::{CudaError, State, Step};
 use crate::abi::page::Field;
 use crate::abi::protocol::Request;
 use crate::ops::progress;
+use crate::os::threads;
 use crate::target::{Member, PROMPTLY, record};
 
 type Failures<'a> = Vec<(&'a Member, StepError)>;
@@ -123,7 +124,7 @@ pub(super) fn on_each<'a: 'b, 'b, T: Send>(
     work: impl Fn(&mut Handle<'a>) -> Result<T, StepError> + Sync,
 ) -> Vec<Result<T, StepError>> {
     thread::scope(|scope| {
-        let start = |handle| thread::Builder::new().spawn_scoped(scope, || work(handle));
+        let start = |handle| threads::spawn_in(scope, || work(handle));
         let threads: Vec<_> = handles.into_iter().map(start).collect();
         let outcome = |thread: io::Result<thread::ScopedJoinHandle<_>>| {
             thread.map_err(|_| StepError::NoThread)?.join().expect("a step does not panic")

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Sheet;
+use crate::os::threads;
 use crate::store::Store;
 use crate::store::catalog::{self, Entry};
 
@@ -38,7 +39,7 @@ impl Snapshots {
     pub fn read_again_if_old(self: &Arc<Self>) {
         let (mut listing, this) = (self.listing.lock(), self.clone());
         if !listing.is_under_way && listing.last.as_ref().is_none_or(|(at, _)| at.elapsed() > FRESH_FOR) {
-            listing.is_under_way = std::thread::Builder::new().spawn(move || this.read()).is_ok();
+            listing.is_under_way = threads::spawn(move || this.read()).is_ok();
         }
     }
 

@@ -11,6 +11,7 @@ use crate::abi::page::{Field, MappedPage};
 use crate::abi::units::{GIB, gb_per_second};
 use crate::gpu::{self, Gpus};
 use crate::os::process::Process;
+use crate::os::threads;
 
 const PROCESS_PERIOD: Duration = Duration::from_millis(5);
 /// Less often, since NVML enters the driver that is being timed.
@@ -64,13 +65,16 @@ impl Sampler {
 fn repeating<T>(period: Duration, sample: impl Fn() + Send, work: impl FnOnce() -> T) -> T {
     let (done, is_done) = mpsc::channel::<()>();
     thread::scope(|scope| {
-        scope.spawn(move || {
+        let sampling = threads::spawn_in(scope, move || {
             sample();
             while is_done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
                 sample();
             }
             sample();
         });
+        if let Err(error) = sampling {
+            tracing::warn!("the trace will lack counters: {error}");
+        }
         let _done_when_dropped = done;
         work()
     })
