@@ -86,13 +86,20 @@ gated_calls! {
     }
     cuMemHostRegister_v2(address: usize, length: usize, _flags: c_uint) {
         let object = Object { kind: Kind::Registered, address, length, device: current_device()?, bytes: address, ..Object::NONE };
-        faults::call("register").map(|()| Process::get().objects.push(object))
+        faults::call("register")?;
+        let mut process = Process::get();
+        if process.of_kind(Kind::Registered).any(|it| it.address < address + length && address < it.address + it.length) {
+            return Err(CudaError::HOST_MEMORY_ALREADY_REGISTERED);
+        }
+        process.objects.push(object);
+        Ok(())
     }
     cuMemHostGetDevicePointer_v2(out: Out<usize>, host: usize, _flags: c_uint) {
         let is_pinned = object_at(host).is_some_and(|object| matches!(object.kind, Kind::Pinned | Kind::Registered));
         if is_pinned { put(out, host) } else { Err(CudaError::INVALID_VALUE) }
     }
     cuMemHostUnregister(host: usize) {
+        faults::call("unregister")?;
         let is_it = |object: &mut Object| object.kind == Kind::Registered && object.address == host;
         Process::get().objects.extract_if(.., is_it).next().map(drop).ok_or(CudaError::INVALID_VALUE)
     }

@@ -153,7 +153,12 @@ gated_calls! {
     cuMemcpyHtoD_v2(to: usize, from: usize, length: usize) { submit(None, Task::Upload { to, from, length }) }
     cuMemcpyDtoH_v2(to: usize, from: usize, length: usize) { submit(None, Task::Download { to, from, length }) }
     cuMemcpyHtoDAsync_v2(to: usize, from: usize, length: usize, stream: Option<&Stream>) {
-        faults::call("upload").and_then(|()| submit(stream, Task::Upload { to, from, length }))
+        faults::call("upload")?;
+        let registered = Process::get().holding(from, 1).filter(|it| it.kind == Kind::Registered).copied();
+        if registered.is_some_and(|it| from + length > it.address + it.length) {
+            return Err(CudaError::INVALID_VALUE);
+        }
+        submit(stream, Task::Upload { to, from, length })
     }
     cuMemcpyDtoHAsync_v2(to: usize, from: usize, length: usize, stream: Option<&Stream>) {
         faults::call("download").and_then(|()| submit(stream, Task::Download { to, from, length }))

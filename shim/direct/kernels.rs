@@ -154,17 +154,17 @@ impl Kernels {
     /// Starts to copy the first `length` bytes of `slot` to a block, without a copy engine.
     ///
     /// # Safety
-    /// `slot` must be a block of registered memory that nothing writes to until `stream` has done this.
+    /// `host` must be `length` bytes of registered memory that nothing writes to until `stream` has done this.
     pub unsafe fn upload(
         &self,
         driver: &Driver,
         stream: Handle,
         block: u64,
-        slot: usize,
+        host: usize,
         length: usize,
     ) -> Outcome {
-        assert!(length <= BLOCK && length.is_multiple_of(16));
-        let from = made(|address| driver.cuMemHostGetDevicePointer_v2(address, slot, 0))?;
+        assert!(length <= BLOCK && length.is_multiple_of(16) && host.is_multiple_of(16));
+        let from = made(|address| driver.cuMemHostGetDevicePointer_v2(address, host, 0))?;
         launch(driver, self.upload, UPLOAD_GRID, stream, &[block, from, length as u64])
     }
 

@@ -18,7 +18,7 @@ use crate::shim::memory::pool::{Pool, Region};
 /// The GPU transfers one slot while the lane's thread copies the other.
 pub const SLOTS_A_LANE: usize = 2;
 
-const MAPPED_ON_DEVICE: u32 = 2;
+pub const MAPPED_ON_DEVICE: u32 = 2;
 const NON_BLOCKING: u32 = 1;
 const NO_TIMING: u32 = 2;
 const RELAXED_CAPTURE: c_int = 2;

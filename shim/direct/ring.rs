@@ -2,6 +2,7 @@
 //!
 //! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
 //! other. The thread that started the transfer unmaps allocations meanwhile, or maps, unpacks and checks them.
+//! A copy that is pinned itself goes to the GPU from where it lies.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub enum Direction {
 pub struct Move {
     pub device: u64,
     pub host: Range<usize>,
+    pub is_pinned: bool,
     /// `None` for plain bytes.
     pub layout: Option<Arc<Layout>>,
     /// The pages without memory that this is the first to write to.
@@ -70,8 +72,9 @@ pub struct Transfer<'a> {
     allowed: AtomicUsize,
     failure: AtomicI32,
     trial: Trial,
-    /// The moves before this one are made while the driver clears memory.
-    cleared_at: AtomicUsize,
+    /// The blocks that have counted towards the trial.
+    tried: AtomicUsize,
+    is_clearing: AtomicBool,
     /// When the last lane ended.
     copied_at: AtomicU64,
 }
@@ -97,7 +100,8 @@ impl Ring<'_> {
             allowed: AtomicUsize::new(0),
             failure: AtomicI32::new(0),
             trial: Trial::new(&FILLINGS, *self.resources.filling.lock()),
-            cleared_at: AtomicUsize::new(0),
+            tried: AtomicUsize::new(0),
+            is_clearing: AtomicBool::new(false),
             copied_at: AtomicU64::new(began),
         };
         let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
@@ -132,7 +136,8 @@ impl Ring<'_> {
             if direction == Direction::In {
                 log!(
                     Debug,
-                    "filled the ring {:?}, after trials of {:?} ns",
+                    "filled the ring {} times, {:?}, after trials of {:?} ns",
+                    transfer.tried.load(Relaxed),
                     transfer.trial.winner(),
                     transfer.trial.sample_nanos().collect::<Vec<_>>()
                 );
@@ -152,9 +157,9 @@ impl Transfer<'_> {
     /// For `work` that lasts while the driver clears memory. That halves the rate of copies, so a kernel uploads
     /// meanwhile, and the trial of fillings waits for a steady rate.
     pub fn while_clearing<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.cleared_at.store(usize::MAX, Relaxed);
+        self.is_clearing.store(true, Relaxed);
         let result = work();
-        self.cleared_at.store(self.claimed.load(Relaxed), Relaxed);
+        self.is_clearing.store(false, Relaxed);
         result
     }
 
@@ -207,7 +212,7 @@ impl Transfer<'_> {
     }
 
     fn begin(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, resources, workers, .. }, Move { device, host, layout, .. }) =
+        let (Ring { driver, resources, .. }, Move { device, host, layout, .. }) =
             (self.ring, &self.moves[index]);
         self.wait_until(|| index < self.allowed.load(Acquire))?;
         let (pinned, mut stream) = (resources.slot(slot), resources.copy_stream);
@@ -224,18 +229,31 @@ impl Transfer<'_> {
                     layout.unpack(bytes(host), bytes(&(pinned..pinned + BLOCK)));
                     driver.cuMemcpyHtoDAsync_v2(*device, pinned, BLOCK, stream)?;
                 }
-                _ => {
-                    let since_cleared = index.checked_sub(self.cleared_at.load(Relaxed));
-                    let filling = self.trial.way_at(since_cleared.unwrap_or(0), journal::now());
-                    workers.kernels().fill(bytes(&(pinned..pinned + host.len())), bytes(host), filling);
-                    match since_cleared {
-                        None => resources.kernels.upload(driver, stream, *device, pinned, host.len())?,
-                        Some(_) => driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?,
-                    }
-                }
+                _ => self.upload(&self.moves[index], pinned, stream)?,
             }
         }
         driver.cuEventRecord(resources.events[slot], stream)
+    }
+
+    /// # Safety
+    /// The caller must have the slot and the host's bytes to itself until `stream` has done this.
+    unsafe fn upload(&self, block: &Move, slot: usize, stream: Handle) -> Outcome {
+        let (Ring { driver, resources, workers, .. }, Move { device, host, .. }) = (self.ring, block);
+        let is_clearing = self.is_clearing.load(Relaxed);
+        // A block that came back wrong takes the other way.
+        let from = if block.is_pinned && self.direction == Direction::In { host.start } else { slot };
+        // SAFETY: the caller's promise, and both sources are pinned.
+        unsafe {
+            if from == slot {
+                let tried = if is_clearing { 0 } else { self.tried.fetch_add(1, Relaxed) };
+                let filling = self.trial.way_at(tried, journal::now());
+                workers.kernels().fill(bytes(&(slot..slot + host.len())), bytes(host), filling);
+            }
+            match is_clearing {
+                true => resources.kernels.upload(driver, stream, *device, from, host.len()),
+                false => driver.cuMemcpyHtoDAsync_v2(*device, from, host.len(), stream),
+            }
+        }
     }
 
     fn finish(&self, index: usize, slot: usize) -> Outcome {

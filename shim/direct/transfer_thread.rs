@@ -33,6 +33,7 @@ pub enum Job {
     SaveWindow(Window),
     LoadWindow(Window),
     Attach,
+    Pin,
 }
 
 #[derive(Default)]
@@ -49,6 +50,7 @@ struct Progress {
     is_lifted: bool,
     /// An offload has begun since the gate was shut.
     has_offloaded: bool,
+    may_pin: bool,
     asked: Option<Job>,
     running: Option<Job>,
     answer: Option<Outcome>,
@@ -224,7 +226,10 @@ impl TransferThread {
                     heap.block_cache.trim();
                 }
                 // The restore thread cannot wake this one.
-                while self.changed.wait_for(&mut progress, RETRY).timed_out() && self.keeps_context() {}
+                while self.changed.wait_for(&mut progress, RETRY).timed_out()
+                    && self.keeps_context()
+                    && !self.pin_while_idle(&mut progress)
+                {}
                 self.open_gate_if_idle(&mut progress);
             } else if !must_return(&progress) {
                 self.changed.wait(&mut progress);
@@ -253,6 +258,18 @@ impl TransferThread {
         }
     }
 
+    /// Returns false if there was nothing to do. The pause before it keeps it out of the way of a swap's other half.
+    fn pin_while_idle(&self, progress: &mut MutexGuard<Progress>) -> bool {
+        let is_due = |progress: &Progress| progress.may_pin && !progress.is_held && self.keeps_context();
+        let was_due = is_due(progress);
+        while is_due(progress) {
+            if let Err(error) = self.run(Job::Pin, progress) {
+                log!(Info, "cannot pin the block cache, so its restore is slower: {error}");
+            }
+        }
+        was_due
+    }
+
     /// Trims the block cache, then waits for as long as the driver is locked. Returns whether the GPU has room then,
     /// or `None` if the driver is locked again.
     fn wait_for_driver(&self) -> Option<bool> {
@@ -275,37 +292,40 @@ impl TransferThread {
         progress.running = Some(job);
         progress.has_offloaded |= job == Job::Offload;
         let (started, keeps_context) = (Instant::now(), self.keeps_context());
-        let (outcome, is_offloaded, is_detached, left_context) = MutexGuard::unlocked(progress, || {
-            let mut heap = self.heap.lock();
-            let outcome = sys::catch_panic(|| match job {
-                Job::Scan(depth) => heap.scan(depth),
-                Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
-                Job::Attach => heap.attach(),
-                Job::Offload => heap.offload(),
-                Job::SaveWindow(window) => heap.save_window(window),
-                Job::LoadWindow(window) => {
-                    heap.leave_as_now();
-                    heap.load_window(window)
-                }
-                Job::CheckRoom(bytes) => heap.check_room(bytes),
-                Job::Reload(room) => {
-                    // A deeper checkpoint may have been prepared since, and then refused.
-                    keeps_context.then(|| heap.leave_as_now());
-                    heap.reload(room)
-                }
+        let (outcome, is_offloaded, is_detached, left_context, may_pin) =
+            MutexGuard::unlocked(progress, || {
+                let mut heap = self.heap.lock();
+                let outcome = sys::catch_panic(|| match job {
+                    Job::Scan(depth) => heap.scan(depth),
+                    Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
+                    Job::Attach => heap.attach(),
+                    Job::Offload => heap.offload(),
+                    Job::Pin => heap.pin_more(),
+                    Job::SaveWindow(window) => heap.save_window(window),
+                    Job::LoadWindow(window) => {
+                        heap.leave_as_now();
+                        heap.load_window(window)
+                    }
+                    Job::CheckRoom(bytes) => heap.check_room(bytes),
+                    Job::Reload(room) => {
+                        // A deeper checkpoint may have been prepared since, and then refused.
+                        keeps_context.then(|| heap.leave_as_now());
+                        heap.reload(room)
+                    }
+                });
+                (
+                    outcome.unwrap_or(Err(CudaError::UNKNOWN)),
+                    heap.is_offloaded(),
+                    heap.is_detached,
+                    heap.keeps_context(),
+                    heap.may_pin,
+                )
             });
-            (
-                outcome.unwrap_or(Err(CudaError::UNKNOWN)),
-                heap.is_offloaded(),
-                heap.is_detached,
-                heap.keeps_context(),
-            )
-        });
-        if outcome != Err(CudaError::NOT_READY) {
+        if outcome != Err(CudaError::NOT_READY) && job != Job::Pin {
             log!(Debug, "{job:?}: {outcome:?} after {:.1?}", started.elapsed());
         }
         (progress.running, progress.is_offloaded, progress.is_detached) = (None, is_offloaded, is_detached);
-        progress.left_context = left_context;
+        (progress.left_context, progress.may_pin) = (left_context, may_pin);
         if matches!(job, Job::Scan(_)) {
             // An earlier scan still holds for what is off the GPU.
             progress.is_scanned = outcome.is_ok() || keeps_context;

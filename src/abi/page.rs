@@ -124,6 +124,8 @@ pub enum Field {
     RestoresPreemption = 61,
     /// Of `DirectInBytes`, what the helper put on the GPU during the driver's restore.
     OverlappedBytes = 62,
+    /// Of `BlockCacheBytes`, what the GPU can read where it lies.
+    PinnedBytes = 127,
 }
 
 #[derive(Clone, Copy)]
@@ -164,7 +166,7 @@ const RANGES: Range<usize> = 192..224;
 /// Two words a GPU that the process can see. It is empty if they do not all fit.
 const VISIBLE_GPUS: Range<usize> = 224..256;
 /// The `journal`'s.
-pub(super) const PHASE_TOTALS: Range<usize> = 104..128;
+pub(super) const PHASE_TOTALS: Range<usize> = 104..127;
 pub(super) const SPANS: Range<usize> = 400..512;
 
 #[repr(C)]

@@ -60,6 +60,8 @@ pub struct Pool {
     pub huge_share: Option<f64>,
     /// Still to be preallocated.
     pub pending_bytes: u64,
+    /// Of `bytes`, what a restore sends to the GPU with no copy by the CPU.
+    pub pinned_bytes: u64,
     pub threads: u64,
     pub kernel: Option<String>,
 }
@@ -185,6 +187,7 @@ impl Pool {
                 .filter(|(bytes, _)| *bytes > 0)
                 .map(|(bytes, huge)| huge as f64 / bytes as f64),
             pending_bytes: page.get(Field::PoolPending),
+            pinned_bytes: page.get(Field::PinnedBytes),
             threads: page.get(Field::Threads),
             kernel: page.text(Text::Kernel),
         }

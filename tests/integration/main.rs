@@ -34,6 +34,7 @@ mod outside_calls;
 mod overlap;
 mod packing;
 mod parking;
+mod pins;
 mod preemption;
 mod ranks;
 mod recipes;

@@ -26,7 +26,7 @@ fn checkpoint(rig: &Rig) -> Value {
     rig.cuwake("checkpoint model --json").json()["processes"][0].take()
 }
 
-fn field(subject: &Subject, field: Field) -> u64 {
+pub fn field(subject: &Subject, field: Field) -> u64 {
     Page::from_bytes(&fs::read(subject.status_page()).unwrap()).get(field)
 }
 

@@ -44,6 +44,7 @@ impl Block {
 impl HostCopy {
     /// Between this and the block at `device`.
     pub fn as_move(&self, device: u64, cache: &BlockCache) -> Move {
-        Move { device, host: cache.addresses_of(&self.place), layout: self.layout.clone(), unbacked: 0..0 }
+        let (host, is_pinned) = (cache.addresses_of(&self.place), cache.is_pinned(&self.place));
+        Move { device, host, is_pinned, layout: self.layout.clone(), unbacked: 0..0 }
     }
 }

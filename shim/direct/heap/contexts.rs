@@ -1,6 +1,7 @@
 //! Follows the program's contexts: their start, their end, their devices, and which may use another's memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::ffi::c_int;
 
 use super::mapping::Purpose;
@@ -35,7 +36,8 @@ impl Heap {
             let (id, device) = (made(|id| driver.cuCtxGetId(handle, id))?, driver.device_of(handle)?);
             let resources = captures::if_none(|| self.make_resources(handle))
                 .ok_or(CudaError::STREAM_CAPTURE_UNSUPPORTED)??;
-            self.contexts.insert(handle, Context { id, device, resources, slabs: Slabs::default() });
+            self.contexts
+                .insert(handle, Context { id, device, resources, slabs: Slabs::default(), has_pins: false });
             self.lend_context();
         }
         Ok(Owner { handle, id: self.contexts[&handle].id })
@@ -146,7 +148,10 @@ impl Heap {
 
     /// Frees the pointers and events of a context that has ended, as the driver does with its own.
     pub fn free_context(&mut self, ending: EndingContext) {
-        let Some(Context { id, .. }) = ending.context else { return };
+        let Some(Context { id, has_pins, .. }) = ending.context else { return };
+        if has_pins {
+            let Ok(()) = self.block_cache.unpin_all(|_| Ok::<_, Infallible>(()));
+        }
         self.tables.events.forget_context(id, &self.tables.sharing);
         self.opened.retain(|_, facts| facts.owner.id != id);
         let deferred = self.deferred_frees.extract_if(.., |freed| freed.facts.owner.id == id);

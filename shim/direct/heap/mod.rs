@@ -2,7 +2,7 @@
 //!
 //! `pointers` and `vmm` answer the program's two kinds of call, and `contexts` follows its contexts. For a checkpoint,
 //! `scan` finds what must move, `attachment` lets go of what is shared, and `offload` moves the rest. `reload` brings
-//! it back, partly from a `handover` of the helper's.
+//! it back, partly from a `handover` of the helper's, or straight from the block cache's `pins`.
 
 mod allocation;
 mod attachment;
@@ -13,6 +13,7 @@ mod links;
 mod load;
 mod mapping;
 mod offload;
+mod pins;
 mod pointers;
 mod preloaded;
 mod reload;
@@ -64,6 +65,8 @@ pub struct Context {
     device: c_int,
     pub resources: ContextResources,
     slabs: Slabs,
+    /// The block cache's pins are this context's, and end with it.
+    has_pins: bool,
 }
 
 /// A pointer that the program has freed, and the contexts whose work may still use it.
@@ -126,6 +129,8 @@ pub struct Heap {
     pub is_detached: bool,
     /// Peers or the CPU could have written to shared memory since it was last digested.
     may_have_stale_digests: bool,
+    /// `pin_more` may have work to do.
+    pub may_pin: bool,
 }
 
 impl Heap {
@@ -152,6 +157,7 @@ impl Heap {
             streamed_to: None,
             is_detached: false,
             may_have_stale_digests: false,
+            may_pin: false,
         }
     }
 

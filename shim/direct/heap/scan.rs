@@ -44,6 +44,7 @@ impl Heap {
             }
             self.digest(|_| true)
         })?;
+        status.timed(Phase::Pool, || self.plan_pins(depth));
         self.choose_leaving(depth);
         self.find_places()
     }
@@ -87,6 +88,17 @@ impl Heap {
 
     /// Measures each leaving block that has no copy, and gives it a place of that size.
     pub(super) fn find_places(&mut self) -> Outcome {
+        match self.take_places() {
+            // The cache may have outgrown its addresses.
+            Err(CudaError::OUT_OF_MEMORY) if self.status.get(Field::PinnedBytes) > 0 => {
+                self.may_pin = false;
+                self.unpin_all().and_then(|()| self.take_places())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn take_places(&mut self) -> Outcome {
         if self.status.is_streamed() {
             return Ok(());
         }

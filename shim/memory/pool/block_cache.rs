@@ -1,9 +1,10 @@
 //! The pool's pages that hold the direct engine's copies of blocks, plain or packed.
 //!
 //! The cache is an image of its own, which the restore thread never touches. It shares only the free pages with the
-//! staged engine's images.
+//! staged engine's images. A page that the driver has pinned is neither freed nor moved, since the GPU would go on
+//! reading the old one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Pool;
@@ -18,11 +19,16 @@ pub struct BlockCache {
     pool: &'static Pool,
     image: Image,
     space: Space,
+    /// The address space that follows the image, so that it can grow without moving.
+    room: Region,
+    /// The end of each run of pages that was pinned as one, by its start.
+    pinned: BTreeMap<usize, usize>,
 }
 
 impl BlockCache {
     pub fn new(pool: &'static Pool) -> Self {
-        Self { pool, image: Image::new(), space: Space::default() }
+        let (space, room, pinned) = Default::default();
+        Self { pool, image: Image::new(), space, room, pinned }
     }
 
     /// They are valid until the next `take`.
@@ -54,18 +60,84 @@ impl BlockCache {
         page < self.image.region().pages() && self.image.is_resident(page)
     }
 
-    /// A place of each length, as offsets. This adds no memory to the process.
+    /// A place of each length, as offsets. This adds no memory to the process. It fails if pinned pages would have to
+    /// move.
     pub fn take(&mut self, lengths: &[usize]) -> Option<Vec<Range<usize>>> {
         let mut space = self.space.clone();
         let places = space.take(lengths, |page| self.is_resident(page));
-        if space.pages() > self.image.region().pages() {
-            let (size, page_worker) = (space.pages(), &self.pool.page_worker);
-            let larger =
-                (size <= MOST_PAGES).then(|| Region::map_unaccounted(size, page_worker.placement()))??;
-            self.image.relocate(larger, page_worker);
+        match (space.pages() <= MOST_PAGES)
+            .then(|| space.pages().saturating_sub(self.image.region().pages()))?
+        {
+            0 => {}
+            more if more <= self.room.pages() => {
+                self.image.extend(self.room.open_front(more, self.pool.page_worker.placement())?);
+            }
+            _ => self.relocate(space.pages(), 0)?,
         }
         self.space = space;
         Some(places)
+    }
+
+    fn relocate(&mut self, pages: usize, room: usize) -> Option<()> {
+        let mut all = self.pinned.is_empty().then(|| Region::reserve_unaccounted(pages + room))??;
+        let page_worker = &self.pool.page_worker;
+        self.image.relocate(all.open_front(pages, page_worker.placement())?, page_worker);
+        self.room = all;
+        Some(())
+    }
+
+    /// Leaves room to grow by that much, unless it is too late. Returns false if pins would not last.
+    pub fn prepare_for_pins(&mut self, bytes: usize) -> bool {
+        let is_ready = !self.pinned.is_empty() || self.room.pages() >= bytes / PAGE;
+        self.pool.after_restore != AfterRestore::Release
+            && (is_ready || self.relocate(self.image.region().pages(), 2 * bytes / PAGE).is_some())
+    }
+
+    /// Gives `pin` the addresses of the next run of pages that hold copies. Returns false if there is none.
+    pub fn pin_more<E>(
+        &mut self,
+        most_pages: usize,
+        pin: impl FnOnce(Range<usize>) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let is_wanted =
+            |page: &usize| self.is_resident(*page) && !self.has_pinned(*page) && !self.is_free(*page);
+        let Some(start) = (0..self.image.region().pages()).find(is_wanted) else { return Ok(false) };
+        let end = start + (start..).take(most_pages).take_while(is_wanted).count();
+        pin(self.addresses_of(&(start * PAGE..end * PAGE)))?;
+        self.pinned.insert(start, end);
+        self.pool.status.add(Field::PinnedBytes, ((end - start) * PAGE) as u64);
+        Ok(true)
+    }
+
+    /// `unpin` gets the first address of each run.
+    pub fn unpin_all<E>(&mut self, mut unpin: impl FnMut(usize) -> Result<(), E>) -> Result<(), E> {
+        self.pinned.clone().into_iter().try_for_each(|(start, end)| self.unpin(start..end, &mut unpin))
+    }
+
+    /// Unpins the first run with a page that `trim` would free, and trims. Returns false if there is none.
+    pub fn unpin_to_trim<E>(&mut self, unpin: impl FnOnce(usize) -> Result<(), E>) -> Result<bool, E> {
+        let mut runs = self.pinned.iter().map(|(start, end)| *start..*end);
+        let found = runs.find(|run| run.clone().any(|page| self.is_surplus(page)));
+        let Some(run) = found else { return Ok(false) };
+        self.unpin(run, unpin)?;
+        self.trim();
+        Ok(true)
+    }
+
+    fn unpin<E>(&mut self, run: Range<usize>, unpin: impl FnOnce(usize) -> Result<(), E>) -> Result<(), E> {
+        unpin(self.addresses().start + run.start * PAGE)?;
+        self.pinned.remove(&run.start);
+        self.pool.status.subtract(Field::PinnedBytes, (run.len() * PAGE) as u64);
+        Ok(())
+    }
+
+    /// True if one run holds all of it. The driver refuses a copy that reaches past the run in which it starts.
+    pub fn is_pinned(&self, place: &Range<usize>) -> bool {
+        self.pinned.range(..=place.start / PAGE).next_back().is_some_and(|(_, end)| place.end <= end * PAGE)
+    }
+
+    fn has_pinned(&self, page: usize) -> bool {
+        self.is_pinned(&(page * PAGE..(page + 1) * PAGE))
     }
 
     pub fn give_back(&mut self, place: Range<usize>) {
@@ -106,14 +178,20 @@ impl BlockCache {
     /// Takes the memory from behind pages whose bytes are not needed.
     pub fn empty(&mut self, pages: BTreeSet<usize>) {
         for page in pages.range(..self.image.region().pages()) {
-            self.image.evict(*page, &mut self.pool.parts());
+            self.evict(*page);
         }
         self.publish();
     }
 
     pub fn empty_all(&mut self) {
-        self.image.empty(&mut self.pool.parts());
-        self.publish();
+        let pages = 0..self.image.region().pages();
+        self.empty(pages.filter(|page| !self.image.is_untouched(*page)).collect());
+    }
+
+    fn evict(&mut self, page: usize) {
+        if !self.has_pinned(page) {
+            self.image.evict(page, &mut self.pool.parts());
+        }
     }
 
     /// Marks as resident the pages that were written from a store.
@@ -124,13 +202,16 @@ impl BlockCache {
 
     /// Frees the pages that hold no copy, as far as the pool is past `CUWAKE_POOL`.
     pub fn trim(&mut self) {
-        let (page_worker, mut parts) = (&self.pool.page_worker, self.pool.parts());
         for page in (0..self.space.pages()).rev() {
-            if self.image.is_resident(page) && self.space.is_free(page) && page_worker.is_over_floor() {
-                self.image.evict(page, &mut parts);
+            if self.is_surplus(page) {
+                self.evict(page);
             }
         }
         self.publish();
+    }
+
+    fn is_surplus(&self, page: usize) -> bool {
+        self.is_resident(page) && self.is_free(page) && self.pool.page_worker.is_over_floor()
     }
 
     /// Gives up every page if `CUWAKE_AFTER_RESTORE` says so, and returns true then.

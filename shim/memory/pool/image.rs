@@ -102,6 +102,14 @@ impl Image {
         self.mappings = self.entries.iter().filter(|entry| entry.starts_mapping).count();
     }
 
+    /// Adds the untouched addresses that follow the image's.
+    pub fn extend(&mut self, more: Region) {
+        let end = self.region.pages();
+        self.region.append(more);
+        self.entries.resize(self.region.pages(), Entry::default());
+        self.mark_mapping_edges(end..end);
+    }
+
     /// Gives up the addresses with their pages.
     pub fn take_region(&mut self, page_worker: &PageWorker) -> Region {
         self.mark_freed(0..self.entries.len(), page_worker);
@@ -166,7 +174,7 @@ impl Image {
         workers.load(&mut to[copied..], &from[copied..]);
     }
 
-    fn is_untouched(&self, page: usize) -> bool {
+    pub fn is_untouched(&self, page: usize) -> bool {
         !self.entries[page].resident
             && self.residency.is_untouched(self.region.addresses().start + page * PAGE)
     }

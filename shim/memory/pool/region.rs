@@ -71,9 +71,15 @@ impl Region {
         Self::reserve(pages)?.opened(placement)
     }
 
-    /// As `map`, for what may be larger than the host's memory, since it passes through to a store.
-    pub fn map_unaccounted(pages: usize, placement: Placement) -> Option<Self> {
-        Self::reserve_with(pages, libc::MAP_NORESERVE)?.opened(placement)
+    /// As `reserve`, for what may be larger than the host's memory, since it passes through to a store.
+    pub fn reserve_unaccounted(pages: usize) -> Option<Self> {
+        Self::reserve_with(pages, libc::MAP_NORESERVE)
+    }
+
+    /// Splits zeros that take no memory yet off the front of a reservation. After a failure none of it is left.
+    pub fn open_front(&mut self, pages: usize, placement: Placement) -> Option<Self> {
+        let mut rest = mem::take(self);
+        rest.take_front(pages).opened(placement).inspect(|_| *self = rest)
     }
 
     fn opened(self, placement: Placement) -> Option<Self> {

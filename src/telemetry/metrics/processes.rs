@@ -79,6 +79,8 @@ impl Series<'_> {
         }
         let help = "1 while it is checkpointed with its context left on the GPU.";
         self.add("keeps_context", help, &[], member.keeps_context().into());
+        let help = "Bytes of the pool that a restore sends to the GPU with no copy by the CPU.";
+        self.add("pinned_bytes", help, &[], page.get(Field::PinnedBytes) as f64);
         let places = [
             ("gpu", member.gpu_bytes(gpus, Some(state))),
             ("host", Some(page.get(Field::PoolBytes))),
