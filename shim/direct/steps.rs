@@ -80,7 +80,8 @@ impl Direct {
     }
 
     fn has_anything_to_move(&self) -> bool {
-        (self.status.get(Field::DirectBytes) > 0 || self.tables.shares(self.status))
+        ([Field::DirectBytes, Field::PinnedBytes].iter().any(|field| self.status.get(*field) > 0)
+            || self.tables.shares(self.status))
             && self.api.state(std::process::id() as i32) == Ok(State::Running)
     }
 

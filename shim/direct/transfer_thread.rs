@@ -56,6 +56,13 @@ struct Progress {
     answer: Option<Outcome>,
 }
 
+impl Progress {
+    /// Pinning does not count, since it ends as soon as a command holds the gate.
+    fn is_busy(&self) -> bool {
+        self.running.is_some_and(|job| job != Job::Pin)
+    }
+}
+
 pub struct TransferThread {
     driver: &'static Driver,
     api: CheckpointApi,
@@ -80,9 +87,8 @@ impl TransferThread {
     pub(super) fn shut_and_hold(&self, deadline: Instant) -> bool {
         let mut progress = self.progress.lock();
         // An earlier command's job may still be running.
-        let is_ending = |progress: &mut Progress| progress.running.is_some();
-        self.changed.wait_while_until(&mut progress, is_ending, deadline);
-        let is_free = (!progress.is_offloaded || self.keeps_context()) && progress.running.is_none();
+        self.changed.wait_while_until(&mut progress, |progress| progress.is_busy(), deadline);
+        let is_free = (!progress.is_offloaded || self.keeps_context()) && !progress.is_busy();
         if is_free {
             gate::shut();
             progress.is_shut = true;
@@ -202,7 +208,7 @@ impl TransferThread {
         let is_reloading = matches!(progress.running, Some(Job::Reload(_)));
         match state {
             State::Running if progress.running == Some(Job::Offload) => State::Checkpointing,
-            State::Running if progress.is_lifted && progress.running.is_none() => State::Locked,
+            State::Running if progress.is_lifted && !progress.is_busy() => State::Locked,
             State::Running if self.keeps_context() && !is_reloading => State::Checkpointed,
             State::Running if progress.is_offloaded || is_reloading => State::Restoring,
             state => state,
@@ -227,6 +233,7 @@ impl TransferThread {
                 }
                 // The restore thread cannot wake this one.
                 while self.changed.wait_for(&mut progress, RETRY).timed_out()
+                    && progress.asked.is_none()
                     && self.keeps_context()
                     && !self.pin_while_idle(&mut progress)
                 {}
@@ -300,7 +307,7 @@ impl TransferThread {
                     Job::Detach => self.status.timed(Phase::Detach, || heap.detach()),
                     Job::Attach => heap.attach(),
                     Job::Offload => heap.offload(),
-                    Job::Pin => heap.pin_more(),
+                    Job::Pin => Heap::pin_more(&mut heap),
                     Job::SaveWindow(window) => heap.save_window(window),
                     Job::LoadWindow(window) => {
                         heap.leave_as_now();
@@ -318,7 +325,7 @@ impl TransferThread {
                     heap.is_offloaded(),
                     heap.is_detached,
                     heap.keeps_context(),
-                    heap.may_pin,
+                    heap.may_pin(),
                 )
             });
         if outcome != Err(CudaError::NOT_READY) && job != Job::Pin {

@@ -55,6 +55,7 @@ phases! {
     Attach = 17 "attach" "share memory again",
     Measure = 18 "measure" "measure for packing",
     Handover = 19 "handover" "take the helper's buffer",
+    Unpin = 20 "unpin" "unpin",
 }
 
 const _: () = assert!(Phase::ALL.len() <= PHASE_TOTALS.end - PHASE_TOTALS.start);

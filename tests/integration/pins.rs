@@ -153,12 +153,51 @@ fn a_pin_that_fails_or_is_under_way_loses_nothing() {
         assert_eq!(rig.outside(subject.pid, "lock"), "0");
         thread::sleep(PAST_THE_PAUSE);
         assert_eq!(rig.outside(subject.pid, "checkpoint"), "0");
+        store(rig);
+        park(rig);
         restore(rig, &mut subject);
 
         let _fault = rig.fault(&subject, "unregister", "error 999");
         rig.cuwake("checkpoint model").success();
         restore(rig, &mut subject);
         subject.assert_intact();
+    });
+}
+
+#[test]
+fn pinning_gives_way_to_a_checkpoint() {
+    on_simulator(|rig| {
+        let mut subject = returned(rig);
+        subject.tell(&format!("random {}", 128 * MIB));
+        let fault = rig.fault(&subject, "register", "hold");
+        keep_context(rig);
+        fault.wait_until_reached();
+        let checkpoint = rig.start_cuwake("checkpoint model");
+        wait_until("the command holds the gate", || field(&subject, Field::DirectHeld) != 0);
+        // The call that is held goes through, and a second one would fail.
+        let next = rig.fault(&subject, "register", "once 999 1");
+        checkpoint.finish().success();
+        assert!(!next.is_spent());
+        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        restore(rig, &mut subject);
+    });
+}
+
+#[test]
+fn a_plain_checkpoint_unpins_for_a_program_that_has_freed_everything() {
+    on_simulator(|rig| {
+        let mut subject = rig.set("CUWAKE_ENGINE", "direct").launch("model");
+        subject.tell("context 0").tell(&format!("random {DATA}"));
+        keep_context(rig);
+        restore(rig, &mut subject);
+        keep_and_pin(rig, &subject);
+        restore(rig, &mut subject);
+        subject.tell("free").tell("free-scratch");
+        assert_eq!(field(&subject, Field::DirectBytes), 0);
+        rig.cuwake("checkpoint model").success();
+        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        rig.cuwake("restore model").success();
+        subject.tell("context 0").tell("check");
     });
 }
 

@@ -318,6 +318,7 @@ int main(int argc, char **argv) {
         ON("compare") answer = with_file(word, 1);
         ON("zeros") add_block(number, 0);
         ON("free") MUST(cuMemFree_v2(blocks[--block_count].address));
+        ON("free-scratch") MUST(cuMemFree_v2(scratch));
         ON("refill") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? next_seed++ : 0);
         ON("flip") for (int i = 0; i < block_count; i++) fill_block(i, blocks[i].seed ? 0 : next_seed++);
         ON("refill-last") fill_block(block_count - 1, next_seed++);

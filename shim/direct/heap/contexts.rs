@@ -1,7 +1,6 @@
 //! Follows the program's contexts: their start, their end, their devices, and which may use another's memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::ffi::c_int;
 
 use super::mapping::Purpose;
@@ -150,7 +149,7 @@ impl Heap {
     pub fn free_context(&mut self, ending: EndingContext) {
         let Some(Context { id, has_pins, .. }) = ending.context else { return };
         if has_pins {
-            let Ok(()) = self.block_cache.unpin_all(|_| Ok::<_, Infallible>(()));
+            self.block_cache.pinned_runs().iter().for_each(|run| self.block_cache.mark_unpinned(run));
         }
         self.tables.events.forget_context(id, &self.tables.sharing);
         self.opened.retain(|_, facts| facts.owner.id != id);

@@ -129,8 +129,8 @@ pub struct Heap {
     pub is_detached: bool,
     /// Peers or the CPU could have written to shared memory since it was last digested.
     may_have_stale_digests: bool,
-    /// `pin_more` may have work to do.
-    pub may_pin: bool,
+    /// The page of the block cache at which `pin_more` goes on.
+    pin_from: Option<usize>,
 }
 
 impl Heap {
@@ -157,7 +157,7 @@ impl Heap {
             streamed_to: None,
             is_detached: false,
             may_have_stale_digests: false,
-            may_pin: false,
+            pin_from: None,
         }
     }
 

@@ -126,7 +126,7 @@ fn copy_out(
             let pages: Vec<_> =
                 BlockCache::pages_of(&copy.place).filter(|page| unbacked.remove(page)).collect();
             let pages = pages.first().map_or(0..0, |first| *first..first + pages.len());
-            let unbacked = cache.addresses_of(&(pages.start * BLOCK..pages.end * BLOCK));
+            let unbacked = cache.addresses_of_pages(&pages);
             digests.push(block.found);
             moves.push(Move { unbacked, ..copy.as_move(allocation.address_of(index), cache) });
         }

@@ -3,12 +3,16 @@
 //! Pinning and unpinning each take about as long as a restore, and pins end with the context. So they are made only for
 //! a process that has come back to its context before, and stay until a checkpoint takes that off the GPU.
 
+use parking_lot::MutexGuard;
+
 use super::{Depth, Heap};
 use crate::abi::cuda::CudaError;
+use crate::abi::journal::Phase;
 use crate::abi::page::Field;
 use crate::os::host_memory;
 use crate::shim::direct::driver::Outcome;
 use crate::shim::direct::resources::MAPPED_ON_DEVICE;
+use crate::shim::memory::pool::PinChange;
 use crate::shim::sys::log::log;
 
 /// A request that arrives meanwhile waits for these pages, about 3 ms.
@@ -26,48 +30,71 @@ impl Heap {
         if is_kept && self.is_offloaded() {
             return;
         }
-        self.may_pin = is_kept
+        let pins_pay = is_kept
             && self.keeps_context()
             && self.contexts.len() == 1
             && self.check_room(bytes / GPU_ROOM_DIVISOR).is_ok()
             && self.block_cache.prepare_for_pins(bytes as usize);
-        if !self.may_pin
-            && let Err(error) = self.unpin_all()
-        {
-            log!(Info, "cannot unpin the block cache: {error}");
-        }
+        if pins_pay { self.pin_from = Some(0) } else { self.unpin_all() }
     }
 
-    /// Does a little of the work, and clears `may_pin` at its end or at a failure, which costs only speed.
-    pub fn pin_more(&mut self) -> Outcome {
-        let is_wanted = std::mem::take(&mut self.may_pin) && self.status.get(Field::Stored) == 0;
-        let Some((handle, context)) = self.contexts.iter_mut().next().filter(|_| is_wanted) else {
+    pub fn may_pin(&self) -> bool {
+        self.pin_from.is_some()
+    }
+
+    /// Makes the next change. A failure ends the pass, and costs only speed.
+    ///
+    /// The heap is unlocked during the driver's call, which another tool's checkpoint may hold for good.
+    pub fn pin_more(heap: &mut MutexGuard<Self>) -> Outcome {
+        let (driver, status) = (heap.driver, heap.status);
+        let from = heap.pin_from.take().filter(|_| status.get(Field::Stored) == 0);
+        let change = from.and_then(|from| heap.block_cache.next_pin_change(from, PAGES_AT_ONCE));
+        let (Some(change), Some((&handle, context))) = (change, heap.contexts.iter_mut().next()) else {
             return Ok(());
         };
-        let (driver, cache) = (self.driver, &mut self.block_cache);
-        let host_room = self.status.get(Field::BlockCacheBytes) / HOST_ROOM_DIVISOR;
         context.has_pins = true;
-        self.may_pin = driver.within(*handle, || {
-            if cache.unpin_to_trim(|start| driver.cuMemHostUnregister(start))? {
-                return Ok(true);
+        let next = match change {
+            PinChange::Pin(run) => {
+                if host_memory::own_headroom() < status.get(Field::BlockCacheBytes) / HOST_ROOM_DIVISOR {
+                    return Err(CudaError::OUT_OF_MEMORY);
+                }
+                let addresses = heap.block_cache.addresses_of_pages(&run);
+                heap.block_cache.mark_pinned(&run);
+                // SAFETY: the cache neither frees nor moves pages that are marked as pinned.
+                let pin = || unsafe {
+                    driver.cuMemHostRegister_v2(addresses.start, addresses.len(), MAPPED_ON_DEVICE)
+                };
+                MutexGuard::unlocked(heap, || driver.within(handle, pin))
+                    .inspect_err(|_| heap.block_cache.mark_unpinned(&run))?;
+                run.end
             }
-            if host_memory::own_headroom() < host_room {
-                return Err(CudaError::OUT_OF_MEMORY);
+            PinChange::Unpin(run) => {
+                let start = heap.block_cache.addresses_of_pages(&run).start;
+                MutexGuard::unlocked(heap, || driver.within(handle, || driver.cuMemHostUnregister(start)))?;
+                heap.block_cache.mark_unpinned(&run);
+                heap.block_cache.trim_pages(run.clone());
+                run.start
             }
-            // SAFETY: the cache neither frees nor moves pages that are pinned.
-            cache.pin_more(PAGES_AT_ONCE, |run| unsafe {
-                driver.cuMemHostRegister_v2(run.start, run.len(), MAPPED_ON_DEVICE)
-            })
-        })?;
+        };
+        heap.pin_from = Some(next);
         Ok(())
     }
 
-    pub(super) fn unpin_all(&mut self) -> Outcome {
+    /// Pages that it fails to unpin stay as they are, which is safe.
+    pub(super) fn unpin_all(&mut self) {
+        self.pin_from = None;
         let (driver, cache) = (self.driver, &mut self.block_cache);
         for (handle, context) in self.contexts.iter_mut().filter(|(_, context)| context.has_pins) {
-            driver.within(*handle, || cache.unpin_all(|start| driver.cuMemHostUnregister(start)))?;
-            context.has_pins = false;
+            let unpin = || {
+                cache.pinned_runs().into_iter().try_for_each(|run| {
+                    let start = cache.addresses_of_pages(&run).start;
+                    driver.cuMemHostUnregister(start).map(|()| cache.mark_unpinned(&run))
+                })
+            };
+            match self.status.timed(Phase::Unpin, || driver.within(*handle, unpin)) {
+                Ok(()) => context.has_pins = false,
+                Err(error) => log!(Info, "cannot unpin the block cache: {error}"),
+            }
         }
-        Ok(())
     }
 }

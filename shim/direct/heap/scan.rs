@@ -17,6 +17,7 @@ use crate::shim::direct::kernels::Kernels;
 impl Heap {
     pub fn scan(&mut self, depth: Depth) -> Outcome {
         let (driver, status) = (self.driver, self.status);
+        self.plan_pins(depth);
         status.timed(Phase::Digest, || {
             // Nothing is freed while some memory is off the GPU.
             if !self.is_offloaded() {
@@ -44,7 +45,6 @@ impl Heap {
             }
             self.digest(|_| true)
         })?;
-        status.timed(Phase::Pool, || self.plan_pins(depth));
         self.choose_leaving(depth);
         self.find_places()
     }
@@ -91,8 +91,8 @@ impl Heap {
         match self.take_places() {
             // The cache may have outgrown its addresses.
             Err(CudaError::OUT_OF_MEMORY) if self.status.get(Field::PinnedBytes) > 0 => {
-                self.may_pin = false;
-                self.unpin_all().and_then(|()| self.take_places())
+                self.unpin_all();
+                self.take_places()
             }
             outcome => outcome,
         }

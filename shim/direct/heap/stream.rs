@@ -62,6 +62,8 @@ impl Heap {
     /// Reloads the blocks that end in the window, and frees its pages but the last, in which the next block may begin.
     pub fn load_window(&mut self, window: Window) -> Outcome {
         let bytes = self.begin_window(window)?;
+        // Another tool's checkpoint may have left some.
+        self.unpin_all();
         let is_last = bytes.end >= self.block_cache.addresses().len();
         let loaded = self.reload_part(bytes.start..if is_last { usize::MAX } else { bytes.end }, Room::Free);
         if is_last && loaded.is_ok() {

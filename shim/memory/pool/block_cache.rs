@@ -25,6 +25,14 @@ pub struct BlockCache {
     pinned: BTreeMap<usize, usize>,
 }
 
+/// For a run of pages.
+pub enum PinChange {
+    /// They hold copies.
+    Pin(Range<usize>),
+    /// `trim` would free some of them.
+    Unpin(Range<usize>),
+}
+
 impl BlockCache {
     pub fn new(pool: &'static Pool) -> Self {
         let (space, room, pinned) = Default::default();
@@ -35,6 +43,10 @@ impl BlockCache {
     pub fn addresses_of(&self, place: &Range<usize>) -> Range<usize> {
         let start = self.addresses().start;
         start + place.start..start + place.end
+    }
+
+    pub fn addresses_of_pages(&self, pages: &Range<usize>) -> Range<usize> {
+        self.addresses_of(&(pages.start * PAGE..pages.end * PAGE))
     }
 
     /// `None` for a place from before the cache was released.
@@ -93,42 +105,31 @@ impl BlockCache {
             && (is_ready || self.relocate(self.image.region().pages(), 2 * bytes / PAGE).is_some())
     }
 
-    /// Gives `pin` the addresses of the next run of pages that hold copies. Returns false if there is none.
-    pub fn pin_more<E>(
-        &mut self,
-        most_pages: usize,
-        pin: impl FnOnce(Range<usize>) -> Result<(), E>,
-    ) -> Result<bool, E> {
+    /// The first that begins at page `from` or later.
+    pub fn next_pin_change(&self, from: usize, most_pages: usize) -> Option<PinChange> {
         let is_wanted =
             |page: &usize| self.is_resident(*page) && !self.has_pinned(*page) && !self.is_free(*page);
-        let Some(start) = (0..self.image.region().pages()).find(is_wanted) else { return Ok(false) };
-        let end = start + (start..).take(most_pages).take_while(is_wanted).count();
-        pin(self.addresses_of(&(start * PAGE..end * PAGE)))?;
-        self.pinned.insert(start, end);
-        self.pool.status.add(Field::PinnedBytes, ((end - start) * PAGE) as u64);
-        Ok(true)
+        (from..self.image.region().pages()).find_map(|page| match self.pinned.get(&page) {
+            Some(&end) => (page..end).any(|it| self.is_surplus(it)).then_some(PinChange::Unpin(page..end)),
+            None => {
+                let count = (page..).take(most_pages).take_while(is_wanted).count();
+                (count > 0).then_some(PinChange::Pin(page..page + count))
+            }
+        })
     }
 
-    /// `unpin` gets the first address of each run.
-    pub fn unpin_all<E>(&mut self, mut unpin: impl FnMut(usize) -> Result<(), E>) -> Result<(), E> {
-        self.pinned.clone().into_iter().try_for_each(|(start, end)| self.unpin(start..end, &mut unpin))
+    pub fn pinned_runs(&self) -> Vec<Range<usize>> {
+        self.pinned.iter().map(|(start, end)| *start..*end).collect()
     }
 
-    /// Unpins the first run with a page that `trim` would free, and trims. Returns false if there is none.
-    pub fn unpin_to_trim<E>(&mut self, unpin: impl FnOnce(usize) -> Result<(), E>) -> Result<bool, E> {
-        let mut runs = self.pinned.iter().map(|(start, end)| *start..*end);
-        let found = runs.find(|run| run.clone().any(|page| self.is_surplus(page)));
-        let Some(run) = found else { return Ok(false) };
-        self.unpin(run, unpin)?;
-        self.trim();
-        Ok(true)
+    pub fn mark_pinned(&mut self, run: &Range<usize>) {
+        self.pinned.insert(run.start, run.end);
+        self.pool.status.add(Field::PinnedBytes, (run.len() * PAGE) as u64);
     }
 
-    fn unpin<E>(&mut self, run: Range<usize>, unpin: impl FnOnce(usize) -> Result<(), E>) -> Result<(), E> {
-        unpin(self.addresses().start + run.start * PAGE)?;
+    pub fn mark_unpinned(&mut self, run: &Range<usize>) {
         self.pinned.remove(&run.start);
         self.pool.status.subtract(Field::PinnedBytes, (run.len() * PAGE) as u64);
-        Ok(())
     }
 
     /// True if one run holds all of it. The driver refuses a copy that reaches past the run in which it starts.
@@ -202,7 +203,11 @@ impl BlockCache {
 
     /// Frees the pages that hold no copy, as far as the pool is past `CUWAKE_POOL`.
     pub fn trim(&mut self) {
-        for page in (0..self.space.pages()).rev() {
+        self.trim_pages(0..self.space.pages());
+    }
+
+    pub fn trim_pages(&mut self, pages: Range<usize>) {
+        for page in pages.rev() {
             if self.is_surplus(page) {
                 self.evict(page);
             }

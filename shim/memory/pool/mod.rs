@@ -25,7 +25,7 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub use self::block_cache::BlockCache;
+pub use self::block_cache::{BlockCache, PinChange};
 use self::free_pages::FreePages;
 use self::image::{Image, MOST_PAGES, PoolParts};
 use self::page_worker::PageWorker;

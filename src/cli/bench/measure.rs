@@ -21,6 +21,9 @@ use crate::target::Target;
 use crate::target::stats::CycleStats;
 use crate::telemetry::trace;
 
+/// A real wake comes after the driver has cleared the memory that was freed, and the shim has pinned its copies.
+const TIME_AWAY: Duration = Duration::from_secs(1);
+
 /// What every measurement of a run has in common.
 pub struct Setup {
     pub shim: PathBuf,
@@ -78,6 +81,9 @@ fn measure(
         let out = info_span!("cuwake checkpoint")
             .in_scope(|| cycle::checkpoint(&pid, amount, None, options, settings))?;
         let pool_bytes = member.page().map(|page| page.get(Field::PoolBytes));
+        if method == Method::KeepContext {
+            thread::sleep(TIME_AWAY);
+        }
         let back = info_span!("cuwake restore")
             .in_scope(|| cycle::restore(&pid, &RestoreOptions::default(), options, settings))?;
         info_span!("check every byte").in_scope(|| worker.check_and_refill())?;
