@@ -20,7 +20,7 @@ pub struct Kernel {
     body: fn(&Launch) -> Outcome,
 }
 
-static KERNELS: [Kernel; 9] = [
+static KERNELS: [Kernel; 10] = [
     Kernel { name: c"fill", arguments: 3, body: fill },
     Kernel { name: c"count_wrong", arguments: 4, body: count_wrong },
     Kernel { name: c"increment", arguments: 1, body: |launch| launch.add(launch.arguments[0], 1) },
@@ -28,7 +28,8 @@ static KERNELS: [Kernel; 9] = [
     Kernel { name: c"digest", arguments: 4, body: digest },
     Kernel { name: c"measure", arguments: 3, body: measure },
     Kernel { name: c"pack", arguments: 4, body: pack },
-    Kernel { name: c"upload", arguments: 3, body: upload },
+    Kernel { name: c"upload", arguments: 3, body: |launch| upload(launch, &launch.arguments) },
+    Kernel { name: c"upload_all", arguments: 2, body: upload_all },
     Kernel { name: c"unpack", arguments: 3, body: unpack },
 ];
 
@@ -146,8 +147,13 @@ fn pack(launch: &Launch) -> Outcome {
     Ok(())
 }
 
-fn upload(launch: &Launch) -> Outcome {
-    let [to, from, length, _] = launch.arguments;
+fn upload_all(launch: &Launch) -> Outcome {
+    let [list, count, ..] = launch.arguments;
+    (0..count).try_for_each(|index| upload(launch, launch.item::<[u64; 3]>(list + 24 * index)?))
+}
+
+fn upload(launch: &Launch, arguments: &[u64]) -> Outcome {
+    let (to, from, length) = (arguments[0], arguments[1], arguments[2]);
     if !(to | from).is_multiple_of(16) {
         return Err(CudaError::ILLEGAL_ADDRESS);
     }

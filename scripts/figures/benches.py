@@ -29,6 +29,7 @@ def direct(setup: Setup) -> None:
     bench(setup, "--workload server --only driver,direct,direct-preallocated --cycles 1")
     bench(setup, "--workload server --only threads --cycles 1")
     bench(setup, "--workload server --bf16 --only direct,keep-context")
+    bench(setup, "--workload server --bf16 --only keep-context", before="taskset -c 0,1")
     for before in ("", "env CUDA_DEVICE_MAX_CONNECTIONS=1"):
         bench(setup, "--size 1GiB --only direct", before)
 

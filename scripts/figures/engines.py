@@ -37,9 +37,9 @@ def decoding_rate(server: Server) -> float:
     return 256 / seconds(lambda: server.answer(256))
 
 
-def checked_cycles(server: Server, expected: Answer, rounds: range, flags: str = "") -> list[Cycle]:
+def checked_cycles(server: Server, expected: Answer, rounds: range) -> list[Cycle]:
     def one() -> Cycle:
-        cycle = server.cycle(stay_off, flags)
+        cycle = server.cycle(stay_off)
         server.check(expected)
         return cycle
 
@@ -121,6 +121,15 @@ def trace_cycle(setup: Setup, server: Server, title: str, *flags: str) -> None:
         stay_off()
 
 
+def with_context_kept(setup: Setup, server: Server, count: int) -> None:
+    """The shim pins its copies in the second cycle, which must leave it the time."""
+    report("context kept, first", [server.cycle(stay_off, "--keep-context")])
+    server.cycle(lambda: time.sleep(0.5 if setup.is_rehearsal else 2.5), "--keep-context")
+    pinned = sum(process["pool"]["pinned_bytes"] for process in server.processes() if process["pool"])
+    cycles = [server.cycle(stay_off, "--keep-context") for _ in setup.times(count)]
+    report(f"context kept, {pinned / 2**30:.1f} GiB pinned", cycles)
+
+
 def with_cache_unused(setup: Setup, server: Server) -> None:
     expected = server.reference(TOKENS)
     report("cache unused, first", checked_cycles(server, expected, range(1)))
@@ -131,7 +140,8 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
         report("the same, with the helper", checked_cycles(server, expected, setup.times(5)))
         server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
         trace_cycle(setup, server, "helped")
-    report("context kept", checked_cycles(server, expected, setup.times(5), "--keep-context"))
+    with_context_kept(setup, server, 5)
+    server.check(expected)
     server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"), "--keep-context")
     trace_cycle(setup, server, "kept", "--keep-context")
     last = cuwake("checkpoint", server.name, "--keep-context")["processes"]
@@ -139,6 +149,7 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
     data = sum(process["unchanged_bytes"] + process["copied_bytes"] for process in last)
     saved = sum(process["saved_by_packing_bytes"] for process in last)
     say(f"{data / 2**30:.2f} GiB of data takes {1 - saved / data:.3f} of that in host memory")
+    report("a plain cycle, which unpins", checked_cycles(server, expected, range(1)))
     capacity_and_decoding(setup, server)
 
 
@@ -161,9 +172,9 @@ def with_cache_filled(setup: Setup, server: Server) -> None:
     report("cache filled and unchanged", [server.cycle(stay_off) for _ in setup.times(3)])
     with helper_running():
         report("the same, with the helper", [server.cycle(stay_off) for _ in setup.times(3)])
-    report("the same, context kept", [server.cycle(stay_off, "--keep-context") for _ in setup.times(3)])
+    with_context_kept(setup, server, 3)
     expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
-    say("identical answers after each cycle with the cache unused, and digests after the others")
+    say("identical answers with the cache unused, and digests with it filled")
     if not setup.is_rehearsal:
         dropping_the_cache(server)
 

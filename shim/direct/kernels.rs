@@ -1,6 +1,7 @@
 //! The engine's kernels in one context: they digest, measure, pack, upload and unpack blocks.
 
 use std::ffi::CStr;
+use std::ops::Range;
 
 use parking_lot::Mutex;
 
@@ -14,6 +15,7 @@ const MODULES: [&str; 2] =
 /// As in the `.cu` files.
 const THREADS: u32 = 512;
 const DIGESTED_TOGETHER: usize = 2;
+pub const MOST_UPLOADS: usize = 128;
 /// Enough reads are in flight to fill the link, and most of the GPU is left to the other kernels.
 const UPLOAD_GRID: usize = 32;
 
@@ -49,6 +51,7 @@ pub struct Kernels {
     measure: Handle,
     pack: Handle,
     upload: Handle,
+    upload_all: Handle,
     unpack: Handle,
     key: u64,
     stream: Handle,
@@ -73,7 +76,8 @@ impl Kernels {
             made(|kernel| unsafe { driver.cuModuleGetFunction(kernel, self.modules[module], name.as_ptr()) })
         };
         (self.digest, self.measure) = (find(0, c"digest")?, find(1, c"measure")?);
-        (self.pack, self.upload, self.unpack) = (find(1, c"pack")?, find(1, c"upload")?, find(1, c"unpack")?);
+        (self.pack, self.unpack) = (find(1, c"pack")?, find(1, c"unpack")?);
+        (self.upload, self.upload_all) = (find(1, c"upload")?, find(1, c"upload_all")?);
         self.key = made(|address| driver.cuMemAlloc_v2(address, KEY_BYTES))?;
 
         let offsets = [0, 16, KEY_BYTES - BLOCK];
@@ -151,21 +155,34 @@ impl Kernels {
         launch(driver, self.pack, TILES, stream, &[block, job, out, job + size_of::<Layout>() as u64])
     }
 
-    /// Starts to copy the first `length` bytes of `slot` to a block, without a copy engine.
+    /// Starts to copy the bytes at `host` to a block, without a copy engine.
     ///
     /// # Safety
-    /// `host` must be `length` bytes of registered memory that nothing writes to until `stream` has done this.
-    pub unsafe fn upload(
+    /// `host` must be registered memory that nothing writes to until `stream` has done this.
+    pub unsafe fn upload(&self, driver: &Driver, stream: Handle, block: u64, host: Range<usize>) -> Outcome {
+        launch(driver, self.upload, UPLOAD_GRID, stream, &upload_arguments(driver, block, &host)?)
+    }
+
+    /// As `upload`, for several blocks in one launch.
+    ///
+    /// # Safety
+    /// As for `upload`. `slot` takes their list, so it must be registered memory that nothing else uses meanwhile.
+    pub unsafe fn upload_all<'a>(
         &self,
         driver: &Driver,
         stream: Handle,
-        block: u64,
-        host: usize,
-        length: usize,
+        blocks: impl ExactSizeIterator<Item = (u64, &'a Range<usize>)>,
+        slot: usize,
     ) -> Outcome {
-        assert!(length <= BLOCK && length.is_multiple_of(16) && host.is_multiple_of(16));
-        let from = made(|address| driver.cuMemHostGetDevicePointer_v2(address, host, 0))?;
-        launch(driver, self.upload, UPLOAD_GRID, stream, &[block, from, length as u64])
+        let count = blocks.len();
+        assert!(count <= MOST_UPLOADS);
+        for (index, (block, host)) in blocks.enumerate() {
+            let arguments = upload_arguments(driver, block, host)?;
+            // SAFETY: the caller's promise, and the list is far shorter than a slot.
+            unsafe { (slot as *mut [u64; 3]).add(index).write(arguments) };
+        }
+        let list = made(|address| driver.cuMemHostGetDevicePointer_v2(address, slot, 0))?;
+        launch(driver, self.upload_all, UPLOAD_GRID, stream, &[list, count as u64])
     }
 
     /// For a slot that `pack` has filled. False if unpacking it would not give the block's bytes.
@@ -201,6 +218,12 @@ impl Kernels {
         }
         Ok(())
     }
+}
+
+fn upload_arguments(driver: &Driver, block: u64, host: &Range<usize>) -> Outcome<[u64; 3]> {
+    assert!(host.len() <= BLOCK && (host.start | host.end).is_multiple_of(16));
+    let from = made(|address| driver.cuMemHostGetDevicePointer_v2(address, host.start, 0))?;
+    Ok([block, from, host.len() as u64])
 }
 
 fn launch(driver: &Driver, kernel: Handle, grid: usize, stream: Handle, arguments: &[u64]) -> Outcome {

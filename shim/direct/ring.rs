@@ -2,7 +2,7 @@
 //!
 //! Each lane is a thread with two slots. It claims the next block, and copies one slot while the link serves the
 //! other. The thread that started the transfer unmaps allocations meanwhile, or maps, unpacks and checks them.
-//! A copy that is pinned itself goes to the GPU from where it lies.
+//! Copies that are pinned themselves go to the GPU from where they lie, many in each slot's turn.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use super::driver::{Driver, Handle, Outcome};
-use super::kernels::Kernels;
+use super::kernels::{Kernels, MOST_UPLOADS};
 use super::resources::{ContextResources, SLOTS_A_LANE};
 use crate::abi::cuda::{CudaError, check};
 use crate::abi::digest::BLOCK;
@@ -29,6 +29,8 @@ pub const POLL: Duration = Duration::from_micros(100);
 /// A move faults in the pages of the one this far ahead. Packed blocks share pages, and each lane that wrote to a
 /// missing one would clear a page for it.
 const FAULTS_AHEAD: usize = 32;
+/// These fill the link where nearly all is pinned, and more would only spin.
+const LANES_FOR_PINS: usize = 4;
 const FILLINGS: [Filling; 4] =
     [Filling::Streamed, Filling::HalfCached, Filling::HalfDemoted, Filling::Cached];
 
@@ -67,6 +69,8 @@ pub struct Transfer<'a> {
     ring: &'a Ring<'a>,
     direction: Direction,
     moves: &'a [Move],
+    /// The moves that a lane claims at once: one, or several that are pinned.
+    batches: Vec<Range<usize>>,
     is_done: Vec<AtomicBool>,
     claimed: AtomicUsize,
     allowed: AtomicUsize,
@@ -95,6 +99,7 @@ impl Ring<'_> {
             ring: self,
             direction,
             moves,
+            batches: batches(direction, moves),
             is_done: moves.iter().map(|_| AtomicBool::new(false)).collect(),
             claimed: AtomicUsize::new(0),
             allowed: AtomicUsize::new(0),
@@ -104,7 +109,9 @@ impl Ring<'_> {
             is_clearing: AtomicBool::new(false),
             copied_at: AtomicU64::new(began),
         };
-        let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(moves.len());
+        let batches = transfer.batches.len();
+        let useful = if batches < moves.len() / 8 { LANES_FOR_PINS } else { batches };
+        let lanes = self.lanes.min(self.resources.events.len() / SLOTS_A_LANE).min(useful);
         let near_cpus = &self.resources.numa_node.and_then(|node| cpus::on_node(node, lanes));
         let synchronize = || self.resources.wait_until_idle(self.driver);
         self.driver.within(self.context, || {
@@ -197,10 +204,9 @@ impl Transfer<'_> {
                 let mut on_link = [None; SLOTS_A_LANE];
                 loop {
                     for (slot, on_link) in (lane * SLOTS_A_LANE..).zip(&mut on_link) {
-                        on_link.take().map_or(Ok(()), |index| self.finish(index, slot))?;
-                        *on_link = Some(self.claimed.fetch_add(1, Relaxed))
-                            .filter(|index| *index < self.moves.len());
-                        on_link.map_or(Ok(()), |index| self.begin(index, slot))?;
+                        on_link.take().map_or(Ok(()), |batch| self.finish(batch, slot))?;
+                        *on_link = self.batches.get(self.claimed.fetch_add(1, Relaxed));
+                        on_link.map_or(Ok(()), |batch| self.begin(batch, slot))?;
                     }
                     if on_link == [None; SLOTS_A_LANE] {
                         return Ok(());
@@ -211,10 +217,11 @@ impl Transfer<'_> {
         self.copied_at.fetch_max(journal::now(), Relaxed);
     }
 
-    fn begin(&self, index: usize, slot: usize) -> Outcome {
-        let (Ring { driver, resources, .. }, Move { device, host, layout, .. }) =
+    fn begin(&self, batch: &Range<usize>, slot: usize) -> Outcome {
+        let index = batch.start;
+        let (Ring { driver, resources, workers, .. }, Move { device, host, layout, .. }) =
             (self.ring, &self.moves[index]);
-        self.wait_until(|| index < self.allowed.load(Acquire))?;
+        self.wait_until(|| batch.end <= self.allowed.load(Acquire))?;
         let (pinned, mut stream) = (resources.slot(slot), resources.copy_stream);
         // SAFETY: the slot is this lane's and the link is done with it; the claim makes the host's bytes ours.
         unsafe {
@@ -229,34 +236,36 @@ impl Transfer<'_> {
                     layout.unpack(bytes(host), bytes(&(pinned..pinned + BLOCK)));
                     driver.cuMemcpyHtoDAsync_v2(*device, pinned, BLOCK, stream)?;
                 }
-                _ => self.upload(&self.moves[index], pinned, stream)?,
+                (Direction::In, _) if self.moves[index].is_pinned => {
+                    let mut blocks = self.moves[batch.clone()].iter().map(|it| (it.device, &it.host));
+                    if self.is_clearing.load(Relaxed) {
+                        resources.kernels.upload_all(driver, stream, blocks, pinned)?;
+                    } else {
+                        blocks.try_for_each(|(to, from)| {
+                            driver.cuMemcpyHtoDAsync_v2(to, from.start, from.len(), stream)
+                        })?;
+                    }
+                }
+                _ => {
+                    let (is_clearing, filled) = (self.is_clearing.load(Relaxed), pinned..pinned + host.len());
+                    let tried = if is_clearing { 0 } else { self.tried.fetch_add(1, Relaxed) };
+                    workers.kernels().fill(
+                        bytes(&filled),
+                        bytes(host),
+                        self.trial.way_at(tried, journal::now()),
+                    );
+                    match is_clearing {
+                        true => resources.kernels.upload(driver, stream, *device, filled)?,
+                        false => driver.cuMemcpyHtoDAsync_v2(*device, pinned, host.len(), stream)?,
+                    }
+                }
             }
         }
         driver.cuEventRecord(resources.events[slot], stream)
     }
 
-    /// # Safety
-    /// The caller must have the slot and the host's bytes to itself until `stream` has done this.
-    unsafe fn upload(&self, block: &Move, slot: usize, stream: Handle) -> Outcome {
-        let (Ring { driver, resources, workers, .. }, Move { device, host, .. }) = (self.ring, block);
-        let is_clearing = self.is_clearing.load(Relaxed);
-        // A block that came back wrong takes the other way.
-        let from = if block.is_pinned && self.direction == Direction::In { host.start } else { slot };
-        // SAFETY: the caller's promise, and both sources are pinned.
-        unsafe {
-            if from == slot {
-                let tried = if is_clearing { 0 } else { self.tried.fetch_add(1, Relaxed) };
-                let filling = self.trial.way_at(tried, journal::now());
-                workers.kernels().fill(bytes(&(slot..slot + host.len())), bytes(host), filling);
-            }
-            match is_clearing {
-                true => resources.kernels.upload(driver, stream, *device, from, host.len()),
-                false => driver.cuMemcpyHtoDAsync_v2(*device, from, host.len(), stream),
-            }
-        }
-    }
-
-    fn finish(&self, index: usize, slot: usize) -> Outcome {
+    fn finish(&self, batch: &Range<usize>, slot: usize) -> Outcome {
+        let index = batch.start;
         let (Ring { driver, resources, workers, status, .. }, Move { host, layout, .. }) =
             (self.ring, &self.moves[index]);
         let own = (index < FAULTS_AHEAD).then(|| &self.moves[index]);
@@ -274,13 +283,24 @@ impl Transfer<'_> {
             }
             workers.kernels().copy(to, &from[..host.len()]);
         }
-        self.is_done[index].store(true, Release);
+        self.is_done[batch.clone()].iter().for_each(|is_done| is_done.store(true, Release));
         status.add(
             if self.direction == Direction::Out { Field::DirectOutBytes } else { Field::DirectInBytes },
-            BLOCK as u64,
+            (batch.len() * BLOCK) as u64,
         );
         Ok(())
     }
+}
+
+/// A block that came back wrong goes through a slot, pinned or not.
+fn batches(direction: Direction, moves: &[Move]) -> Vec<Range<usize>> {
+    let runs = moves.chunk_by(|a, b| direction == Direction::In && a.is_pinned && b.is_pinned);
+    let mut end = 0;
+    let place = |batch: &[Move]| {
+        end += batch.len();
+        end - batch.len()..end
+    };
+    runs.flat_map(|run| run.chunks(MOST_UPLOADS)).map(place).collect()
 }
 
 /// # Safety

@@ -204,7 +204,8 @@ fn a_plain_checkpoint_unpins_for_a_program_that_has_freed_everything() {
 #[test]
 fn a_swap_s_kernel_reads_the_pins_and_is_checked() {
     on_simulator(|rig| {
-        let mut subject = returned(rig.set("CUWAKE_SIM_MEMORY", "140MiB").set("CUWAKE_THREADS", "1"));
+        // Beside the other there is room for its data, which is one batch, and not for its zeros.
+        let mut subject = returned(rig.set("CUWAKE_SIM_MEMORY", "196MiB").set("CUWAKE_THREADS", "1"));
         keep_and_pin(rig, &subject);
         let other = rig.direct_subject("other");
         // After these two, it has nothing to copy out.
