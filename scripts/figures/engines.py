@@ -205,11 +205,14 @@ def vllm_load(setup: Setup) -> None:
 
 def mixed_cycles(server: Server, count: int, dice: random.Random) -> None:
     """Each has one checkpoint, or two of which the second goes further."""
-    kinds = [[""], ["--keep-context"], ["--free 8MiB"], ["--free 60GiB"], ["--keep-context", ""]]
+    kinds = [[""], ["--free 8MiB"], ["--keep-context"], ["--free 60GiB"], ["--keep-context", ""]]
     for kind in itertools.islice(itertools.cycle(kinds), count):
         time.sleep(dice.uniform(0.02, 0.15))
         for flags in kind:
             output_of("cuwake", "checkpoint", str(server.pid), *flags.split())
+        if kind == ["--keep-context"]:
+            # The restore comes while the shim pins its copies, or after.
+            time.sleep(dice.uniform(0.3, 0.6))
         output_of("cuwake", "restore", str(server.pid))
 
 
