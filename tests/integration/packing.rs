@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use cuwake::abi::page::{Field, Page};
+use cuwake::abi::page::Field;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -26,10 +26,6 @@ fn checkpoint(rig: &Rig) -> Value {
     rig.cuwake("checkpoint model --json").json()["processes"][0].take()
 }
 
-pub fn field(subject: &Subject, field: Field) -> u64 {
-    Page::from_bytes(&fs::read(subject.status_page()).unwrap()).get(field)
-}
-
 #[test]
 fn weights_are_packed_once_and_noise_is_not() {
     on_each_driver(|rig| {
@@ -40,12 +36,12 @@ fn weights_are_packed_once_and_noise_is_not() {
             // The last block of one allocation is nearly all zeros.
             let saved = number(&report["saved_by_packing_bytes"]);
             assert!((WEIGHTS * 28 / 100..WEIGHTS * 32 / 100 + 4 * MIB).contains(&saved), "{saved}");
-            assert!(field(&subject, Field::BlockCacheBytes) <= DATA + WEIGHTS * 72 / 100);
+            assert!(subject.page().get(Field::BlockCacheBytes) <= DATA + WEIGHTS * 72 / 100);
             rig.cuwake("restore model").success();
             subject.tell("check");
         }
         assert!(rig.cuwake("status model").success().stdout.contains("packing saved"));
-        assert_eq!((field(&subject, Field::BlocksCopiedAgain), subject.stderr()), (0, String::new()));
+        assert_eq!((subject.page().get(Field::BlocksCopiedAgain), subject.stderr()), (0, String::new()));
     });
 }
 
@@ -109,7 +105,7 @@ fn every_bit_of_any_numbers_comes_back_from_the_gpu_s_own_unpacking() {
             rig.cuwake("restore model").success();
             subject.tell(&format!("compare {}", path.display()));
         }
-        assert!(saved > 4 * MIB && field(&subject, Field::BlocksCopiedAgain) == 0);
+        assert!(saved > 4 * MIB && subject.page().get(Field::BlocksCopiedAgain) == 0);
     });
 }
 
@@ -155,12 +151,12 @@ fn a_block_that_arrives_wrong_is_copied_again() {
         let flips = (0..52).step_by(7).map(|spared| ("flip-bit", format!("once 1 {spared}")));
         for (call, action) in flips.chain([("unpack", "error 1".to_owned())]) {
             checkpoint(rig);
-            let before = field(&subject, Field::BlocksCopiedAgain);
+            let before = subject.page().get(Field::BlocksCopiedAgain);
             let fault = rig.fault(&subject, call, &action);
             rig.cuwake("restore model").success();
             assert!(fault.is_spent() || call == "unpack", "{action}");
             drop(fault);
-            assert!(field(&subject, Field::BlocksCopiedAgain) > before, "{call} {action}");
+            assert!(subject.page().get(Field::BlocksCopiedAgain) > before, "{call} {action}");
             subject.tell("check");
         }
     });

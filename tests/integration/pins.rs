@@ -3,13 +3,13 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use cuwake::abi::page::{Field, Page};
+use cuwake::abi::page::Field;
 
 use crate::direct::DATA;
-use crate::packing::field;
 use crate::parking::{park, store};
 use crate::rig::{MIB, Rig, number, on_each_driver, on_simulator, wait_until};
 use crate::subject::Subject;
+use crate::swap::swap_with_a_wrong_upload;
 
 /// The shim begins to pin 0.25 s after a checkpoint.
 const PAST_THE_PAUSE: Duration = Duration::from_millis(600);
@@ -22,7 +22,7 @@ fn keep_context(rig: &Rig) {
 fn restore(rig: &Rig, subject: &mut Subject) {
     rig.cuwake("restore model").success();
     subject.tell("check");
-    assert_eq!(field(subject, Field::BlocksCopiedAgain), 0);
+    assert_eq!(subject.page().get(Field::BlocksCopiedAgain), 0);
 }
 
 /// Its next checkpoint that keeps the context leads to pins.
@@ -36,8 +36,8 @@ fn returned(rig: &Rig) -> Subject {
 /// Returns how much that is.
 fn keep_and_pin(rig: &Rig, subject: &Subject) -> u64 {
     keep_context(rig);
-    let pinned = || field(subject, Field::PinnedBytes);
-    wait_until("the block cache is pinned", || pinned() == field(subject, Field::BlockCacheBytes));
+    let pinned = || subject.page().get(Field::PinnedBytes);
+    wait_until("the block cache is pinned", || pinned() == subject.page().get(Field::BlockCacheBytes));
     pinned()
 }
 
@@ -45,13 +45,13 @@ fn keep_and_pin(rig: &Rig, subject: &Subject) -> u64 {
 fn assert_no_pins(rig: &Rig, subject: &mut Subject) {
     keep_context(rig);
     thread::sleep(PAST_THE_PAUSE);
-    assert_eq!(field(subject, Field::PinnedBytes), 0);
+    assert_eq!(subject.page().get(Field::PinnedBytes), 0);
     restore(rig, subject);
 }
 
 /// A child that shared these pages would cost a copy of each.
 fn forks_leave_the_pool_out(subject: &Subject) -> bool {
-    let pool = Page::from_bytes(&fs::read(subject.status_page()).unwrap()).pool_ranges();
+    let pool = subject.page().pool_ranges();
     let smaps = fs::read_to_string(format!("/proc/{}/smaps", subject.pid)).unwrap();
     let starts = smaps.lines().filter_map(|line| u64::from_str_radix(line.split_once('-')?.0, 16).ok());
     let flags = smaps.lines().filter(|line| line.starts_with("VmFlags"));
@@ -73,7 +73,7 @@ fn from_its_second_return_on_the_gpu_reads_the_block_cache_where_it_lies() {
         assert!(subject.stderr().contains("filled the ring 0 times"));
 
         rig.cuwake("checkpoint model").success();
-        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        assert_eq!(subject.page().get(Field::PinnedBytes), 0);
         assert!(forks_leave_the_pool_out(&subject));
         restore(rig, &mut subject);
         assert_no_pins(rig, &mut subject);
@@ -104,7 +104,7 @@ fn the_pins_follow_a_cache_that_changes_grows_and_shrinks() {
 
         subject.tell("free").tell("free");
         keep_context(rig);
-        let sizes = || [Field::PinnedBytes, Field::BlockCacheBytes].map(|it| field(&subject, it));
+        let sizes = || [Field::PinnedBytes, Field::BlockCacheBytes].map(|it| subject.page().get(it));
         wait_until("the pages without copies are freed", || sizes() == [at_first; 2]);
         restore(rig, &mut subject);
     });
@@ -120,7 +120,7 @@ fn another_tool_may_checkpoint_a_process_with_pins_and_a_store_may_then_take_it(
             assert_eq!(rig.outside(subject.pid, "lock checkpoint"), "0 0");
             if is_stored {
                 park(rig);
-                assert_eq!(field(&subject, Field::BlockCacheBytes), pinned);
+                assert_eq!(subject.page().get(Field::BlockCacheBytes), pinned);
             }
             restore(rig, &mut subject);
             subject.tell("refill");
@@ -173,12 +173,12 @@ fn pinning_gives_way_to_a_checkpoint() {
         keep_context(rig);
         fault.wait_until_reached();
         let checkpoint = rig.start_cuwake("checkpoint model");
-        wait_until("the command holds the gate", || field(&subject, Field::DirectHeld) != 0);
+        wait_until("the command holds the gate", || subject.page().get(Field::DirectHeld) != 0);
         // The call that is held goes through, and a second one would fail.
         let next = rig.fault(&subject, "register", "once 999 1");
         checkpoint.finish().success();
         assert!(!next.is_spent());
-        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        assert_eq!(subject.page().get(Field::PinnedBytes), 0);
         restore(rig, &mut subject);
     });
 }
@@ -193,9 +193,9 @@ fn a_plain_checkpoint_unpins_for_a_program_that_has_freed_everything() {
         keep_and_pin(rig, &subject);
         restore(rig, &mut subject);
         subject.tell("free").tell("free-scratch");
-        assert_eq!(field(&subject, Field::DirectBytes), 0);
+        assert_eq!(subject.page().get(Field::DirectBytes), 0);
         rig.cuwake("checkpoint model").success();
-        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        assert_eq!(subject.page().get(Field::PinnedBytes), 0);
         rig.cuwake("restore model").success();
         subject.tell("context 0").tell("check");
     });
@@ -211,14 +211,9 @@ fn a_swap_s_kernel_reads_the_pins_and_is_checked() {
         // After these two, it has nothing to copy out.
         rig.cuwake("checkpoint other --keep-context").success();
         rig.cuwake("restore other").success();
-        let (unmap, upload) =
-            (rig.fault(&other, "unmap", "hold"), rig.fault(&subject, "upload-kernel", "once 1"));
-        let swap = rig.start_cuwake("swap other model");
-        wait_until("the kernel has uploaded a wrong byte", || upload.is_spent());
-        drop(unmap);
-        swap.finish().success();
+        swap_with_a_wrong_upload(rig, &other, &subject);
         subject.tell("check");
-        assert_eq!(field(&subject, Field::BlocksCopiedAgain), 1);
+        assert_eq!(subject.page().get(Field::BlocksCopiedAgain), 1);
     });
 }
 
@@ -229,7 +224,7 @@ fn the_pins_end_with_their_context() {
         keep_and_pin(rig, &subject);
         restore(rig, &mut subject);
         subject.tell("reset").tell("forget-blocks").tell("context 0").tell(&format!("random {DATA}"));
-        assert_eq!(field(&subject, Field::PinnedBytes), 0);
+        assert_eq!(subject.page().get(Field::PinnedBytes), 0);
         assert_eq!(keep_and_pin(rig, &subject), DATA);
         restore(rig, &mut subject);
     });

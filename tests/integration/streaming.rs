@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use cuwake::abi::page::{Field, Page};
+use cuwake::abi::page::Field;
 use rustix::process::Signal;
 
 use crate::parking::{files_below, listed, store};
@@ -45,7 +45,7 @@ impl<'a> ShortHost<'a> {
 }
 
 fn cached(subject: &Subject) -> u64 {
-    Page::from_bytes(&fs::read(subject.status_page()).unwrap()).get(Field::BlockCacheBytes)
+    subject.page().get(Field::BlockCacheBytes)
 }
 
 #[test]

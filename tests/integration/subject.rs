@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
+use cuwake::abi::page::Page;
 use rustix::process::{Pid, Signal};
 use tempfile::NamedTempFile;
 
@@ -155,6 +156,10 @@ impl Subject {
 
     pub fn descriptors(&self) -> Vec<String> {
         descriptors_of(self.pid)
+    }
+
+    pub fn page(&self) -> Page {
+        Page::from_bytes(&fs::read(self.status_page()).unwrap())
     }
 
     pub fn status_page(&self) -> std::path::PathBuf {

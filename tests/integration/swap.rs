@@ -108,6 +108,16 @@ fn with_contexts_kept_one_copies_in_while_the_other_copies_out() {
     });
 }
 
+/// The one that leaves keeps its memory until the other's kernel has uploaded a wrong byte.
+pub fn swap_with_a_wrong_upload(rig: &Rig, leaving: &Subject, arriving: &Subject) {
+    let (unmap, upload) =
+        (rig.fault(leaving, "unmap", "hold"), rig.fault(arriving, "upload-kernel", "once 1"));
+    let swap = rig.start_cuwake(&format!("swap {} {}", leaving.pid, arriving.pid));
+    wait_until("the kernel has uploaded a wrong byte", || upload.is_spent());
+    drop(unmap);
+    swap.finish().success();
+}
+
 #[test]
 fn while_the_driver_clears_what_has_left_a_kernel_uploads_and_is_checked() {
     on_simulator(|rig| {
@@ -116,12 +126,7 @@ fn while_the_driver_clears_what_has_left_a_kernel_uploads_and_is_checked() {
         // After these two, neither has anything to copy out.
         rig.cuwake("swap out in").success();
         rig.cuwake("swap in out").success();
-        let (unmap, upload) =
-            (rig.fault(&leaving, "unmap", "hold"), rig.fault(&arriving, "upload-kernel", "once 1"));
-        let swap = rig.start_cuwake("swap out in");
-        wait_until("the kernel has uploaded a wrong byte", || upload.is_spent());
-        drop(unmap);
-        swap.finish().success();
+        swap_with_a_wrong_upload(rig, &leaving, &arriving);
         assert!(arriving.stderr().contains("1 blocks came back wrong"));
         arriving.tell("check");
 
