@@ -94,14 +94,14 @@ __device__ void copy(void *to, const void *from, u32 bytes) {
     for (u32 at = threadIdx.x; at < bytes / 16; at += LANES) ((uint4 *)to)[at] = ((const uint4 *)from)[at];
 }
 
-static __device__ void copy(uint4 *__restrict__ to, const uint4 *__restrict__ from, u64 bytes) {
+static __device__ void copy_by_grid(uint4 *__restrict__ to, const uint4 *__restrict__ from, u64 bytes) {
 #pragma unroll 1
     for (u32 at = blockIdx.x * LANES + threadIdx.x; at < bytes / 16; at += gridDim.x * LANES) to[at] = from[at];
 }
 
 // Copies a block's bytes, packed or not, from host memory. Any grid will do.
 extern "C" __global__ void __launch_bounds__(LANES) upload(uint4 *__restrict__ to, const uint4 *__restrict__ from, u64 bytes) {
-    copy(to, from, bytes);
+    copy_by_grid(to, from, bytes);
 }
 
 constexpr u32 MOST_UPLOADS = 128;
@@ -112,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(LANES) upload_all(const u64 *list, 
     if (threadIdx.x < 3 * count) uploads[threadIdx.x] = list[threadIdx.x];
     __syncthreads();
 #pragma unroll 1
-    for (const u64 *it = uploads; it < uploads + 3 * count; it += 3) copy((uint4 *)it[0], (const uint4 *)it[1], it[2]);
+    for (const u64 *it = uploads; it < uploads + 3 * count; it += 3) copy_by_grid((uint4 *)it[0], (const uint4 *)it[1], it[2]);
 }
 
 // Writes a layout for each block. The grid is TILES for each.
