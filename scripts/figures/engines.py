@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,13 +122,19 @@ def trace_cycle(setup: Setup, server: Server, title: str, *flags: str) -> None:
         stay_off()
 
 
-def with_context_kept(setup: Setup, server: Server, count: int) -> None:
+def with_context_kept(setup: Setup, server: Server, count: int, expected: Answer | None = None) -> None:
     """The shim pins its copies in the second cycle, which must leave it the time."""
-    report("context kept, first", [server.cycle(stay_off, "--keep-context")])
-    server.cycle(lambda: time.sleep(0.5 if setup.is_rehearsal else 2.5), "--keep-context")
+
+    def cycle(while_parked: Callable[[], object] = stay_off) -> Cycle:
+        times = server.cycle(while_parked, "--keep-context")
+        if expected is not None:
+            server.check(expected)
+        return times
+
+    report("context kept, first", [cycle()])
+    cycle(lambda: time.sleep(0.5 if setup.is_rehearsal else 2.5))
     pinned = sum(process["pool"]["pinned_bytes"] for process in server.processes() if process["pool"])
-    cycles = [server.cycle(stay_off, "--keep-context") for _ in setup.times(count)]
-    report(f"context kept, {pinned / 2**30:.1f} GiB pinned", cycles)
+    report(f"context kept, {pinned / 2**30:.1f} GiB pinned", [cycle() for _ in setup.times(count)])
 
 
 def with_cache_unused(setup: Setup, server: Server) -> None:
@@ -140,8 +147,7 @@ def with_cache_unused(setup: Setup, server: Server) -> None:
         report("the same, with the helper", checked_cycles(server, expected, setup.times(5)))
         server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"))
         trace_cycle(setup, server, "helped")
-    with_context_kept(setup, server, 5)
-    server.check(expected)
+    with_context_kept(setup, server, 5, expected)
     server.cycle(lambda: say(f"left on the GPU: {setup.used_on_gpu()}"), "--keep-context")
     trace_cycle(setup, server, "kept", "--keep-context")
     last = cuwake("checkpoint", server.name, "--keep-context")["processes"]
@@ -174,7 +180,7 @@ def with_cache_filled(setup: Setup, server: Server) -> None:
         report("the same, with the helper", [server.cycle(stay_off) for _ in setup.times(3)])
     with_context_kept(setup, server, 3)
     expect(server.call_worker("digest_memory") == digest, "the weights or the cache have changed")
-    say("identical answers with the cache unused, and digests with it filled")
+    say("identical answers after each cycle with the cache unused, and digests after the others")
     if not setup.is_rehearsal:
         dropping_the_cache(server)
 
